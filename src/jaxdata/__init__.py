@@ -1,0 +1,47 @@
+"""Feed data and weights from the PyTorch world to JAX: exactly, fast, on any mesh."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxdata.errors import DataError, DataWarning
+
+if TYPE_CHECKING:
+    from jaxdata import models, tokens
+    from jaxdata.loading.loader import loader
+    from jaxdata.loading.source import Source
+    from jaxdata.loading.views import attach, select, split
+
+__all__ = [
+    "DataError",
+    "DataWarning",
+    "Source",
+    "attach",
+    "loader",
+    "models",
+    "select",
+    "split",
+    "tokens",
+]
+
+# Importing JAX and Grain takes seconds, which `jaxdata --help` should not pay.
+_SUBPACKAGES = {"models", "tokens"}
+_MODULE_OF = {
+    "Source": "source",
+    "attach": "views",
+    "loader": "loader",
+    "select": "views",
+    "split": "views",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBPACKAGES:
+            return importlib.import_module(f"jaxdata.{name}")
+        if name in _MODULE_OF:
+            return getattr(importlib.import_module(f"jaxdata.loading.{_MODULE_OF[name]}"), name)
+        raise AttributeError(f"module 'jaxdata' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,29 @@
+"""The `jaxdata` command. Each command imports the library only when it runs, to keep help fast."""
+
+import sys
+import warnings
+
+import typer
+
+from jaxdata.cli import demo, inspect
+from jaxdata.cli.output import complain
+from jaxdata.errors import DataError
+
+app = typer.Typer(
+    help="Feed data and weights from the PyTorch world to JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command()(inspect.inspect)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: complain("warning", str(message))
+        try:
+            app(arguments, prog_name="jaxdata")
+        except (DataError, OSError) as error:
+            complain("error", str(error))
+            sys.exit(1)

@@ -1,0 +1,91 @@
+"""`jaxdata demo`."""
+
+import contextlib
+import logging
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from jaxdata.cli.options import Dtype, EosId
+from jaxdata.cli.output import console, printable, progress_bar
+from jaxdata.errors import DataError
+
+if TYPE_CHECKING:
+    from jaxdata.demo.training import Report
+
+_CPU_DEVICES = 4
+_LARGEST_GUESSED_VOCABULARY = 1 << 20
+_HEADER = "  step  train loss  held-out loss   tokens/s  data wait"
+
+
+def demo(
+    output: Annotated[
+        Path, typer.Option(help="The folder for checkpoints. A run in it is continued.")
+    ] = Path("jaxdata-demo"),
+    data: Annotated[
+        list[str] | None,
+        typer.Option(help="Your token files, folder or glob. By default, Python's reference."),
+    ] = None,
+    dtype: Dtype = None,
+    eos_id: EosId = None,
+    vocab_size: Annotated[
+        int | None, typer.Option(min=1, help="By default, one more than the largest id.")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="The step to train up to.")] = 300,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="Rows in a global batch; about 16 by default.")
+    ] = None,
+    length: Annotated[int, typer.Option(min=1, help="Tokens in a row.")] = 64,
+    save_every: Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")] = 50,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="For weights and order.")] = 0,
+) -> None:
+    """Train a small decoder on all devices, with checkpoints that it can resume from."""
+    import jax
+
+    from jaxdata import tokens
+    from jaxdata.demo.data import EOS_ID, write_builtin_tokens
+    from jaxdata.demo.training import Run
+    from jaxdata.tokens._summary import id_range
+
+    logging.getLogger("absl").setLevel(logging.ERROR)
+    if jax.config.values["jax_num_cpu_devices"] < 0:
+        with contextlib.suppress(RuntimeError):  # JAX was started by a program that calls us.
+            jax.config.update("jax_num_cpu_devices", _CPU_DEVICES)
+
+    if data:
+        corpus = tokens.load(data, dtype=dtype, eos_id=eos_id)
+    else:
+        corpus = tokens.load(write_builtin_tokens(output), eos_id=EOS_ID)
+    rows = tokens.blocks(corpus, length, segments=True)
+    largest = id_range(corpus)["max"]
+    if largest >= (vocab_size or _LARGEST_GUESSED_VOCABULARY):
+        raise DataError(
+            f"{corpus.name} holds the id {largest:,}. Check --dtype, or give a --vocab-size "
+            "above that."
+        )
+    devices = jax.device_count()
+    batch_size = batch_size or -(-16 // devices) * devices
+    run = Run(rows, output, vocab_size=vocab_size or largest + 1, batch_size=batch_size, seed=seed)
+
+    out = console()
+    out.print(
+        f"{corpus.num_tokens:,} tokens in batches of {batch_size} x {length}, on {devices} "
+        f"{jax.default_backend().upper()} devices."
+    )
+    if run.step:
+        out.print(printable(f"Continuing from step {run.step} in {output}."))
+    out.print("\n".join([_HEADER, *map(_line, run.history)]))
+    with progress_bar("Training", out) as progress:
+        for report in run.train(steps, save_every):
+            progress(run.step, steps)
+            if report:
+                out.print(_line(report))
+    out.print(printable(f"Saved step {run.step} in {output}. A larger --steps trains on."))
+
+
+def _line(report: "Report") -> str:
+    return (
+        f"{report.step:>6}{report.train_loss:>12.4f}{report.held_out_loss:>15.4f}"
+        f"{report.tokens_per_second:>11,.0f}{report.data_wait:>11.1%}"
+    )

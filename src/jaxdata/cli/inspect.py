@@ -1,0 +1,58 @@
+"""`jaxdata inspect`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from jaxdata.cli.options import Dtype, EosId
+from jaxdata.cli.output import console, progress_bar
+
+_BAR_WIDTH = 40
+
+
+def inspect(
+    paths: Annotated[list[str], typer.Argument(help="Token files, a folder or a glob.")],
+    dtype: Dtype = None,
+    eos_id: EosId = None,
+    full: Annotated[
+        bool, typer.Option("--full", help="Scan every id, even beyond a billion tokens.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+) -> None:
+    """Show the format, size, ids and document lengths of token files."""
+    from jaxdata import tokens
+
+    with progress_bar("Reading", console(stderr=True)) as progress:
+        corpus = tokens.load(paths, dtype=dtype, eos_id=eos_id)
+        summary = tokens.summarize(corpus, full=full, progress=progress)
+    print(json.dumps(summary, indent=2) if as_json else _describe(summary))
+
+
+def _describe(summary: dict[str, Any]) -> str:
+    ids, lengths = summary["ids"], summary["lengths"]
+    facts = {
+        "format": summary["format"],
+        "dtype": summary["dtype"],
+        "files": f"{summary['files']:,}",
+        "tokens": f"{summary['tokens']:,}",
+        "documents": f"{summary['documents']:,}",
+    }
+    if summary["boundaries"] == "files":
+        facts["documents"] += " (a file with no index counts as one; --eos-id finds more)"
+    if summary["tokens"]:
+        sampled = " (sampled; --full scans all)" if ids["sampled"] else ""
+        facts["ids"] = f"{ids['min']:,} to {ids['max']:,}{sampled}"
+        facts["lengths"] = f"{lengths['min']:,} to {lengths['max']:,}, mean {lengths['mean']:,.1f}"
+    lines = [f"{name:<11}{value}" for name, value in facts.items()]
+    return "\n".join([*lines, "", *_histogram(lengths["histogram"])])
+
+
+def _histogram(bins: list[dict[str, int]]) -> list[str]:
+    most = max((each["documents"] for each in bins), default=0)
+    labels = [f"{each['from']:,} to {each['to']:,}" for each in bins]
+    return [
+        f"{label:>{len(labels[-1]) + 2}}  {each['documents']:>{len(f'{most:,}')},} "
+        + "#" * -(-_BAR_WIDTH * each["documents"] // most)
+        for label, each in zip(labels, bins, strict=True)
+    ]

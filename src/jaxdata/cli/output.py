@@ -1,0 +1,30 @@
+"""How commands print. Nothing is read as markup, so users' text stays text."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import Progress
+from rich.text import Text
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Escapes control characters, with which a file's name could drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def complain(level: str, message: str) -> None:
+    style = "bold red" if level == "error" else "bold yellow"
+    console(stderr=True).print(Text.assemble((f"{level}: ", style), printable(message)))
+
+
+@contextlib.contextmanager
+def progress_bar(description: str, output: Console) -> Iterator[Callable[[int, int | None], None]]:
+    """Yields a function of (done, total). The bar shows only on a terminal."""
+    with Progress(console=output, transient=True, disable=not output.is_terminal) as progress:
+        task = progress.add_task(description, total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)

@@ -1,0 +1,34 @@
+"""The package's error and warning, and the argument checks that raise them."""
+
+import inspect
+import numbers
+import warnings
+from collections.abc import Collection
+
+
+class DataError(ValueError):
+    """Bad input. The message names the file, the cause and the fix."""
+
+
+class DataWarning(UserWarning):
+    """Input that can be used, but not all of it, or probably not as was meant."""
+
+
+def warn(message: str) -> None:
+    """Issues a `DataWarning` that points at the first caller outside this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("jaxdata."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, DataWarning, stacklevel=level)
+
+
+def whole_number(name: str, value: object, minimum: int = 1) -> int:
+    """Returns the argument `name` as a plain int, if it is one and at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise DataError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise DataError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -1,0 +1,51 @@
+"""The saved form of a position, and the checks on it when it comes back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdata.errors import DataError, whole_number
+from jaxdata.loading.batches import Batches
+
+VERSION = 1
+
+
+def save(batches: Batches, position: int) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "rows": position,
+        "order": {"seed": batches.order.seed},
+        "fingerprint": batches.source.fingerprint,
+    }
+
+
+def restore(batches: Batches, state: object) -> int:
+    """The position in `state`, if `batches` would have led there too."""
+    if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
+        raise DataError(
+            f"The loader state has format version {state['version']!r}, and this jaxdata reads "
+            f"version {VERSION}. Upgrade jaxdata."
+        )
+    if not isinstance(state, Mapping) or not state.keys() >= save(batches, 0).keys():
+        raise DataError(
+            f"This is not a loader state: {state!r:.200}. Pass the dict that get_state() "
+            "returned, from a pipeline with the same Grain steps."
+        )
+    position = whole_number("The loader state's 'rows'", state["rows"], 0)
+    ours = save(batches, position)
+    if state["fingerprint"] != ours["fingerprint"]:
+        raise DataError(
+            f"The loader state was saved on other data: its fingerprint is {state['fingerprint']}, "
+            f"and this source's is {ours['fingerprint']}. Use the same files and options, or "
+            "start from the beginning without the state."
+        )
+    if state["order"] != ours["order"]:
+        raise DataError(
+            f"The loader state was saved under another order: {state['order']}, and this loader "
+            f"has {ours['order']}. Give the loader the saved values."
+        )
+    if position > batches.end:
+        raise DataError(
+            f"The loader state is {position:,} rows into a run, and this loader ends after "
+            f"{batches.end:,}. Give it more epochs, or epochs=None."
+        )
+    return position

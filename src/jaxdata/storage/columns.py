@@ -1,0 +1,193 @@
+"""Long 1-D arrays that are read range by range, from memory, from files or from each other."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jaxdata.storage.files import File
+from jaxdata.storage.mapping import map_files
+from jaxdata.storage.runs import Runs, join_ranges, offsets_of
+
+CHUNK = 1 << 22
+"""Values in one step of a scan."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Extent:
+    """An array that lies in a file. Slicing reads it."""
+
+    file: File
+    offset: int
+    count: int
+    dtype: np.dtype
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, where: slice) -> np.ndarray:
+        start, stop, _ = where.indices(self.count)
+        width = self.dtype.itemsize
+        data = self.file.read(self.offset + start * width, max(stop - start, 0) * width)
+        return np.frombuffer(data, self.dtype)
+
+
+Part: TypeAlias = Extent | np.ndarray
+
+
+class Column(abc.ABC):
+    """Ranges must lie within the column. What is returned is always a new array."""
+
+    def __init__(self, size: int, dtype: np.dtype) -> None:
+        self.size = size
+        self.dtype = dtype
+
+    @abc.abstractmethod
+    def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """The ranges, joined."""
+
+    def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
+        """Ranges of one width, as `[len(starts), width]`."""
+        return self.gather(starts, np.full(len(starts), width)).reshape(len(starts), width)
+
+    def slice(self, start: int, stop: int) -> np.ndarray:
+        return self.gather(np.array([start]), np.array([stop - start]))
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        for start in range(0, self.size, CHUNK):
+            yield self.slice(start, min(start + CHUNK, self.size))
+
+
+def join(parts: Sequence[Part]) -> Column:
+    """The parts as one column, of a dtype that holds them all."""
+    extents = [part for part in parts if isinstance(part, Extent)]
+    if len(extents) == len(parts) and len({extent.dtype for extent in extents}) == 1:
+        return FileColumn(extents)
+    if len(parts) == 1 and isinstance(parts[0], np.ndarray):
+        return ArrayColumn(parts[0])
+    return JoinedColumn([join([part]) for part in parts])
+
+
+class ArrayColumn(Column):
+    def __init__(self, values: np.ndarray) -> None:
+        super().__init__(len(values), values.dtype)
+        self._values = values
+        self._window_views: dict[int, np.ndarray] = {}
+
+    def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        values = self._values
+        bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        return np.concatenate([values[:0], *[values[start:stop] for start, stop in bounds]])
+
+    def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
+        if not len(starts):
+            return np.empty((0, width), self.dtype)
+        view = self._window_views.get(width)
+        if view is None:
+            view = np.lib.stride_tricks.sliding_window_view(self._values, width)
+            self._window_views[width] = view
+        return view[starts]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrayColumn, (self._values,)  # A pickled window view would be written out in full.
+
+
+class FileColumn(Column):
+    """Extents of one dtype: mapped on first use if that is possible, and read otherwise."""
+
+    def __init__(self, extents: Sequence[Extent]) -> None:
+        self._extents = extents
+        self._runs = Runs(np.zeros(len(extents)), [len(extent) for extent in extents])
+        super().__init__(self._runs.total, extents[0].dtype)
+
+    @functools.cached_property
+    def _mapped(self) -> Column | None:
+        width = self.dtype.itemsize
+        if any(extent.offset % width for extent in self._extents):
+            return None
+        mapping = map_files([extent.file for extent in self._extents])
+        if mapping is None:
+            return None
+        memory, file_offsets = mapping
+        values = ArrayColumn(memory[: len(memory) // width * width].view(self.dtype))
+        starts = (file_offsets + [extent.offset for extent in self._extents]) // width
+        return SubsetColumn(values, Runs(starts, self._runs.lengths))
+
+    def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        if self._mapped is None:
+            return self._read(starts, lengths)
+        return self._mapped.gather(starts, lengths)
+
+    def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
+        if self._mapped is None:
+            return super().windows(starts, width)
+        return self._mapped.windows(starts, width)
+
+    def slice(self, start: int, stop: int) -> np.ndarray:
+        # Scans go through here: mapped, they would leave the whole corpus resident.
+        return self._read(np.array([start]), np.array([stop - start]))
+
+    def _read(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        parts, starts, lengths = self._runs.cut(starts, lengths)
+        width = self.dtype.itemsize
+        places = (offsets_of(lengths) * width).tolist()
+        data = np.empty(places[-1], np.uint8)
+        buffer = data.data
+        ranges: dict[int, list[tuple[int, memoryview]]] = {}
+        for i, (part, start) in enumerate(zip(parts.tolist(), starts.tolist(), strict=True)):
+            offset = self._extents[part].offset + start * width
+            ranges.setdefault(part, []).append((offset, buffer[places[i] : places[i + 1]]))
+        for part, wanted in ranges.items():
+            self._extents[part].file.read_into(wanted)
+        return data.view(self.dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FileColumn, (self._extents,)
+
+
+class SubsetColumn(Column):
+    """Runs of another column, joined."""
+
+    def __init__(self, parent: Column, runs: Runs) -> None:
+        super().__init__(runs.total, parent.dtype)
+        self._parent = parent
+        self._runs = runs
+
+    def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        _, starts, lengths = self._runs.cut(starts, lengths)
+        return self._parent.gather(starts, lengths)
+
+    def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
+        runs = self._runs
+        if len(runs.ends) == 1:
+            return self._parent.windows(starts + runs.shifts[0], width)
+        run = runs.run_of(starts)
+        if np.count_nonzero(starts + width > runs.ends[run]):
+            return super().windows(starts, width)
+        return self._parent.windows(starts + runs.shifts[run], width)
+
+
+class JoinedColumn(Column):
+    """Columns of different kinds or dtypes, end to end."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._columns = columns
+        self._runs = Runs(np.zeros(len(columns)), [column.size for column in columns])
+        dtypes = {column.dtype for column in columns}
+        dtype = np.result_type(*dtypes)
+        if dtype.kind == "f" and all(each.kind != "f" for each in dtypes):
+            dtype = np.dtype(np.int64)  # NumPy promotes uint64 and a signed type to float.
+        super().__init__(self._runs.total, dtype)
+
+    def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        parts, starts, lengths = self._runs.cut(starts, lengths)
+        places = offsets_of(lengths)
+        values = np.empty(places[-1], self.dtype)
+        for part in np.unique(parts).tolist():
+            own = np.flatnonzero(parts == part)
+            where = join_ranges(places[own], lengths[own])
+            values[where] = self._columns[part].gather(starts[own], lengths[own])
+        return values

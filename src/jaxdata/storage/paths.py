@@ -1,0 +1,69 @@
+"""From what users type (a path, a folder, a glob or a list) to paths, in natural order."""
+
+import glob
+import os
+import re
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from jaxdata.errors import DataError
+from jaxdata.storage.files import unreadable
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = PathLike | Iterable[PathLike]
+
+
+def as_path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"Expected a path, not {type(path).__name__}. Pass a string or a Path.")
+    return os.path.expanduser(os.fspath(path))
+
+
+def as_paths(paths: Paths) -> list[str]:
+    if isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable):
+        return [as_path(paths)]
+    listed = [as_path(path) for path in paths]
+    if not listed:
+        raise DataError("The list of paths is empty. Pass at least one file, folder or glob.")
+    return listed
+
+
+def natural_order(paths: Iterable[str]) -> list[str]:
+    """Sorts with numbers compared as numbers.
+
+    >>> natural_order(["shard10.bin", "shard2.bin"])
+    ['shard2.bin', 'shard10.bin']
+    """
+
+    def key(path: str) -> tuple[list[str | int], str]:
+        parts = re.split(r"([0-9]+)", path)
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
+
+    return sorted(paths, key=key)
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(path)
+
+
+def is_glob(path: str) -> bool:
+    return any(character in path for character in "*?[")
+
+
+def list_folder(folder: str) -> list[str]:
+    """The files directly in a folder, less hidden ones such as the `._*` files of macOS."""
+    try:
+        with os.scandir(folder) as entries:
+            return natural_order(
+                entry.path
+                for entry in entries
+                if not entry.name.startswith(".") and not entry.is_dir()
+            )
+    except OSError as error:
+        raise unreadable(folder, error) from error
+
+
+def match_glob(pattern: str) -> list[str]:
+    """The files that match a glob, in which `**` crosses folders."""
+    matches = set(glob.iglob(pattern, recursive=True))
+    return natural_order(path for path in matches if not os.path.isdir(path))

@@ -1,0 +1,106 @@
+"""Which token files a path, a folder, a glob or a list stands for."""
+
+import os
+import re
+
+from jaxdata.errors import DataError, warn
+from jaxdata.storage.files import File, find_file
+from jaxdata.storage.paths import Paths, as_paths, is_folder, is_glob, list_folder, match_glob
+from jaxdata.tokens._formats import SUFFIXES, data_path_of
+
+_TRAINING_WORDS = {"train", "training"}
+_HELD_OUT_WORDS = {"val", "valid", "validation", "dev", "eval", "test"}
+_NUMBERED_PART = re.compile(r"(.*)-([0-9]+)-of-[0-9]+\.bin")
+
+
+def find_token_files(paths: Paths) -> list[File]:
+    listed = as_paths(paths)
+    # A shell expands `data/*` to the sidecars too; they must not count as the file again.
+    named = set(listed)
+    return [file for path in listed if data_path_of(path) not in named for file in _expand(path)]
+
+
+def _expand(path: str) -> list[File]:
+    if file := find_file(path):
+        data_path = data_path_of(path)
+        return [_data_file(data_path, path)] if data_path else [file]
+    if file := find_file(path + ".bin"):
+        return [file]
+    if is_folder(path):
+        return _in_folder(path)
+    if is_glob(path):
+        return _matching(path)
+    raise DataError(f"{path} does not exist. Give a token file, a folder of them or a glob.")
+
+
+def _in_folder(folder: str) -> list[File]:
+    files = _token_files(list_folder(folder))
+    if not files:
+        raise DataError(
+            f"{folder} holds no token files ({', '.join(SUFFIXES)}). Check the folder; to search "
+            f"its subfolders, use the glob {os.path.join(folder, '**', '*')}."
+        )
+    if mixed := _train_and_held_out(files):
+        raise DataError(
+            f"{folder} holds both training and held-out files, such as {mixed}. Choose with a "
+            f"glob, such as {os.path.join(folder, '*train*')}."
+        )
+    _warn_of_gaps(folder, files)
+    return files
+
+
+def _matching(pattern: str) -> list[File]:
+    matches = match_glob(pattern)
+    files = _token_files(matches)
+    if not files:
+        found = f"{len(matches)} files, but no token file" if matches else "no file"
+        raise DataError(
+            f"{pattern} matches {found} ({', '.join(SUFFIXES)}). Check the pattern and the "
+            "working directory."
+        )
+    if mixed := _train_and_held_out(files):
+        warn(f"{pattern} matches both training and held-out files, such as {mixed}.")
+    return files
+
+
+def _token_files(paths: list[str]) -> list[File]:
+    """Each token file once, whether it or a sidecar was listed. Other files are left out."""
+    # Pythia's `document.idx` describes the join of `document-00000-of-00020.bin` and the rest.
+    joined = {match[1] + ".bin" for path in paths if (match := _NUMBERED_PART.fullmatch(path))}
+    named_by: dict[str, str] = {}
+    for path in paths:
+        if path.endswith(SUFFIXES):
+            named_by.setdefault(path, path)
+        elif (data_path := data_path_of(path)) and data_path not in joined:
+            named_by.setdefault(data_path, path)
+    return [_data_file(path, listed) for path, listed in named_by.items()]
+
+
+def _data_file(path: str, listed: str) -> File:
+    file = find_file(path)
+    if file is None:
+        beside = f", though {listed} is there" if listed != path else ""
+        raise DataError(f"{path} is missing{beside}. Copy it again.")
+    return file
+
+
+def _train_and_held_out(files: list[File]) -> str | None:
+    """Names one file of each kind, if there are both."""
+    training = held_out = None
+    for file in files:
+        words = set(re.findall("[a-z]+", file.name.lower()))
+        if words & _TRAINING_WORDS:
+            training = training or file.name
+        elif words & _HELD_OUT_WORDS:
+            held_out = held_out or file.name
+    return f"{training} and {held_out}" if training and held_out else None
+
+
+def _warn_of_gaps(folder: str, files: list[File]) -> None:
+    last: dict[str, int] = {}
+    for file in files:
+        if match := _NUMBERED_PART.fullmatch(file.name):
+            name, number = match[1], int(match[2])
+            if number > last.get(name, number) + 1:
+                warn(f"{folder} lacks the part before {file.name}. Rows after it will be shifted.")
+            last[name] = number

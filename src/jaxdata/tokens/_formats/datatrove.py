@@ -1,0 +1,63 @@
+"""datatrove's `.ds` files: raw tokens, with document ends, metadata and a loss mask beside them."""
+
+import re
+
+import numpy as np
+
+from jaxdata.storage.columns import Extent, Part
+from jaxdata.storage.files import File, find_file
+from jaxdata.tokens._formats.flat import raw_tokens
+from jaxdata.tokens._shard import EndsIndex, Shard, check_stored_dtype, cut, mismatched
+
+SIDECARS = (".index", ".metadata", ".loss")
+_DTYPES: dict[int, np.dtype] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
+
+
+def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard:
+    index_file, metadata, loss = (find_file(file.path + suffix) for suffix in SIDECARS)
+    stored = _dtype_in(metadata) if metadata else None
+    index = None
+    if index_file:
+        index_file.head(0)
+        if index_file.size % 8:
+            raise cut(index_file, f"{index_file.size:,} bytes is not a whole number of entries")
+        ends = Extent(index_file, 0, index_file.size // 8, np.dtype("<u8"))
+        count = int(ends[-1:].sum())
+        possible = [stored] if stored is not None else _DTYPES.values()
+        stored = next((each for each in possible if count * each.itemsize == file.size), None)
+        if stored is None:
+            cause = f"it describes {count:,} tokens, and the data has {file.size:,} bytes"
+            raise mismatched(index_file, file.path, cause)
+        index = EndsIndex(ends)
+    if stored is not None:
+        check_stored_dtype(file, stored, dtype)
+        dtype = stored
+    if index and not file.size:  # A worker that was given no documents.
+        tokens = Extent(file, 0, 0, _DTYPES[2] if dtype is None else dtype)
+    else:
+        tokens = raw_tokens(file, head, dtype)
+    columns: dict[str, Part] = {"input_ids": tokens}
+    if loss:
+        columns["loss_mask"] = loss_mask(loss, tokens)
+    return Shard(file.path, "datatrove", columns, index)
+
+
+def loss_mask(file: File, tokens: Extent) -> Extent:
+    """One byte a token, which is not 0 where the token counts as a target."""
+    file.head(0)
+    if file.size != len(tokens):
+        cause = f"it has {file.size:,} flags for {len(tokens):,} tokens"
+        raise mismatched(file, tokens.file.path, cause)
+    return Extent(file, 0, file.size, np.dtype("u1"))
+
+
+def _dtype_in(metadata: File) -> np.dtype | None:
+    """From the first line, `tokenizer|bytes a token`. Early files name only the tokenizer."""
+    data = metadata.head(4096)
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
+    match = re.match(r"\s*[^\r\n]*\|\s*([0-9]{1,9})\s*?(?:[\r\n]|$)", text)
+    if not match:
+        return None
+    if int(match[1]) not in _DTYPES:
+        raise cut(metadata, f"it gives {match[1]} bytes a token, not 2 or 4")
+    return _DTYPES[int(match[1])]

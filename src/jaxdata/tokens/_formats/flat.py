@@ -1,0 +1,129 @@
+"""Formats that are one array in one file: raw tokens, llm.c and NumPy."""
+
+import io
+import math
+import struct
+import tokenize
+import warnings
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.storage.columns import Extent
+from jaxdata.storage.files import File
+from jaxdata.tokens._shard import RowsIndex, Shard, check_stored_dtype, cut, sample
+
+HEAD_BYTES = 1024
+
+_LLMC_HEADER_BYTES = 1024
+_LLMC_FORMATS: dict[int, tuple[int, np.dtype]] = {
+    20240520: (1, np.dtype("<u2")),
+    20240801: (7, np.dtype("<u4")),
+}
+_NPY_HEADER_LIMIT = 10_000
+_OTHER_FILES = {
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
+    b"\x1f\x8b\x08": "compressed with gzip",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"MMIDIDX\0": "a Megatron index",
+}
+
+
+def is_llmc(head: bytes) -> bool:
+    return int.from_bytes(head[:4], "little") in _LLMC_FORMATS
+
+
+def open_llmc(file: File, head: bytes, dtype: np.dtype | None) -> Shard:
+    if len(head) < _LLMC_HEADER_BYTES:
+        raise cut(file, f"it ends {len(head)} bytes into its llm.c header")
+    magic, version, count = struct.unpack_from("<iiI", head)
+    known_version, stored = _LLMC_FORMATS[magic]
+    if version != known_version:
+        raise cut(file, f"its llm.c header has version {version}, not {known_version}")
+    check_stored_dtype(file, stored, dtype)
+    tokens = _whole_extent(file, _LLMC_HEADER_BYTES, count, stored)
+    return Shard(file.path, "llm.c", {"input_ids": tokens}, eos_leads=True)
+
+
+def is_npy(head: bytes) -> bool:
+    return head.startswith(np.lib.format.MAGIC_PREFIX)
+
+
+def open_npy(file: File, dtype: np.dtype | None) -> Shard:
+    stream = io.BytesIO(file.read(0, _NPY_HEADER_LIMIT))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            if np.lib.format.read_magic(stream) == (1, 0):
+                shape, fortran_order, stored = np.lib.format.read_array_header_1_0(stream)
+            else:
+                shape, fortran_order, stored = np.lib.format.read_array_header_2_0(stream)
+    except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
+        raise cut(file, "its NumPy header cannot be read") from error
+    if stored.kind not in "iu" or len(shape) not in (1, 2) or min(shape) < 0:
+        raise DataError(
+            f"{file.path} holds {stored} of shape {shape}, which are not tokens. "
+            "Save a 1-D or 2-D array of integers."
+        )
+    if fortran_order and len(shape) == 2 and min(shape) > 1:
+        raise DataError(
+            f"{file.path} is stored column by column. Save np.ascontiguousarray(tokens) instead."
+        )
+    check_stored_dtype(file, stored, dtype)
+    tokens = _whole_extent(file, stream.tell(), math.prod(shape), stored)
+    index = RowsIndex(*shape) if len(shape) == 2 and len(tokens) else None
+    return Shard(file.path, "npy", {"input_ids": tokens}, index)
+
+
+def _whole_extent(file: File, offset: int, count: int, dtype: np.dtype) -> Extent:
+    expected = offset + count * dtype.itemsize
+    if file.size != expected:
+        raise cut(
+            file,
+            f"its header promises {count:,} tokens in {expected:,} bytes, and it has {file.size:,}",
+        )
+    return Extent(file, offset, count, dtype)
+
+
+def raw_tokens(file: File, head: bytes, dtype: np.dtype | None) -> Extent:
+    """A file with no header. A given `dtype` is trusted; uint16 is assumed, and checked."""
+    if not file.size:
+        raise DataError(f"{file.path} is empty. Write it again, or remove it.")
+    if dtype is None:
+        _refuse_other_files(file, head)
+    stored = np.dtype("<u2") if dtype is None else dtype
+    count, spare = divmod(file.size, stored.itemsize)
+    if spare:
+        raise DataError(
+            f"{file.path} has {file.size:,} bytes, which is not a whole number of {stored.name} "
+            "tokens. If it is cut, copy it again; otherwise give the dtype it was written with."
+        )
+    tokens = Extent(file, 0, count, stored)
+    if dtype is None and (wider := _wider_dtype(sample(tokens))):
+        raise DataError(
+            f"{file.path} looks like {wider} tokens: read as uint16, every second value is tiny. "
+            f"Give the dtype: dtype='{wider}', or --dtype {wider} (or uint16, if it is that)."
+        )
+    return tokens
+
+
+def _refuse_other_files(file: File, head: bytes) -> None:
+    kind = next((kind for magic, kind in _OTHER_FILES.items() if head.startswith(magic)), None)
+    if len(head) >= 32 and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head):
+        kind = "text, such as the error page of a failed download"
+    if kind:
+        raise DataError(
+            f"{file.path} does not look like tokens: it is {kind}. Unpack it or fetch it again; "
+            "if it does hold raw tokens, give their dtype."
+        )
+
+
+def _wider_dtype(values: np.ndarray) -> str | None:
+    """The dtype that these uint16 values were written with, if they look like halves of ids."""
+    low, high = values[0::2], values[1::2]
+    if len(high) < 2:
+        return None
+    vocabulary_sized = high.max() < 16 and low.max() >= 256 and len(high) >= 3
+    all_small = not high.any() and low.any() and (len(high) >= 16 or low.max() >= 256)
+    if not (vocabulary_sized or all_small):
+        return None
+    return "uint32" if low[1::2].any() or len(low) < 8 else "int64"

@@ -1,0 +1,67 @@
+"""Opens token files as one corpus."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxdata.errors import DataError, whole_number
+from jaxdata.storage.paths import Paths
+from jaxdata.tokens._corpus import Corpus, ShardedCorpus
+from jaxdata.tokens._find import find_token_files
+from jaxdata.tokens._formats import open_shard
+
+
+def load(paths: Paths, *, dtype: DTypeLike | None = None, eos_id: int | None = None) -> Corpus:
+    """Opens token files, reading only their headers and a few samples.
+
+    Args:
+        paths: A file, a folder or a glob (in natural order, other files ignored), or a list of
+            these (in the order given). Raw `.bin`, llm.c, Megatron, fairseq, `.npy` and
+            datatrove files are told apart by their content.
+        dtype: For files that do not record one. The default is uint16.
+        eos_id: The end-of-text id, by which documents are found in files with no index.
+            Without it, such a file is one document.
+    """
+    options = {
+        "dtype": None if dtype is None else _integer_dtype(dtype),
+        "eos_id": None if eos_id is None else whole_number("eos_id", eos_id, 0),
+    }
+    return FileCorpus(paths, options)
+
+
+class FileCorpus(ShardedCorpus):
+    """Pickles as paths and options, so that a worker process opens the files for itself."""
+
+    def __init__(self, paths: Paths, options: dict[str, Any]) -> None:
+        files = find_token_files(paths)
+        shards = [open_shard(file, options["dtype"]) for file in files]
+        eos_id = options["eos_id"]
+        for shard in shards:
+            if eos_id is not None and eos_id > np.iinfo(shard.tokens.dtype).max:
+                raise DataError(
+                    f"{shard.name} holds {shard.tokens.dtype.name} tokens, so eos_id={eos_id} "
+                    "cannot occur in it. Check the tokenizer, or the dtype."
+                )
+        super().__init__(shards, eos_id)
+        self._paths = [file.path for file in files]
+        self._options = options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._paths, self._options, self.stream_fingerprint)
+
+
+def _reopen(paths: list[str], options: dict[str, Any], expected: str) -> Corpus:
+    corpus = FileCorpus(paths, options)
+    if corpus.stream_fingerprint != expected:
+        raise DataError(f"{corpus.name} changed after it was opened. Load it again.")
+    return corpus
+
+
+def _integer_dtype(dtype: DTypeLike) -> np.dtype:
+    try:
+        if np.dtype(dtype).kind in "iu":
+            return np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        pass
+    raise DataError(f"dtype must be an integer type, such as uint16 or uint32, not {dtype!r}.")
