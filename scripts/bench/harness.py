@@ -1,8 +1,8 @@
 """Timing and tables for the benchmarks."""
 
+import ctypes
 import os
 import platform
-import statistics
 import subprocess
 import sys
 import time
@@ -12,15 +12,25 @@ from importlib.metadata import version
 from pathlib import Path
 
 
-def race(contenders: dict[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
-    """Median seconds for each. They take turns, so that a slow spell hits them all alike."""
+def keep_freed_memory() -> None:
+    """Tunes glibc so that no contender pays for page faults on each allocation."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(mmap_threshold, 1 << 25)
+
+
+def race(contenders: dict[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
+    """The best seconds for each. They take turns, so that a slow spell hits them all alike."""
+    keep_freed_memory()
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name, run in contenders.items():
             began = time.perf_counter()
             run()
             times[name].append(time.perf_counter() - began)
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    return {name: min(seconds) for name, seconds in times.items()}
 
 
 def peak_heap(run: Callable[[], object]) -> int:

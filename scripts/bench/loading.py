@@ -1,6 +1,7 @@
 """Shuffled [32, 2048] batches of inputs and targets, beside Grain, nanoGPT's way and memcpy."""
 
 import itertools
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -18,7 +19,7 @@ from jaxdata import tokens
 
 BATCH, LENGTH = 32, 2048
 TOKENS = 100_000_000
-BATCHES = 1500  # About one epoch, and many times what any prefetch holds.
+BATCHES = 3000  # About two epochs, and many times what any prefetch holds.
 
 
 def ours(path: Path, sharding: NamedSharding | None = None) -> Iterable[dict]:
@@ -38,9 +39,10 @@ def grain_pipelines(path: Path) -> dict[str, Callable[[], Iterable[dict]]]:
     stream = np.asarray(np.memmap(path, np.uint16, "r"))  # A plain array indexes faster.
     rows = np.lib.stride_tricks.sliding_window_view(stream, LENGTH + 1)[::LENGTH]
     dataset = grain.MapDataset.source(rows).shuffle(0).batch(BATCH).map(split)
+    iterated = dataset.to_iter_dataset(grain.ReadOptions(0, 0))
     return {
-        "Grain, iterated": lambda: dataset.to_iter_dataset(grain.ReadOptions(0, 0)),
-        "Grain, indexed": lambda: (dataset[i] for i in range(len(dataset))),
+        "Grain, iterated": lambda: itertools.chain(iterated, iterated),
+        "Grain, indexed": lambda: (dataset[i] for _ in range(2) for i in range(len(dataset))),
     }
 
 
@@ -137,12 +139,14 @@ def main() -> None:
         shards.mkdir()
         for number, part in enumerate(np.array_split(stream, 200)):
             part.tofile(shards / f"{number}.bin")
+        os.sync()  # Or the write-back would run beside the measurements.
         numpy_batches(whole, shards)
         for cpu_devices in (1, 4):
             in_fresh_process(whole, cpu_devices)
         with large.open("wb") as file:
             for _ in range(10):
                 stream.tofile(file)
+        os.sync()
         start_up({"200 MB": whole, "2 GB": large})
 
 

@@ -1,6 +1,7 @@
 """A run's batches, as a pure function of the position that they start from."""
 
 import dataclasses
+import functools
 from collections.abc import Generator
 
 import numpy as np
@@ -10,7 +11,9 @@ from jaxdata.loading.order import Order
 from jaxdata.loading.placement import Batch, HostPlacement
 from jaxdata.loading.source import Arrays, BaseSource
 
-_INDICES_AT_ONCE = 8192  # Spreads the permutation's fixed cost over many batches.
+# Indices are worked out for many batches at once, but few at first, for a quick first batch.
+_FIRST_INDICES, _MOST_INDICES = 1 << 8, 1 << 16
+_VALID_IS_TAKEN = "The source has a key 'valid', which the loader adds itself. Rename it."
 NEVER = 2**62
 
 
@@ -27,36 +30,37 @@ class Batches:
     workers: int = 1
     """Under Grain's `mp_prefetch`, each worker makes one batch in every `workers`."""
 
-    @property
+    @functools.cached_property
     def step(self) -> int:
         return self.batch_size * self.workers
 
     def starting_at(self, position: int) -> Generator[Batch, None, None]:
-        slots, read, place = self.placement.slots, self._read, self.placement.place
+        """Only a short batch comes with `valid`."""
+        slots, place = self.placement.slots, self.placement.place
         position += self.worker * self.batch_size
-        at_once = max(_INDICES_AT_ONCE // max(len(slots), 1), 1)
+        at_once = _FIRST_INDICES
         while (full := (self.end - self.batch_size - position) // self.step + 1) > 0:
-            count = min(full, at_once)
+            count = min(full, max(at_once // max(len(slots), 1), 1))
+            at_once = min(at_once * 16, _MOST_INDICES)
             positions = (position + self.step * np.arange(count))[:, None] + slots
-            for indices in self.order.indices(positions.ravel()).reshape(positions.shape):
-                yield place(read(indices), None)
+            indices = self.order.indices(positions.ravel()).reshape(positions.shape)
+            for rows in self.source.read_batches(indices):
+                if "valid" in rows:
+                    raise DataError(_VALID_IS_TAKEN)
+                yield place(rows)
             position += count * self.step
         if position < self.end and not self.drop_remainder:
-            yield self._short_batch(position)
+            yield place(self._short_batch(position))
 
-    def _read(self, indices: np.ndarray) -> Arrays:
-        rows = self.source.read_checked(indices)
-        if "valid" in rows:
-            raise DataError("The source has a key 'valid', which the loader adds. Rename it.")
-        return rows
-
-    def _short_batch(self, position: int) -> Batch:
+    def _short_batch(self, position: int) -> Arrays:
         slots, real, blank = self.placement.slots, self.end - position, self.source.blank
         valid = slots < real
+        wanted = slots % real if blank is None else slots[valid]
+        rows = self.source.read(self.order.indices(position + wanted))
+        if "valid" in rows:
+            raise DataError(_VALID_IS_TAKEN)
         if blank is None:
-            rows = self._read(self.order.indices(position + slots % real))
-            return self.placement.place(rows, valid)
-        rows = self._read(self.order.indices(position + slots[valid]))
+            return rows | {"valid": valid}
         for key, value in rows.items():
             if key not in blank or blank[key].shape != value.shape[1:]:
                 raise DataError(
@@ -65,4 +69,4 @@ class Batches:
                 )
             rows[key] = np.empty((len(slots), *value.shape[1:]), value.dtype)
             rows[key][valid], rows[key][~valid] = value, blank[key]
-        return self.placement.place(rows, valid)
+        return rows | {"valid": valid}

@@ -15,7 +15,7 @@ from jaxdata.loading.placement import Batch, DevicePlacement, HostPlacement
 from jaxdata.loading.prefetch import Prefetcher
 from jaxdata.loading.source import RandomAccess, as_source
 
-_DEVICE_PREFETCH_BYTES = 32 << 20
+_DEVICE_PREFETCH_BYTES = 8 << 20
 
 
 def loader(
@@ -43,8 +43,8 @@ def loader(
         drop_remainder: Drops a short last batch instead of filling it up.
         microbatches: Shapes leaves `[microbatches, batch_size / microbatches, ...]`, with each
             microbatch sharded.
-        prefetch_bytes: How much a thread may prepare ahead. The default is 32 MiB with a
-            sharding, and 0 (no thread) without.
+        prefetch_bytes: How many bytes of finished batches a thread keeps ready. The default
+            is 8 MiB with a sharding, and 0 without.
 
     >>> rows = [{"x": i} for i in range(5)]
     >>> for batch in loader(rows, 3):
@@ -112,6 +112,8 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         except BaseException:
             self._stop()  # So that after an error or Ctrl-C, the next call tries this batch again.
             raise
+        if "valid" not in batch:
+            batch["valid"] = self._batches.placement.all_valid()
         self._position = min(self._position + self._batches.step, self._batches.end)
         return batch
 

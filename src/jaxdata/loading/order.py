@@ -20,4 +20,6 @@ class Order:
         epochs, places = np.divmod(positions, self.size)
         if self.seed is None:
             return places
+        if epochs.size and epochs.min() == epochs.max():
+            epochs = epochs[:1]
         return permute(places, self.size, keys_for("epoch", self.seed, epochs))

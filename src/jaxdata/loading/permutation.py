@@ -27,8 +27,8 @@ def permute(indices: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     >>> sorted(permute(np.arange(5), 5, keys_for("example", 0)).tolist())
     [0, 1, 2, 3, 4]
     """
-    keys = np.broadcast_to(keys, indices.shape)
     result = _feistel(indices.astype(np.uint64), size, keys)
+    keys = np.broadcast_to(keys, indices.shape)
     outside = np.flatnonzero(result >= size)
     while outside.size:
         result[outside] = _feistel(result[outside], size, keys[outside])
@@ -42,7 +42,7 @@ def _feistel(values: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
     high, low = np.divmod(values, np.uint64(low_base))
     # Digits with few values carry little randomness in each round.
     for round_number in range(1, 1 + (6 if size > 4096 else 24)):
-        noise = _scramble(low + keys + np.uint64(round_number * _STEP % 2**64))
+        noise = _scramble(low + (keys + np.uint64(round_number * _STEP % 2**64)))
         noise >>= 32
         noise *= high_base
         noise >>= 32

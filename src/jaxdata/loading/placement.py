@@ -28,13 +28,17 @@ class HostPlacement:
         self._microbatch_size = batch_size // (microbatches or 1)
         self.slots = np.arange(batch_size)
         """The rows of the global batch that this process reads, ascending."""
+        self._all_valid: Any = np.ones((*self._outer, self._microbatch_size), bool)
 
-    def place(self, rows: Arrays, valid: np.ndarray | None) -> Batch:
-        """Makes the batch from the rows of `slots`. No `valid` means that all are real."""
-        rows["valid"] = np.ones(len(self.slots), bool) if valid is None else valid
+    def place(self, rows: Arrays) -> Batch:
+        """Makes the batch from the rows of `slots`."""
         if self._outer:
             return {key: self._fold(value) for key, value in rows.items()}
         return rows
+
+    def all_valid(self) -> Any:
+        """The `valid` of a batch with no filler."""
+        return self._all_valid.copy()
 
     def _fold(self, value: np.ndarray) -> np.ndarray:
         return value.reshape(*self._outer, len(value) // math.prod(self._outer), *value.shape[1:])
@@ -62,13 +66,16 @@ class DevicePlacement(HostPlacement):
         self._held = np.flatnonzero(held)
         self.slots = self.slots.reshape(-1, size)[:, held].ravel()
         self._placers: dict[tuple[Any, ...], Callable[[np.ndarray], Any]] = {}
+        self._all_valid = None
 
-    def place(self, rows: Arrays, valid: np.ndarray | None) -> Batch:
-        batch = {key: self._place(key, value) for key, value in rows.items()}
-        batch["valid"] = self._place(
-            "valid", np.ones(len(self.slots), bool) if valid is None else valid
-        )
-        return batch
+    def place(self, rows: Arrays) -> Batch:
+        return {key: self._place(key, value) for key, value in rows.items()}
+
+    def all_valid(self) -> Any:
+        # Batches share one array, until a step that is given it as a donation deletes it.
+        if self._all_valid is None or self._all_valid.is_deleted():
+            self._all_valid = self._place("valid", np.ones(len(self.slots), bool))
+        return self._all_valid
 
     def _place(self, key: str, value: np.ndarray) -> Any:
         signature = key, value.shape, value.dtype
@@ -107,7 +114,10 @@ class DevicePlacement(HostPlacement):
                 rows = local_slices[index[row_axis].start or 0]
                 return local[(*index[:row_axis], rows, *index[row_axis + 1 :])]
 
-            return jax.make_array_from_callback(shape, sharding, shard, dtype)
+            whole = local.shape == shape
+            return jax.make_array_from_callback(
+                shape, sharding, local.__getitem__ if whole else shard, dtype
+            )
 
         return place
 

@@ -10,11 +10,16 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 _MOST_ITEMS = 256  # For tiny items, whose real cost is not their bytes.
+_POLL_SECONDS = 0.001
 _running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
 
 class Prefetcher(Generic[T]):
-    """Holds items of equal size: as many as fit in `budget` bytes, and at least one."""
+    """Holds items of equal size: as many as fit in `budget` bytes, and at least one.
+
+    Waking a thread costs more than making a batch. So the producer sleeps from when the queue is
+    full until it is half empty, and a consumer that has run dry looks again after a moment.
+    """
 
     def __init__(self, items: Iterator[T], size_of: Callable[[T], int], budget: int) -> None:
         self._ready: collections.deque[T] = collections.deque()
@@ -36,13 +41,16 @@ class Prefetcher(Generic[T]):
             while not self._ready:
                 if self._end is not None:
                     raise self._end
-                self._changed.wait()
+                self._changed.wait(_POLL_SECONDS)
             item = self._ready.popleft()
-            self._changed.notify()
+            if len(self._ready) == self._capacity // 2:
+                self._changed.notify()
             return item
 
     def close(self) -> None:
         with self._changed:
+            if self._stopping:
+                return
             self._stopping = True
             self._changed.notify_all()
         # The garbage collector may call this from any thread, our own included.
@@ -58,8 +66,8 @@ class Prefetcher(Generic[T]):
                     self._capacity = min(max(budget // max(size_of(item), 1), 1), _MOST_ITEMS)
                 with self._changed:
                     self._ready.append(item)
-                    self._changed.notify()
-                    while len(self._ready) >= self._capacity and not self._stopping:
+                    if len(self._ready) >= self._capacity and not self._stopping:
+                        self._changed.notify()
                         self._changed.wait()
                     if self._stopping:
                         break

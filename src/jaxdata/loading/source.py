@@ -3,7 +3,7 @@
 import abc
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, SupportsIndex, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -54,8 +54,11 @@ class BaseSource(abc.ABC):
         self.blank = blank
 
     @abc.abstractmethod
-    def read_checked(self, indices: np.ndarray) -> Arrays:
-        """`read` for int64 indices that are known to be in range."""
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        """Reads each line of int64 `[batches, rows]` indices, which are known to be in range.
+
+        Seeing many batches at once, a source can do its index arithmetic for all of them.
+        """
 
     @abc.abstractmethod
     def _identity(self) -> tuple[object, ...]:
@@ -73,7 +76,7 @@ class BaseSource(abc.ABC):
         return {key: value[0, ...] for key, value in rows.items()}
 
     def read(self, indices: ArrayLike) -> Arrays:
-        return self.read_checked(checked_indices(indices, self._size))
+        return next(self.read_batches(checked_indices(indices, self._size)[None]))
 
     def __repr__(self) -> str:
         # Grain's DataLoader compares this text when it restores a checkpoint.
@@ -121,7 +124,10 @@ class Adapted(BaseSource):
         self._data = data
         self._source = data if isinstance(data, Source) else None
 
-    def read_checked(self, indices: np.ndarray) -> Arrays:
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        return map(self._read, indices)
+
+    def _read(self, indices: np.ndarray) -> Arrays:
         if self._source is not None:
             return {key: np.asarray(value) for key, value in self._source.read(indices).items()}
         if not len(indices):

@@ -1,6 +1,7 @@
 """Sources made from another: some of its rows, or its rows with more keys."""
 
 import numbers
+from collections.abc import Iterator
 from typing import Any, Protocol, Self, TypeVar, overload, runtime_checkable
 
 import numpy as np
@@ -124,8 +125,8 @@ class Selection(BaseSource):
         self._parent = parent
         self._runs = runs
 
-    def read_checked(self, indices: np.ndarray) -> Arrays:
-        return self._parent.read_checked(self._runs.origin(indices))
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        return self._parent.read_batches(self._runs.origin(indices))
 
     def _identity(self) -> tuple[object, ...]:
         return "select", self._parent.fingerprint, self._runs.starts, self._runs.lengths
@@ -143,9 +144,9 @@ class Attached(BaseSource):
         self._parent = parent
         self._columns = columns
 
-    def read_checked(self, indices: np.ndarray) -> Arrays:
-        added = {key: column[indices] for key, column in self._columns.items()}
-        return self._parent.read_checked(indices) | added
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        for batch, rows in zip(indices, self._parent.read_batches(indices), strict=True):
+            yield rows | {key: column[batch] for key, column in self._columns.items()}
 
     def _identity(self) -> tuple[object, ...]:
         return "attach", self._parent.fingerprint, self._columns

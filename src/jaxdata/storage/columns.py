@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -11,9 +12,12 @@ import numpy as np
 from jaxdata.storage.files import File
 from jaxdata.storage.mapping import map_files
 from jaxdata.storage.runs import Runs, join_ranges, offsets_of
+from jaxdata.storage.threads import map_ahead
 
 CHUNK = 1 << 22
 """Values in one step of a scan."""
+
+_READ_BYTES = 3 << 19  # Enough to pay for waking a thread, and little enough to stay in cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +57,21 @@ class Column(abc.ABC):
         """Ranges of one width, as `[len(starts), width]`."""
         return self.gather(starts, np.full(len(starts), width)).reshape(len(starts), width)
 
+    def window_batches(self, starts: np.ndarray, width: int) -> Iterator[np.ndarray]:
+        """`windows` for each line of `[batches, rows]` starts.
+
+        Even from the page cache, random reads mostly wait for memory. So they are made a little
+        ahead in a thread, where NumPy runs them without the interpreter's lock.
+        """
+        size = max(_READ_BYTES // max(starts.shape[1] * width * self.dtype.itemsize, 1), 1)
+        groups = [starts[first : first + size] for first in range(0, len(starts), size)]
+
+        def read(group: np.ndarray) -> np.ndarray:
+            return self.windows(group.ravel(), width).reshape(*group.shape, width)
+
+        reads = map_ahead(read, groups, ahead=2) if len(groups) > 1 else map(read, groups)
+        return itertools.chain.from_iterable(reads)
+
     def slice(self, start: int, stop: int) -> np.ndarray:
         return self.gather(np.array([start]), np.array([stop - start]))
 
@@ -75,7 +94,6 @@ class ArrayColumn(Column):
     def __init__(self, values: np.ndarray) -> None:
         super().__init__(len(values), values.dtype)
         self._values = values
-        self._window_views: dict[int, np.ndarray] = {}
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         values = self._values
@@ -83,16 +101,12 @@ class ArrayColumn(Column):
         return np.concatenate([values[:0], *[values[start:stop] for start, stop in bounds]])
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
-        if not len(starts):
-            return np.empty((0, width), self.dtype)
-        view = self._window_views.get(width)
-        if view is None:
-            view = np.lib.stride_tricks.sliding_window_view(self._values, width)
-            self._window_views[width] = view
-        return view[starts]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ArrayColumn, (self._values,)  # A pickled window view would be written out in full.
+        if width > self.size or not self._values.flags.c_contiguous:
+            return super().windows(starts, width)
+        # Each window as one opaque item, which NumPy gathers with a single memcpy.
+        step, shape = self.dtype.itemsize, (self.size - width + 1, 1)
+        items = np.ndarray(shape, f"V{width * step}", self._values, strides=(step, step))
+        return items[starts].view(self.dtype)
 
 
 class FileColumn(Column):
@@ -112,9 +126,11 @@ class FileColumn(Column):
         if mapping is None:
             return None
         memory, file_offsets = mapping
-        values = ArrayColumn(memory[: len(memory) // width * width].view(self.dtype))
+        values = memory[: len(memory) // width * width].view(self.dtype)
         starts = (file_offsets + [extent.offset for extent in self._extents]) // width
-        return SubsetColumn(values, Runs(starts, self._runs.lengths))
+        if len(starts) == 1:
+            return ArrayColumn(values[starts[0] :][: self.size])
+        return SubsetColumn(ArrayColumn(values), Runs(starts, self._runs.lengths))
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         if self._mapped is None:
@@ -161,13 +177,14 @@ class SubsetColumn(Column):
         return self._parent.gather(starts, lengths)
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
-        runs = self._runs
-        if len(runs.ends) == 1:
-            return self._parent.windows(starts + runs.shifts[0], width)
-        run = runs.run_of(starts)
-        if np.count_nonzero(starts + width > runs.ends[run]):
-            return super().windows(starts, width)
-        return self._parent.windows(starts + runs.shifts[run], width)
+        run = self._runs.run_of(starts)
+        origins = starts + self._runs.shifts[run]
+        (pieced,) = (starts + width > self._runs.ends[run]).nonzero()
+        origins[pieced] = 0
+        windows = self._parent.windows(origins, width)
+        if len(pieced):
+            windows[pieced] = super().windows(starts[pieced], width)
+        return windows
 
 
 class JoinedColumn(Column):

@@ -15,6 +15,7 @@ from jaxdata.storage.files import File
 from jaxdata.storage.runs import offsets_of
 
 _MAP_FIXED = 0x10  # The same on Linux and macOS; the mmap module leaves it out.
+_HUGE_PAGE = 2 << 20  # Files aligned to this can be mapped with far fewer page table entries.
 _MOST_FILES = 16_384  # Linux allows a process 65,530 mappings, and JAX needs its share.
 
 
@@ -22,13 +23,14 @@ def map_files(files: Sequence[File]) -> tuple[np.ndarray, np.ndarray] | None:
     """Returns read-only bytes and each file's offset in them, or None if they can't be mapped."""
     if os.name != "posix" or len(files) > _MOST_FILES:
         return None
-    offsets = offsets_of([-(-file.size // mmap.PAGESIZE) * mmap.PAGESIZE for file in files])
+    offsets = offsets_of([-(-file.size // _HUGE_PAGE) * _HUGE_PAGE for file in files])
     try:
         # Only reserves addresses. When it is collected, the files go with it.
-        region = mmap.mmap(-1, max(int(offsets[-1]), 1), mmap.MAP_PRIVATE, mmap.PROT_READ)
+        region = mmap.mmap(-1, int(offsets[-1]) + _HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
     except OSError:
         return None
     memory = np.frombuffer(region, np.uint8)
+    memory = memory[-memory.ctypes.data % _HUGE_PAGE :]
 
     c_mmap = ctypes.CDLL(None).mmap
     c_mmap.restype = ctypes.c_void_p

@@ -1,12 +1,15 @@
 """Rows cut from the stream at even steps, with no regard for documents."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from jaxdata.errors import DataError, check_choice, whole_number
 from jaxdata.loading.source import Arrays, BaseSource, Source
+from jaxdata.storage import buffers
 from jaxdata.storage.columns import Column
 from jaxdata.tokens._corpus import IGNORE, Corpus, as_corpus
-from jaxdata.tokens._rows import blank_row, number_segments
+from jaxdata.tokens._rows import INT32, blank_row, number_segments
 
 
 def blocks(
@@ -57,36 +60,48 @@ class Blocks(BaseSource):
         content = corpus.fingerprint if self._segments else corpus.stream_fingerprint
         return "blocks", content, self._length, self._stride, self._segments, len(self)
 
-    def read_checked(self, indices: np.ndarray) -> Arrays:
-        corpus = self._corpus
-        starts = indices * self._stride
-        short = np.flatnonzero(indices == self._full_rows) if self._padded else ()
-        windows = corpus.check_ids(self._windows(corpus.tokens, starts, short))
-        targets = windows[:, 1:].astype(np.int32)
-        rows = {"input_ids": windows[:, :-1].astype(np.int32), "target_ids": targets}
-        if "loss_mask" in corpus.columns:
-            targets[self._windows(corpus.columns["loss_mask"], starts, short)[:, 1:] == 0] = IGNORE
-        if self._segments:
-            last = corpus.last_tokens(starts, windows)
-            targets[last] = IGNORE
-            firsts = np.ones_like(last)
-            firsts[:, 1:] = last[:, :-1]
-            rows["target_weights"] = (targets != IGNORE).astype(np.float32)
-            rows["segment_ids"], rows["positions"] = number_segments(firsts)
-        if len(short):
-            assert self.blank is not None
-            pairs = corpus.num_tokens - self._full_rows * self._stride - 1
-            for key, value in rows.items():
-                value[short, pairs:] = self.blank[key][pairs:]
-        return rows
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        corpus, starts = self._corpus, indices * self._stride
+        reaches_tail = self._padded and bool((indices == self._full_rows).any())
+        read = self._padded_windows if reaches_tail else self._windows
+        masks = read(corpus.columns["loss_mask"], starts) if "loss_mask" in corpus.columns else None
+        # One pass widens inputs and targets: they are the same bytes, seen one token apart.
+        shape, step = (2, starts.shape[1], self._length), corpus.tokens.dtype.itemsize
+        strides = step, step * (self._length + 1), step
+        for number, windows in enumerate(read(corpus.tokens, starts)):
+            both = buffers.empty(shape, INT32)
+            if len(windows):
+                both[...] = np.ndarray(shape, windows.dtype, corpus.check_ids(windows), 0, strides)
+            rows = {"input_ids": both[0], "target_ids": both[1]}
+            if masks:
+                rows["target_ids"][next(masks)[:, 1:] == 0] = IGNORE
+            if self._segments:
+                _add_segments(rows, corpus.last_tokens(starts[number], windows))
+            if reaches_tail:
+                self._blank_tail(rows, indices[number] == self._full_rows)
+            yield rows
 
-    def _windows(
-        self, column: Column, starts: np.ndarray, short: np.ndarray | tuple[()]
-    ) -> np.ndarray:
+    def _windows(self, column: Column, starts: np.ndarray) -> Iterator[np.ndarray]:
+        return column.window_batches(starts, self._length + 1)
+
+    def _padded_windows(self, column: Column, starts: np.ndarray) -> Iterator[np.ndarray]:
         width = self._length + 1
-        if not len(short):
-            return column.windows(starts, width)
-        lengths = np.minimum(column.size - starts, width)
-        windows = np.zeros((len(starts), width), column.dtype)
-        windows[np.arange(width) < lengths[:, None]] = column.gather(starts, lengths)
-        return windows
+        for batch in starts:
+            lengths = np.minimum(column.size - batch, width)
+            windows = np.zeros((len(batch), width), column.dtype)
+            windows[np.arange(width) < lengths[:, None]] = column.gather(batch, lengths)
+            yield windows
+
+    def _blank_tail(self, rows: Arrays, is_tail: np.ndarray) -> None:
+        assert self.blank is not None
+        pairs = self._corpus.num_tokens - self._full_rows * self._stride - 1
+        for key, value in rows.items():
+            value[is_tail, pairs:] = self.blank[key][pairs:]
+
+
+def _add_segments(rows: Arrays, ends_document: np.ndarray) -> None:
+    rows["target_ids"][ends_document] = IGNORE
+    rows["target_weights"] = (rows["target_ids"] != IGNORE).astype(np.float32)
+    firsts = np.ones_like(ends_document)
+    firsts[:, 1:] = ends_document[:, :-1]
+    rows["segment_ids"], rows["positions"] = number_segments(firsts)

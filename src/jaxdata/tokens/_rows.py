@@ -5,6 +5,8 @@ import numpy as np
 from jaxdata.loading.source import Arrays
 from jaxdata.tokens._corpus import IGNORE
 
+INT32 = np.dtype(np.int32)
+
 
 def blank_row(length: int, *, segments: bool, pad_id: int = 0) -> Arrays:
     row: Arrays = {

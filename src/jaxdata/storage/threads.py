@@ -1,0 +1,26 @@
+"""Work that waits for memory, disks or networks, done beside the caller."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def map_ahead(
+    function: Callable[[T], R], items: Iterable[T], *, ahead: int, threads: int = 1
+) -> Iterator[R]:
+    """Like `map`, with up to `ahead` results being made while the caller uses one."""
+    pending: collections.deque[Future[R]] = collections.deque()
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxdata")
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

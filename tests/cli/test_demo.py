@@ -1,0 +1,64 @@
+import re
+import signal
+import subprocess
+
+import pytest
+
+from tests.helpers import CPU_ONLY, DATA, JAXDATA
+
+
+def demo(folder):
+    return [*JAXDATA, "demo", "--output", folder, "--steps", "90", "--save-every", "15"]
+
+
+def losses(output):
+    return re.findall(r"^ +(\d+) +(\d\.\d+) +(\d\.\d+) +[\d,]+ +[\d.]+%$", output, re.MULTILINE)
+
+
+def test_the_loss_falls_and_a_killed_run_ends_on_the_same_loss(tmp_path):
+    def run(folder):
+        result = subprocess.run(demo(folder), capture_output=True, text=True, env=CPU_ONLY)
+        assert (result.returncode, result.stderr) == (0, "")
+        return result.stdout
+
+    alone = run(tmp_path / "alone")
+    assert "4 CPU devices" in alone
+    first, *_, last = losses(alone)
+    assert float(last[1]) < float(first[1]) - 1
+    assert float(last[2]) < float(first[2]) - 0.5
+
+    with subprocess.Popen(
+        demo(tmp_path / "killed"), stdout=subprocess.PIPE, env=CPU_ONLY
+    ) as victim:
+        next(line for line in victim.stdout if line.split()[0] == b"45")
+        victim.kill()
+    assert victim.returncode == -signal.SIGKILL
+    resumed = run(tmp_path / "killed")
+    assert "Continuing from step" in resumed
+    assert losses(resumed) == losses(alone)
+
+
+@pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
+def test_users_files_continue_only_on_the_same_data(command, tmp_path):
+    options = ["--output", tmp_path, "--data", DATA / "tokens/small.ds", "--batch-size", 8]
+    status, output, _ = command("demo", *options, "--length", 4, "--steps", 1)
+    assert status == 0
+    assert output.startswith("222 tokens")
+    status, _, errors = command("demo", *options, "--length", 5)
+    assert status == 1
+    assert "give a new --output" in errors
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--length", 500], "one row of length 500 needs 501"),
+        (["--length", 4, "--batch-size", 3], "does not divide among the 8 shards"),
+        (["--length", 4, "--vocab-size", 100], "holds the id 50,256"),
+    ],
+)
+def test_bad_options(command, tmp_path, options, message):
+    data = DATA / "tokens/small.ds"
+    status, _, errors = command("demo", "--output", tmp_path, "--data", data, *options)
+    assert status == 1
+    assert message in errors

@@ -1,0 +1,46 @@
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "warn")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    os.environ["JAXDATA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    """An empty cache folder, in which even small corpora are cached."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("JAXDATA_CACHE", str(folder))
+    monkeypatch.setattr("jaxdata.tokens._corpus.CACHED_FROM", 0)
+    return folder
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `jaxdata` in this process. Returns its exit status, output and errors."""
+    from jaxdata.cli import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,67 @@
+import jax
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jax.sharding import AxisType, NamedSharding, SingleDeviceSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxdata import DataError, attach, loader
+from tests.helpers import Numbers, assert_same, make_mesh
+
+SPECS = [P(), P("data"), P("model"), P(("model", "data")), P("data", "model"), P(None, "data")]
+
+
+@given(
+    shape=st.sampled_from([(1, 1), (8, 1), (4, 2), (2, 4), (1, 8), (2, 2)]),
+    axis_type=st.sampled_from([AxisType.Auto, AxisType.Explicit]),
+    spec=st.sampled_from(SPECS),
+    microbatches=st.sampled_from([None, 1, 2]),
+    size=st.integers(1, 50),
+)
+def test_the_batch_is_the_same_on_any_mesh(shape, axis_type, spec, microbatches, size):
+    mesh = make_mesh(shape, axis_type)
+    options = {"seed": 1, "microbatches": microbatches}
+    placed = list(loader(Numbers(size, 8), 16, sharding=NamedSharding(mesh, spec), **options))
+    assert_same(placed, list(loader(Numbers(size, 8), 16, **options)))
+    outer = (None,) if microbatches else ()
+    for batch in placed:
+        for key, rank in {"wide": 2, "index": 1, "valid": 1}.items():
+            assert batch[key].sharding == NamedSharding(mesh, P(*outer, *tuple(spec)[:rank]))
+
+
+@pytest.fixture
+def by_row():
+    return NamedSharding(make_mesh((4, 2)), P("data"))
+
+
+def test_one_device_is_a_sharding_too():
+    device = jax.devices()[3]
+    batch = next(iter(loader(Numbers(4), 2, sharding=SingleDeviceSharding(device))))
+    assert batch["index"].devices() == {device}
+
+
+def test_strings_stay_on_the_host(by_row):
+    batch = next(iter(loader(attach(Numbers(4), name=list("abcd")), 4, sharding=by_row)))
+    assert isinstance(batch["name"], np.ndarray)
+    assert batch["name"].tolist() == list("abcd")
+
+
+def test_a_step_may_consume_its_batch(by_row):
+    step = jax.jit(lambda batch: jax.tree.map(lambda x: ~x, batch), donate_argnums=0)
+    for batch in loader(Numbers(16), 4, sharding=by_row):
+        assert not np.asarray(step(batch)["valid"]).any()
+
+
+def test_an_integer_that_jax_would_wrap_is_refused(by_row):
+    with pytest.raises(DataError, match="'id' holds 8589934592"):
+        next(iter(loader([{"id": 2**33}], 4, sharding=by_row)))
+
+
+def test_sizes_that_the_mesh_does_not_divide(by_row):
+    with pytest.raises(DataError, match="batch_size=6 .* 4 shards of mesh axis 'data'.* such as 8"):
+        loader(Numbers(9), 6, sharding=by_row)
+    with pytest.raises(DataError, match="2 rows in each of 2 microbatches.* multiple of 8"):
+        loader(Numbers(9), 4, sharding=by_row, microbatches=2)
+    with pytest.raises(DataError, match="Axis 1 of 'wide' has length 3"):
+        next(iter(loader(Numbers(9, 3), 4, sharding=by_row.update(spec=P("data", "model")))))

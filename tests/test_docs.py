@@ -1,0 +1,32 @@
+"""Runs the Python blocks of each page, in order, in a folder with the files that they name."""
+
+import re
+
+import numpy as np
+import pytest
+
+from tests.helpers import ROOT, write_raw
+
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    rng = np.random.default_rng(0)
+    for number in range(2):
+        ids = np.where(rng.random(100_000) < 0.01, 50256, rng.integers(50256, size=100_000))
+        write_raw(tmp_path / f"data/train.{number}.bin", ids)
+    names = {}
+    for block in BLOCK.findall(page.read_text()):
+        exec(compile(block, page.name, "exec"), names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
