@@ -127,3 +127,11 @@ class Numbers:
         indices = np.asarray(indices, np.int64)
         self.reads.append(indices)
         return {"index": indices, "wide": indices[:, None] * 100 + np.arange(self.width)[None]}
+
+
+def from_hub(load, name, **options):
+    """For tests marked `hub`: `load(name)`, or a skip if the model cannot be downloaded."""
+    try:
+        return load(name, **options)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {str(error).splitlines()[0]}")

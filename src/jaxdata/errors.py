@@ -1,9 +1,11 @@
 """The package's error and warning, and the argument checks that raise them."""
 
+import importlib
 import inspect
 import numbers
 import warnings
 from collections.abc import Collection
+from typing import Any
 
 
 class DataError(ValueError):
@@ -32,3 +34,14 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise DataError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Imports an optional dependency, or says which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise DataError(
+            f"{purpose} needs {error.name}, which is not installed. Install jaxdata with its "
+            f"'{extra}' extra: pip install '.[{extra}]' in its folder."
+        ) from error

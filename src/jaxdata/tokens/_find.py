@@ -7,6 +7,7 @@ from jaxdata.errors import DataError, warn
 from jaxdata.storage.files import File, find_file
 from jaxdata.storage.paths import Paths, as_paths, is_folder, is_glob, list_folder, match_glob
 from jaxdata.tokens._formats import SUFFIXES, data_path_of
+from jaxdata.tokens._manifest import listed_files
 
 _TRAINING_WORDS = {"train", "training"}
 _HELD_OUT_WORDS = {"val", "valid", "validation", "dev", "eval", "test"}
@@ -34,6 +35,8 @@ def _expand(path: str) -> list[File]:
 
 
 def _in_folder(folder: str) -> list[File]:
+    if (listed := listed_files(folder)) is not None:
+        return listed
     files = _token_files(list_folder(folder))
     if not files:
         raise DataError(

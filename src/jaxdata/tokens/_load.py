@@ -10,6 +10,7 @@ from jaxdata.storage.paths import Paths
 from jaxdata.tokens._corpus import Corpus, ShardedCorpus
 from jaxdata.tokens._find import find_token_files
 from jaxdata.tokens._formats import open_shard
+from jaxdata.tokens._manifest import with_manifests
 
 
 def load(paths: Paths, *, dtype: DTypeLike | None = None, eos_id: int | None = None) -> Corpus:
@@ -35,8 +36,11 @@ class FileCorpus(ShardedCorpus):
 
     def __init__(self, paths: Paths, options: dict[str, Any]) -> None:
         files = find_token_files(paths)
-        shards = [open_shard(file, options["dtype"]) for file in files]
+        shards = with_manifests([open_shard(file, options["dtype"]) for file in files])
         eos_id = options["eos_id"]
+        stored = {shard.eos_id for shard in shards}
+        if eos_id is None and len(stored) == 1:
+            eos_id = stored.pop()
         for shard in shards:
             if eos_id is not None and eos_id > np.iinfo(shard.tokens.dtype).max:
                 raise DataError(

@@ -4,6 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from jaxdata.errors import DataError
 from jaxdata.storage.columns import CHUNK, Extent, Part
 from jaxdata.storage.files import File
 from jaxdata.storage.fingerprint import fingerprint, spread
+
+Kind: TypeAlias = Literal["documents", "examples", "pairs"]
+"""Examples say which of their targets count. Pairs are examples by turns: chosen, rejected."""
 
 LARGEST_ID = np.iinfo(np.int32).max
 _SAMPLE_BLOCKS = 5
@@ -81,6 +85,12 @@ class Shard:
     index: Index | None = None
     eos_leads: bool = False
     """Whether the end-of-text id stands before its document, and not after it."""
+    kind: Kind = "documents"
+    eos_id: int | None = None
+    checksum: str | None = None
+    """Of all the content, where the format stores one."""
+    values: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    """What is stored once for each pair."""
 
     @property
     def tokens(self) -> Part:
@@ -102,7 +112,7 @@ class Shard:
                 "token id. Check the dtype that it was written with."
             )
         widened = {key: values.astype(np.float64) for key, values in samples.items()}
-        return fingerprint(len(self.tokens), widened)
+        return fingerprint(len(self.tokens), widened, *([self.checksum] if self.checksum else []))
 
     def document_ends(self, eos_id: int | None) -> Iterator[np.ndarray]:
         """From the index, or else by scanning for `eos_id`; the last is the end of the file."""
