@@ -47,6 +47,11 @@ def test_users_files_continue_only_on_the_same_data(command, tmp_path):
     status, _, errors = command("demo", *options, "--length", 5)
     assert status == 1
     assert "give a new --output" in errors
+    for path in (tmp_path / "checkpoints/1/model").rglob("d/*"):
+        path.write_bytes(b"cut")
+    status, _, errors = command("demo", *options, "--length", 4)
+    assert status == 1
+    assert "checkpoints/1 is damaged" in errors
 
 
 @pytest.mark.parametrize(

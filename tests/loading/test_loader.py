@@ -150,6 +150,12 @@ def test_a_failed_read_is_raised_in_its_turn_and_can_be_retried():
     assert seen + real_indices(batches) == list(range(8))
 
 
+def test_a_source_cannot_end_the_run_early():
+    rows = grain.MapDataset.range(8).map(lambda i: {"x": next(iter(range(i, 5)))})
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        list(loader(rows, 2))
+
+
 def test_plain_grain_sources_work_and_are_told_apart():
     def make(offset):
         rows = grain.MapDataset.range(5).map(lambda i: {"x": i + offset, "raw": b"a\0"})
@@ -177,6 +183,9 @@ def test_our_sources_work_in_plain_grain(tmp_path):
         ([{"a": [1]}, {"a": [1, 2]}], {}, r"shape \(2,\) in row 1"),
         ([{"a": 1}, {"a": None}], {}, "missing values"),
         ([{"a": {"b": 1}}], {}, "nested"),
+        ([{"a": [1]}, {"a": [1]}, {"a": [1, 2]}], {}, "earlier ones had"),
+        ([{"a": [[1], [1, 2]]}], {}, "ragged"),
+        ([{"a": 2**63 + 1}, {"a": 1}], {}, "mixes uint64"),
         ([{"valid": 1}], {}, "Rename it"),
         ([{"valid": 1}] * 2, {}, "Rename it"),
         ([{"a": 1}], {"drop_remainder": True}, "make no batch"),

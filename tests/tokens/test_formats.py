@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from jaxdata import DataError, tokens
+from jaxdata import DataError, DataWarning, tokens
 from tests.helpers import (
     DATA,
     documents_of,
@@ -164,7 +164,14 @@ def test_wrong_dtypes(name, options, message):
 def test_int64_is_recognised_and_a_given_dtype_is_trusted(tmp_path):
     with pytest.raises(DataError, match="looks like int64"):
         tokens.load(write_raw(tmp_path / "a.bin", STREAM, "<i8"))
+    with pytest.raises(DataError, match="looks like uint32"):
+        tokens.load(write_raw(tmp_path / "a.bin", [*STREAM, -100, -100], "<i4"))
     assert tokens.load(DATA / "tokens/large.raw.bin", dtype="uint16").num_tokens == 494
+
+
+def test_uint16_read_as_uint32_is_suspect(tmp_path):
+    with pytest.warns(DataWarning, match="Check the dtype"):
+        tokens.load(write_raw(tmp_path / "a.bin", [30_000] * 8), dtype="uint32")
 
 
 def test_a_bad_id_between_the_samples_is_caught_when_read(tmp_path):

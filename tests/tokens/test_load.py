@@ -89,8 +89,28 @@ def test_pythias_rows_straddle_its_files(tmp_path):
     rows = tokens.blocks(tokens.load(tmp_path), 2048, stride=2049)
     np.testing.assert_array_equal(rows.read(range(5))["target_ids"], stream.reshape(5, -1)[:, 1:])
     (tmp_path / "document-00001-of-00002.bin").unlink()
-    with pytest.warns(DataWarning, match="lacks the part before"):
+    for path in (tmp_path, tmp_path / "*.bin"):
+        with pytest.warns(DataWarning, match="only 2 of the parts"):
+            tokens.load(path)
+    (tmp_path / "document-00000-of-00002.bin").unlink()
+    with pytest.warns(DataWarning, match="only 1 of the parts"):
         tokens.load(tmp_path)
+
+
+def test_likely_mistakes_are_not_silent(tmp_path):
+    for name in ("train", "val"):
+        (tmp_path / name).mkdir()
+        path = write_megatron(tmp_path / name / "0", [[5], [6]])
+    with pytest.warns(DataWarning, match="train/0.bin and val/0.bin"):
+        tokens.load(tmp_path / "**/*")
+    (tmp_path / "README.md").write_text("notes.")
+    with pytest.raises(DataError, match="README.md is listed among token files"):
+        tokens.load([path, tmp_path / "README.md"], dtype="uint16")
+    raw = write_raw(tmp_path / "val/1.bin", [7, 8])
+    with pytest.warns(DataWarning, match="1.bin has no index"):
+        tokens.load(tmp_path / "val")
+    with pytest.warns(DataWarning, match="eos_id=9 never occurs"):
+        len(tokens.load(raw, eos_id=9))
 
 
 def test_thousands_of_shards_under_the_usual_file_limit(tmp_path):

@@ -21,7 +21,8 @@ _HEADER = "  step  train loss  held-out loss   tokens/s  data wait"
 
 def demo(
     output: Annotated[
-        Path, typer.Option(help="The folder for checkpoints. A run in it is continued.")
+        Path,
+        typer.Option(file_okay=False, help="The folder for checkpoints. A run in it is continued."),
     ] = Path("jaxdata-demo"),
     data: Annotated[
         list[str] | None,

@@ -77,6 +77,8 @@ class Run:
     def __init__(
         self, rows: Source, folder: Path, *, vocab_size: int, batch_size: int, seed: int
     ) -> None:
+        if len(rows) < 2:
+            raise DataError("The data makes one row, and a run needs two. Use a shorter --length.")
         mesh = Mesh(np.array(jax.devices()), "data")
         by_row, everywhere = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
         train, held_out = jaxdata.split(rows, min(_HELD_OUT_ROWS, max(len(rows) // 10, 1)))
@@ -126,6 +128,12 @@ class Run:
                 self.history.append(report)
                 self._save()
                 yield report
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise DataError(
+                "A step does not fit in memory. Use a smaller --length or --batch-size."
+            ) from error
         finally:
             self._manager.close()
             self._batches.close()
@@ -165,8 +173,13 @@ class Run:
             self.history = [Report(**report) for report in saved["run"]["history"]]
             large = {key: ocp.args.StandardRestore(tree) for key, tree in abstract.items()}
             return dict(self._manager.restore(self.step, args=ocp.args.Composite(**large)).items())
-        except (KeyError, OSError, ValueError) as error:
+        except DataError as error:
             raise DataError(
                 f"The run in {self._folder} cannot be continued; give a new --output to start "
                 f"another. {error}"
+            ) from error
+        except Exception as error:  # Orbax raises plain exceptions for a damaged file.
+            raise DataError(
+                f"{self._manager.directory / str(self.step)} is damaged or is not the demo's: "
+                f"{str(error)[:200]!r}. Move it away to continue from the checkpoint before it."
             ) from error

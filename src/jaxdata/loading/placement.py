@@ -142,6 +142,8 @@ def _as_named(sharding: object) -> NamedSharding:
             f"sharding must be a NamedSharding on a mesh of devices, not {sharding!r}. "
             'Pass, for example, NamedSharding(mesh, P("data")).'
         )
+    if PartitionSpec.UNCONSTRAINED in tuple(sharding.spec):
+        raise DataError(f"{sharding.spec} leaves an axis open. Name a mesh axis for it, or None.")
     return sharding
 
 

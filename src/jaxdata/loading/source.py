@@ -123,9 +123,19 @@ class Adapted(BaseSource):
         super().__init__(len(data), blank)
         self._data = data
         self._source = data if isinstance(data, Source) else None
+        self._shapes: dict[str, tuple[int, ...]] = {}
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
-        return map(self._read, indices)
+        for batch in indices:
+            rows = self._read(batch)
+            shapes = {key: value.shape[1:] for key, value in rows.items()}
+            self._shapes = self._shapes or shapes
+            if shapes != self._shapes:
+                raise DataError(
+                    f"Rows {batch[:4].tolist()} have the shapes {shapes}, and earlier ones had "
+                    f"{self._shapes}. Give every row the same keys, and pad them to one shape."
+                )
+            yield rows
 
     def _read(self, indices: np.ndarray) -> Arrays:
         if self._source is not None:
@@ -164,7 +174,10 @@ def _stack(rows: Sequence[Any], indices: np.ndarray) -> Arrays:
 def _stack_values(key: str, values: Sequence[Any], indices: np.ndarray) -> np.ndarray:
     if isinstance(values[0], Mapping):
         raise DataError(f"{key!r} in row {indices[0]} is a nested dict. Flatten the rows.")
-    arrays = [as_array(value) for value in values]
+    try:
+        arrays = [as_array(value) for value in values]
+    except ValueError:
+        raise DataError(f"{key!r} is ragged in one of rows {indices.tolist()}. Pad it.") from None
     first = arrays[0]
     for index, array in zip(indices, arrays, strict=True):
         if array.shape != first.shape or (array.dtype == object) != (first.dtype == object):
@@ -173,4 +186,10 @@ def _stack_values(key: str, values: Sequence[Any], indices: np.ndarray) -> np.nd
                 f"{first.dtype} of shape {first.shape} in row {indices[0]}. Pad the rows to one "
                 "shape, and fill in missing values."
             )
-    return np.stack(arrays)
+    stacked = np.stack(arrays)
+    if stacked.dtype.kind == "f" and all(array.dtype.kind in "iu" for array in arrays):
+        raise DataError(
+            f"{key!r} mixes uint64 and signed integers in rows {indices.tolist()}, and no dtype "
+            "holds both. Give it one dtype, such as np.uint64."
+        )
+    return stacked

@@ -11,14 +11,21 @@ from jaxdata.tokens._manifest import listed_files
 
 _TRAINING_WORDS = {"train", "training"}
 _HELD_OUT_WORDS = {"val", "valid", "validation", "dev", "eval", "test"}
-_NUMBERED_PART = re.compile(r"(.*)-([0-9]+)-of-[0-9]+\.bin")
+_NUMBERED_PART = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.bin")
 
 
 def find_token_files(paths: Paths) -> list[File]:
     listed = as_paths(paths)
     # A shell expands `data/*` to the sidecars too; they must not count as the file again.
     named = set(listed)
-    return [file for path in listed if data_path_of(path) not in named for file in _expand(path)]
+    files = [file for path in listed if data_path_of(path) not in named for file in _expand(path)]
+    others = [file for file in files if not file.name.endswith(SUFFIXES)]
+    if others and len(others) < len(files):
+        raise DataError(
+            f"{others[0].path} is listed among token files, but is not named like one. Leave it "
+            "out, or give the folder or a quoted glob, in which other files are ignored."
+        )
+    return files
 
 
 def _expand(path: str) -> list[File]:
@@ -48,7 +55,7 @@ def _in_folder(folder: str) -> list[File]:
             f"{folder} holds both training and held-out files, such as {mixed}. Choose with a "
             f"glob, such as {os.path.join(folder, '*train*')}."
         )
-    _warn_of_gaps(folder, files)
+    _warn_of_gaps(folder, files, expect_all=True)
     return files
 
 
@@ -63,6 +70,7 @@ def _matching(pattern: str) -> list[File]:
         )
     if mixed := _train_and_held_out(files):
         warn(f"{pattern} matches both training and held-out files, such as {mixed}.")
+    _warn_of_gaps(pattern, files, expect_all=False)
     return files
 
 
@@ -90,20 +98,26 @@ def _data_file(path: str, listed: str) -> File:
 def _train_and_held_out(files: list[File]) -> str | None:
     """Names one file of each kind, if there are both."""
     training = held_out = None
+    common = os.path.dirname(os.path.commonprefix([file.path for file in files]))
     for file in files:
-        words = set(re.findall("[a-z]+", file.name.lower()))
+        name = file.path[len(common) :].lstrip("/")
+        words = set(re.findall("[a-z]+", name.lower()))
         if words & _TRAINING_WORDS:
-            training = training or file.name
+            training = training or name
         elif words & _HELD_OUT_WORDS:
-            held_out = held_out or file.name
+            held_out = held_out or name
     return f"{training} and {held_out}" if training and held_out else None
 
 
-def _warn_of_gaps(folder: str, files: list[File]) -> None:
-    last: dict[str, int] = {}
+def _warn_of_gaps(where: str, files: list[File], *, expect_all: bool) -> None:
+    """For names such as `data-00003-of-00020.bin`, which some count from 0 and some from 1."""
+    sets: dict[tuple[str, int], list[int]] = {}
     for file in files:
-        if match := _NUMBERED_PART.fullmatch(file.name):
-            name, number = match[1], int(match[2])
-            if number > last.get(name, number) + 1:
-                warn(f"{folder} lacks the part before {file.name}. Rows after it will be shifted.")
-            last[name] = number
+        if match := _NUMBERED_PART.fullmatch(file.path):
+            sets.setdefault((match[1], int(match[3])), []).append(int(match[2]))
+    for (stem, total), numbers in sets.items():
+        if len(numbers) < max(max(numbers) - min(numbers) + 1, total * expect_all):
+            warn(
+                f"{where} has only {len(numbers)} of the parts of {os.path.basename(stem)}-*-of-"
+                f"{total}. Where rows straddle files, those after a missing part are shifted."
+            )

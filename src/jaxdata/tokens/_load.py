@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxdata.errors import DataError, whole_number
+from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.storage.paths import Paths
 from jaxdata.tokens._corpus import Corpus, ShardedCorpus
 from jaxdata.tokens._find import find_token_files
@@ -42,11 +42,17 @@ class FileCorpus(ShardedCorpus):
         if eos_id is None and len(stored) == 1:
             eos_id = stored.pop()
         for shard in shards:
-            if eos_id is not None and eos_id > np.iinfo(shard.tokens.dtype).max:
+            if eos_id is not None and eos_id > np.iinfo(shard.tokens.dtype).max and not shard.index:
                 raise DataError(
                     f"{shard.name} holds {shard.tokens.dtype.name} tokens, so eos_id={eos_id} "
                     "cannot occur in it. Check the tokenizer, or the dtype."
                 )
+        raw = [shard for shard in shards if shard.format == "raw"]
+        if raw and eos_id is None and any(shard.format == "megatron" for shard in shards):
+            warn(
+                f"{raw[0].name} has no index, though other files have, so it counts as one "
+                "document. Copy its .idx, or give eos_id."
+            )
         super().__init__(shards, eos_id)
         self._paths = [file.path for file in files]
         self._options = options

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 from jaxdata.storage.columns import CHUNK, Extent, Part
 from jaxdata.storage.files import File
 from jaxdata.storage.fingerprint import fingerprint, spread
@@ -17,6 +17,7 @@ Kind: TypeAlias = Literal["documents", "examples", "pairs"]
 """Examples say which of their targets count. Pairs are examples by turns: chosen, rejected."""
 
 LARGEST_ID = np.iinfo(np.int32).max
+_IMPLAUSIBLE_ID = 1 << 28  # Far above any vocabulary, but what two uint16 ids make together.
 _SAMPLE_BLOCKS = 5
 _SAMPLE_LENGTH = 1024
 
@@ -111,6 +112,8 @@ class Shard:
                 f"{self.name} holds {bad[0]} when it is read as {ids.dtype.name}, and that is no "
                 "token id. Check the dtype that it was written with."
             )
+        if ids.max(initial=0) >= _IMPLAUSIBLE_ID:
+            warn(f"{self.name} holds the id {ids.max():,} as {ids.dtype.name}. Check the dtype.")
         widened = {key: values.astype(np.float64) for key, values in samples.items()}
         return fingerprint(len(self.tokens), widened, *([self.checksum] if self.checksum else []))
 
@@ -121,10 +124,14 @@ class Shard:
             return
         size = len(self.tokens)
         if eos_id is not None:
+            occurs = False
             for start in range(0, size, CHUNK):
                 found = np.flatnonzero(self.tokens[start : start + CHUNK] == eos_id)
+                occurs |= bool(found.size)
                 ends = found + (start if self.eos_leads else start + 1)
                 yield ends[(ends > 0) & (ends < size)]
+            if size and not occurs:
+                warn(f"eos_id={eos_id} never occurs in {self.name}, so it is one document.")
         if size:
             yield np.array([size])
 

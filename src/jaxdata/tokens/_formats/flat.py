@@ -122,7 +122,9 @@ def _wider_dtype(values: np.ndarray) -> str | None:
     low, high = values[0::2], values[1::2]
     if len(high) < 2:
         return None
-    vocabulary_sized = high.max() < 16 and low.max() >= 256 and len(high) >= 3
+    # A negative value, such as -100 for padding, has all of its high half set.
+    tiny = np.mean((high < 16) | (high == 0xFFFF)) > 0.98
+    vocabulary_sized = tiny and np.mean(low >= 256) > 0.1 and len(high) >= 3
     all_small = not high.any() and low.any() and (len(high) >= 16 or low.max() >= 256)
     if not (vocabulary_sized or all_small):
         return None
