@@ -1,0 +1,8 @@
+"""Text records from files, hub data sets, `datasets` objects and lists, read in flat memory."""
+
+from jaxdata.storage.records._open import open_records
+from jaxdata.storage.records._pieces import FilePiece, Piece
+from jaxdata.storage.records._record import Position, Record
+from jaxdata.storage.records._records import Records
+
+__all__ = ["FilePiece", "Piece", "Position", "Record", "Records", "open_records"]

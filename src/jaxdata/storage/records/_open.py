@@ -1,0 +1,120 @@
+"""Which records a path, a hub id, a `datasets` object or a list stands for."""
+
+import itertools
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from jaxdata.errors import DataError
+from jaxdata.storage.files import File, find_file
+from jaxdata.storage.paths import as_paths, is_folder, is_glob, list_folder, match_glob
+from jaxdata.storage.records._hub import hub_pieces
+from jaxdata.storage.records._pieces import FORMATS, FilePiece, StreamPiece, format_of
+from jaxdata.storage.records._records import Records
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.(txt|json)", re.IGNORECASE)
+
+
+def open_records(
+    data: Any,
+    *,
+    config: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    encoding: str | None = None,
+) -> Records:
+    """Finds the records, and reads none yet.
+
+    Args:
+        data: A file, folder or glob, or a list of them; a hub id (`owner/name`); a `datasets`
+            object; or any iterable of strings or dicts. A list of strings is taken for paths
+            only if each ends like a file of a known format.
+        config, split, revision: Of a hub data set. `split` is `train` by default, and also
+            chooses within a `DatasetDict`.
+        encoding: Of text files with no byte-order mark; UTF-8 by default.
+
+    >>> [record.text("text") for record in open_records(["one", {"text": "two"}]).read()]
+    ['one', 'two']
+    """
+    if isinstance(data, str) and _is_hub_id(data):
+        return Records(data, hub_pieces(data, config, split or "train", revision))
+    datasets = sys.modules.get("datasets")  # Whoever holds one of its objects has imported it.
+    if datasets and isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
+        if (split := split or "train") not in data:
+            raise DataError(f"There is no split {split!r}. Choose among: {', '.join(data)}.")
+        data, split = data[split], None
+    if config or split or revision:
+        raise DataError(
+            "config, split and revision are for hub data sets, and this input is none. Leave "
+            "them out, and choose files with a glob."
+        )
+    if not _names_files(data):
+        piece = _stream(data)
+        return Records(piece.name, [piece])
+    _check_encoding(encoding)
+    files = [file for path in as_paths(data) for file in _expand(path)]
+    others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+    return Records(files[0].path + others, [FilePiece(file, encoding) for file in files])
+
+
+def _is_hub_id(text: str) -> bool:
+    """A mistyped path should be reported as one, and not be sent to the hub."""
+    return bool(_HUB_ID.fullmatch(text)) and not (format_of(text) or is_folder(text.split("/")[0]))
+
+
+def _names_files(data: Any) -> bool:
+    def is_path(item: object) -> bool:
+        if isinstance(item, str):
+            return "\n" not in item and format_of(item) is not None
+        return isinstance(item, os.PathLike)
+
+    if isinstance(data, list | tuple):
+        return bool(data) and all(map(is_path, data))
+    return isinstance(data, str | os.PathLike)
+
+
+def _expand(path: str) -> list[File]:
+    if file := find_file(path):
+        return [file]
+    if not is_folder(path) and not is_glob(path):
+        raise DataError(
+            f"{path} does not exist, or is no regular file. Give a file, a folder, a glob, or a "
+            "hub data set as owner/name."
+        )
+    listed = list_folder(path) if is_folder(path) else match_glob(path)
+    paths = [p for p in listed if format_of(p) and not _NOT_DATA.fullmatch(os.path.basename(p))]
+    if files := [file for file in map(find_file, paths) if file]:
+        return files
+    raise DataError(
+        f"{path} has no files of text ({', '.join(FORMATS)}). Check the path; in a glob, ** "
+        "searches subfolders."
+    )
+
+
+def _stream(data: Any) -> StreamPiece:
+    kind = type(data).__name__
+    # Iterating over a dict or a data frame would give the names of its columns as documents.
+    if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes | set) or "Frame" in kind:
+        raise DataError(
+            f"A {kind} cannot be read as records. Give files, a hub id, a `datasets` object, or "
+            "a list of strings or dicts."
+        )
+    size = len(data) if isinstance(data, Sized) else None
+    if not isinstance(data, Iterator):
+        return StreamPiece(f"The {kind}", lambda: data, size, size)
+    head = []  # Kept, so that `Records.first` takes nothing from the one reading that there is.
+    for item in data:
+        head.append(item)
+        if isinstance(item, str | Mapping):
+            break
+    return StreamPiece(f"The {kind}", lambda: itertools.chain(head, data), size, size)
+
+
+def _check_encoding(encoding: str | None) -> None:
+    try:
+        "a".encode(encoding or "utf-8")
+    except LookupError:
+        raise DataError(f"{encoding!r} is no text encoding. Try utf-8, cp1252 or utf-16.") from None

@@ -1,0 +1,52 @@
+"""One record, with enough of its origin to name it in a message and to continue after it."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from jaxdata.errors import DataError
+
+_MOST_LISTED = 30
+
+
+class Position(NamedTuple):
+    piece: int
+    ordinal: int
+    """The count of records before this one in its piece."""
+    mark: int
+    """A running CRC of the piece's records, where its bytes cannot be checked."""
+
+
+class Record(NamedTuple):
+    fields: Mapping[str, Any] | None
+    """None where the whole record is null."""
+    origin: str
+    """What stands before `number` in a message, such as `a.jsonl, line`."""
+    number: int
+    position: Position
+
+    def error(self, problem: str) -> DataError:
+        return DataError(f"{self.origin} {self.number}: {problem}")
+
+    def get(self, name: str) -> Any:
+        """A field that must exist. Null, and the NaN that pandas writes for it, give None."""
+        if self.fields is None:
+            return None
+        if name not in self.fields:
+            raise self.error(f"there is no field {name!r}. {self.listing()} Name one of those.")
+        value = self.fields[name]
+        return None if isinstance(value, float) and value != value else value
+
+    def text(self, name: str) -> str | None:
+        """A field that must be text or null."""
+        value = self.get(name)
+        if value is None or isinstance(value, str):
+            return value
+        raise self.error(
+            f"the field {name!r} holds {type(value).__name__}, not text. {self.listing()} "
+            "Name one that holds text, or convert this one."
+        )
+
+    def listing(self) -> str:
+        names = [repr(name)[:60] for name in self.fields or ()]
+        more = ", ..." if len(names) > _MOST_LISTED else ""
+        return f"Its fields are: {', '.join(names[:_MOST_LISTED]) or 'none'}{more}."

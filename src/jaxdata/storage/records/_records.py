@@ -1,0 +1,67 @@
+"""An input as a whole: its records in order, its shares, and continuing after a position."""
+
+import contextlib
+import dataclasses
+from collections.abc import Generator, Iterator, Sequence
+
+from jaxdata.errors import DataError
+from jaxdata.storage.fingerprint import fingerprint
+from jaxdata.storage.records._pieces import Piece
+from jaxdata.storage.records._record import Position, Record
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    name: str
+    pieces: Sequence[Piece]
+    dealt: tuple[int, int] = (0, 1)
+    """Which of how many hands these records are, where whole pieces could not be shared out."""
+
+    @property
+    def fingerprint(self) -> str:
+        """From sizes and samples."""
+        return fingerprint([piece.identity for piece in self.pieces])
+
+    def checksum(self, upto: Position) -> str:
+        """Of every byte of the files up to and including that of a position."""
+        return fingerprint([piece.checksum for piece in self.pieces[: upto.piece + 1]])
+
+    def first(self) -> Record | None:
+        """The first record that is not null."""
+        with contextlib.closing(self.read()) as records:
+            return next((record for record in records if record.fields is not None), None)
+
+    def share(self, index: int, count: int) -> "Records":
+        """One of `count` shares, which together hold each record once."""
+        size = len(self.pieces)
+        if size < count:
+            return dataclasses.replace(self, dealt=(index, count))
+        return Records(self.name, self.pieces[index * size // count : (index + 1) * size // count])
+
+    def read(self, after: Position | None = None, only: str | None = None) -> Generator[Record]:
+        """The records, or those after a position. Fields other than `only` may be left out."""
+        hand, hands = self.dealt
+        for number in range(after.piece if after else 0, len(self.pieces)):
+            with contextlib.closing(self.pieces[number].read(number, only)) as records:
+                if after and number == after.piece:
+                    self._skip(records, after)
+                for record in records:
+                    # Each round starts one hand on, or long and short records in turn would
+                    # leave one hand all the work.
+                    if hands == 1 or sum(divmod(record.position.ordinal, hands)) % hands == hand:
+                        yield record
+
+    def progress(self, piece: int) -> tuple[int, int | None]:
+        """How much is done, of how much, while that piece is being read."""
+        sizes = [each.size for each in self.pieces if each.size is not None]
+        if len(sizes) == len(self.pieces):
+            return sum(sizes[:piece]) + self.pieces[piece].done, sum(sizes)
+        return (piece, len(self.pieces)) if len(self.pieces) > 1 else (self.pieces[0].done, None)
+
+    def _skip(self, records: Iterator[Record], after: Position) -> None:
+        reached = next((each for each in records if each.position.ordinal == after.ordinal), None)
+        if reached is None or reached.position != after:
+            raise DataError(
+                f"{self.name} is not the input that was read before: its records differ. "
+                "Continue with that input, in the same order, or start again in an empty folder."
+            )

@@ -1,0 +1,85 @@
+"""CSV, TSV and Parquet."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jaxdata.errors import DataError, require
+
+_DELIMITERS = "\t,;|"
+_LONGEST_CELL = (1 << 31) - 1
+
+
+def csv_rows(lines: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:
+    """Each row under the header, with the line that it starts on."""
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    before, delimiter = 0, None
+    for first in lines:
+        if hint := re.fullmatch(r'"?sep=(.)"?\n', first):  # Excel's way to name the delimiter.
+            delimiter = hint[1]
+        elif first.strip(_DELIMITERS + " \n"):
+            break
+        before += 1
+    else:
+        return
+    delimiter = delimiter or _delimiter_of(first)
+    reader = csv.reader(
+        itertools.chain([first], lines),
+        delimiter=delimiter,
+        skipinitialspace=first.count(delimiter + " ") == first.count(delimiter) > 0,
+        strict=True,
+    )
+    line = before + 1
+    try:
+        header = next(reader)
+        names = _names(header, f"{path}, line {line}")
+        line = before + reader.line_num + 1
+        for cells in reader:
+            if len(cells) >= len(names) and not any(map(str.strip, cells[len(names) :])):
+                if cells != header or len(names) == 1:  # Joined files repeat their header.
+                    yield line, dict(zip(names, cells, strict=False))
+            elif any(map(str.strip, cells)):
+                raise DataError(
+                    f"{path}, line {line}: the row has {len(cells)} cells, and the header has "
+                    f"{len(names)} ({', '.join(names)[:200]}). Put quotes around any text that "
+                    f"holds {delimiter!r} or a line break, and keep the header on the first line."
+                )
+            line = before + reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(
+            f"{path}, line {line}: a quoted cell does not end properly ({error}). Put quotes "
+            "around the whole cell, and double each quote within it."
+        ) from None
+
+
+def _delimiter_of(header: str) -> str:
+    """Only the header is asked: the rows are prose, full of commas and semicolons."""
+    bare = re.sub(r'"[^"]*"', "", header)
+    best = max(_DELIMITERS, key=bare.count)
+    return best if best in bare else "\x1f"  # One column, so nothing divides a row.
+
+
+def _names(header: list[str], place: str) -> list[str]:
+    names = [name.strip() for name in header]
+    while names and not names[-1]:
+        names.pop()
+    for name in filter(None, names):
+        if names.count(name) > 1:
+            raise DataError(f"{place}: the header has {name!r} twice. Rename one of the columns.")
+    return names
+
+
+def parquet_rows(raw: Any, path: str, only: str | None) -> Iterator[tuple[int, Any]]:
+    arrow = require("pyarrow", "hf", "Reading Parquet")
+    parquet = require("pyarrow.parquet", "hf", "Reading Parquet")
+    try:
+        file = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        columns = [only] if only in file.schema_arrow.names else None
+        batches = file.iter_batches(256, columns=columns, use_threads=False)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise DataError(
+            f"{path} is cut, damaged or not Parquet ({str(error).strip()}). Copy it again."
+        ) from error
