@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from jaxdata.cli import demo, inspect
+from jaxdata.cli import demo, inspect, tokenize
 from jaxdata.cli.output import complain
 from jaxdata.errors import DataError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(inspect.inspect)
+app.command()(tokenize.tokenize)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -4,10 +4,12 @@ from jaxdata.tokens._blocks import blocks
 from jaxdata.tokens._corpus import Corpus
 from jaxdata.tokens._load import load
 from jaxdata.tokens._summary import summarize
+from jaxdata.tokens._tokenize import Tokenized, tokenize
 from jaxdata.tokens._transforms import attention_mask, cross_entropy, positions, segment_ids
 
 __all__ = [
     "Corpus",
+    "Tokenized",
     "attention_mask",
     "blocks",
     "cross_entropy",
@@ -15,4 +17,5 @@ __all__ = [
     "positions",
     "segment_ids",
     "summarize",
+    "tokenize",
 ]

@@ -1,0 +1,106 @@
+"""The output folder: whether a run may start or continue in it, and what it may replace there."""
+
+import contextlib
+import hashlib
+import os
+import re
+from collections.abc import Iterator
+
+from jaxdata.errors import DataError, require
+from jaxdata.storage.atomic import atomic_write
+from jaxdata.storage.paths import is_folder, list_folder
+from jaxdata.tokens._manifest import (
+    MANIFEST_NAME,
+    SHARD_NAME,
+    Manifest,
+    read_manifests,
+    stored_files,
+)
+from jaxdata.tokens._shard import cut
+
+
+@contextlib.contextmanager
+def claimed(folder: str, wanted: Manifest) -> Iterator[Manifest]:
+    """Locks one part of the folder. Yields the manifest to go on from: stored, or else `wanted`."""
+    filelock = require("filelock", "hf", "Tokenizing")
+    if os.path.lexists(folder) and not is_folder(folder):
+        raise DataError(f"{folder} is a file. The last argument must be a folder to write to.")
+    os.makedirs(folder, exist_ok=True)
+    _stored(folder, wanted)  # First without the lock, whose file would litter a foreign folder.
+    lock_path = os.path.join(folder, f".{wanted.prefix}.lock")
+    try:
+        held = filelock.FileLock(lock_path).acquire(blocking=False)
+    except filelock.Timeout:
+        raise DataError(
+            f"Another process is writing {wanted.file_name} in {folder}. Wait for it, or give "
+            "each process its own --shard I/N."
+        ) from None
+    with held:
+        manifest = _stored(folder, wanted) or wanted
+        for shard in manifest.shards:
+            stored_files(folder, shard)
+        if manifest is wanted:
+            save(folder, manifest)
+        if not manifest.finished:
+            _remove_leftovers(folder, manifest)
+        yield manifest
+        with contextlib.suppress(OSError):
+            os.remove(lock_path)
+
+
+def save(folder: str, manifest: Manifest) -> None:
+    with atomic_write(os.path.join(folder, manifest.file_name)) as stream:
+        stream.write(manifest.to_bytes())
+
+
+def verify(folder: str, manifest: Manifest) -> None:
+    for shard in manifest.shards:
+        for suffix, file in stored_files(folder, shard).items():
+            with file.opened() as stream:
+                digest = hashlib.file_digest(stream, "sha256").hexdigest()
+            if digest != shard.files[suffix]["sha256"]:
+                raise cut(file, "its SHA-256 is not the manifest's")
+
+
+def other_run(folder: str, difference: str) -> DataError:
+    return DataError(
+        f"{folder} holds a corpus that was made with another {difference}. Continue it as it was "
+        "begun, or write to an empty folder."
+    )
+
+
+def _stored(folder: str, wanted: Manifest) -> Manifest | None:
+    """This part's manifest, if it has any work in it. Refuses a folder that is not this run's."""
+    paths = list_folder(folder)
+    manifests = read_manifests(paths)
+    own = None
+    for manifest in manifests:
+        is_own = manifest.prefix == wanted.prefix
+        # A run that failed before its first shard may be tried again in another way.
+        if manifest.shards or manifest.finished:
+            own = manifest if is_own else own
+        elif manifest.parts == wanted.parts:
+            continue
+        if difference := manifest.difference(wanted):
+            raise other_run(folder, difference)
+    if all(manifest.prefix != wanted.prefix for manifest in manifests):
+        for name in map(os.path.basename, paths):
+            match = SHARD_NAME.fullmatch(name) or MANIFEST_NAME.fullmatch(name)
+            of_sibling = match and match["parts"] and match["prefix"] != wanted.prefix
+            # Once a sibling has begun the folder is the corpus's, and a log may lie in it.
+            if not of_sibling and (match or not manifests):
+                raise DataError(
+                    f"{folder} already holds other files, such as {name}. Write to a new or "
+                    "empty folder."
+                )
+    return own
+
+
+def _remove_leftovers(folder: str, manifest: Manifest) -> None:
+    """What a killed run had half written, or written but not yet listed."""
+    prefix = re.escape(manifest.prefix)
+    partial = rf"\.{prefix}(-[0-9]{{5,}}\.\w+|\.manifest\.json)\.[0-9a-f]+\.partial"
+    unlisted = rf"{prefix}-{len(manifest.shards):05}\.(bin|idx|loss)"
+    for name in os.listdir(folder):
+        if re.fullmatch(f"{partial}|{unlisted}", name):
+            os.remove(os.path.join(folder, name))

@@ -1,0 +1,128 @@
+"""Turns a batch of items into ids and loss masks. The tokenizer spreads it over all cores."""
+
+import array
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.storage.fingerprint import fingerprint
+from jaxdata.storage.records import Record
+from jaxdata.tokens._tokenize.chat import Span, Template
+from jaxdata.tokens._tokenize.layout import Completion, Item
+from jaxdata.tokens._tokenize.tokenizer import Tokenizer
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    lengths: np.ndarray
+    mask: np.ndarray | None
+
+
+class _Rendered(NamedTuple):
+    backend: Any
+    text: str
+    spans: list[Span]
+    framed: bool
+    """False for a chat, whose template writes the special tokens, the first one included."""
+
+
+class Encoder:
+    def __init__(self, tokenizer: Tokenizer, chat_template: str | None) -> None:
+        self._tokenizer = tokenizer
+        self._stored = chat_template or getattr(tokenizer.original, "chat_template", None)
+        self._variables = dict(getattr(tokenizer.original, "special_tokens_map", {}))
+        self.fingerprint = fingerprint(tokenizer.fingerprint, self._stored, self._variables)
+
+    def documents(self, texts: Sequence[Any], records: Sequence[Record]) -> Encoded:
+        ids, lengths = array.array("I"), []
+        encode = self._tokenizer.for_text.encode_batch_fast
+        for encoding in _encode(encode, texts, records):
+            own = encoding.ids
+            prefix, suffix = self._frame(own)
+            ids.fromlist(prefix)
+            ids.fromlist(own)
+            ids.fromlist(suffix)
+            lengths.append(len(prefix) + len(own) + len(suffix))
+        return Encoded(np.asarray(ids).astype(self._tokenizer.dtype), np.array(lengths), None)
+
+    def examples(self, items: Sequence[Item], records: Sequence[Record]) -> Encoded:
+        rendered = [self._render(*each) for each in zip(items, records, strict=True)]
+        encodings: dict[int, Any] = {}
+        for backend in {id(each.backend): each.backend for each in rendered}.values():
+            own = [i for i, each in enumerate(rendered) if each.backend is backend]
+            texts, places = [rendered[i].text for i in own], [records[i] for i in own]
+            encodings.update(zip(own, _encode(backend.encode_batch, texts, places), strict=True))
+        ids, mask, lengths = array.array("I"), bytearray(), []
+        for number, each in enumerate(rendered):
+            own = encodings[number].ids
+            prefix, suffix = self._frame(own) if each.framed else ([], [])
+            ids.fromlist(prefix + own + suffix)
+            flags = bytearray(len(prefix)) + _overlaps(encodings[number].offsets, each.spans)
+            flags += b"\1" * len(suffix)
+            mask += flags
+            lengths.append(len(flags))
+        flat = np.asarray(ids).astype(self._tokenizer.dtype)
+        return Encoded(flat, np.array(lengths), np.frombuffer(mask, np.uint8))
+
+    def _frame(self, ids: list[int]) -> tuple[list[int], list[int]]:
+        """What a text still lacks; with `parse_special_tokens` it may bring its own."""
+        prefix, suffix = self._tokenizer.prefix, self._tokenizer.suffix
+        return (
+            [] if ids[: len(prefix)] == prefix else prefix,
+            [] if ids[-len(suffix) :] == suffix else suffix,
+        )
+
+    def _render(self, item: Any, record: Record) -> _Rendered:
+        tokenizer = self._tokenizer
+        if isinstance(item, Completion):
+            return _Rendered(tokenizer.for_text, item.text, [(item.start, len(item.text))], True)
+        messages, tools = tokenizer.escape([item.messages, item.tools])
+        escaped = item._replace(messages=messages, tools=tools)
+        try:
+            text, spans = self._templates[bool(tools)].render(escaped)
+        except DataError as error:
+            raise record.error(str(error)) from error
+        backend = tokenizer.for_chats if escaped == item else tokenizer.for_escaped_chats
+        return _Rendered(backend, text, spans, False)
+
+    @functools.cached_property
+    def _templates(self) -> list[Template]:
+        """Without tools, and with them: some tokenizers have a template for each."""
+        named = self._stored if isinstance(self._stored, dict) else {"default": self._stored}
+        if not (default := named.get("default")):
+            raise DataError(
+                f"this is a chat, and the tokenizer {self._tokenizer.name} has no default chat "
+                "template. Use the model's instruction-tuned tokenizer, or give a chat_template."
+            )
+        sources = default, named.get("tool_use") or default
+        return [Template(each, self._variables, self._tokenizer.added_tokens) for each in sources]
+
+
+def _encode(encode: Any, texts: Sequence[str], records: Sequence[Record]) -> list[Any]:
+    try:
+        return encode(texts, add_special_tokens=False)
+    except Exception:  # `tokenizers` raises plain Exception, and does not say for which text.
+        for text, record in zip(texts, records, strict=True):
+            try:
+                text.encode()
+                encode([text], add_special_tokens=False)
+            except UnicodeEncodeError as error:
+                raise record.error(
+                    f"the text holds {text[error.start]!a}, which is half of a character. It was "
+                    "probably cut within an emoji. Mend or remove the record."
+                ) from None
+            except Exception as error:
+                raise record.error(f"the tokenizer fails on this text: {error}") from error
+        raise
+
+
+def _overlaps(offsets: list[Span], spans: list[Span]) -> bytes:
+    """A byte for each token, 1 where it has a character of a span."""
+    bounds = np.array(offsets, np.int64).reshape(-1, 2)
+    flags = np.zeros(len(bounds), bool)
+    for start, stop in spans:
+        flags |= (bounds[:, 1] > start) & (bounds[:, 0] < stop)
+    return flags.tobytes()

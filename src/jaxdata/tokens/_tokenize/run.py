@@ -1,0 +1,208 @@
+"""`tokenize`: reads, encodes and writes at once, and records its place after each shard."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from jaxdata.errors import DataError, warn, whole_number
+from jaxdata.storage.paths import PathLike, as_path
+from jaxdata.storage.records import Position, Record, Records, open_records
+from jaxdata.storage.threads import map_ahead
+from jaxdata.tokens._manifest import Manifest
+from jaxdata.tokens._shard import Kind
+from jaxdata.tokens._tokenize.batches import Batch, Batcher
+from jaxdata.tokens._tokenize.cutting import cut_at_shards
+from jaxdata.tokens._tokenize.destination import claimed, other_run, save, verify
+from jaxdata.tokens._tokenize.encoder import Encoded, Encoder
+from jaxdata.tokens._tokenize.layout import Layout, choose_fields
+from jaxdata.tokens._tokenize.tokenizer import Tokenizer
+from jaxdata.tokens._tokenize.writer import ShardWriter
+
+Progress: TypeAlias = Callable[[int, int | None], None]
+_MOST_PARTS = 99_999
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenized:
+    """What one run's part of a corpus holds. As a path, it stands for the folder."""
+
+    folder: str
+    kind: Kind
+    records: int
+    """Documents, examples or pairs, as `kind` says."""
+    tokens: int
+    targets: int
+    """The tokens that a loss is counted on."""
+    shards: int
+    skipped: dict[str, int]
+    """Records by the reason that they were left out."""
+
+    def __fspath__(self) -> str:
+        return self.folder
+
+
+def tokenize(
+    data: Any,
+    destination: PathLike,
+    tokenizer: Any,
+    *,
+    field: str | Mapping[str, str] | None = None,
+    chat: bool = False,
+    chat_template: str | None = None,
+    eos_id: int | None = None,
+    parse_special_tokens: bool = False,
+    shard: tuple[int, int] = (0, 1),
+    shard_tokens: int = 1 << 27,
+    config: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    encoding: str | None = None,
+    progress: Progress | None = None,
+) -> Tokenized:
+    """Writes a corpus for `load`. The same call continues a stopped run, or checks a finished one.
+
+    Args:
+        data: A file, folder or glob, or a list of them (`.txt`, JSONL, JSON, CSV, TSV, Parquet);
+            a hub id; a `datasets` object; or an iterable of strings or dicts.
+        destination: A new or empty folder.
+        tokenizer: A hub name, a folder, a `tokenizer.json`, or a tokenizer object.
+        field: The field that holds the text, or a dict from role to field, such as
+            `{"prompt": "question", "completion": "answer"}`. By default, the first record's
+            fields decide: `chosen` and `rejected`, `messages`, `prompt` and `completion`, `text`.
+        chat: Renders prompts and answers that are plain text as a user's and an assistant's turn.
+        chat_template: Jinja source to use instead of the tokenizer's own.
+        eos_id: The id that ends each text; by default the tokenizer's.
+        parse_special_tokens: Reads such text as `<|endoftext|>` as that token, and not as text.
+        shard: `(i, n)` writes part `i` of `n`, from 0. All parts go into one folder.
+        shard_tokens: A shard ends with the record that brings it to this many tokens.
+        config, split, revision: Of a hub data set.
+        encoding: Of text files with no byte-order mark; UTF-8 by default.
+        progress: Called with (done, total); the total is None if it is not known.
+    """
+    folder = as_path(destination)
+    part, parts = _checked_part(shard)
+    shard_tokens = whole_number("shard_tokens", shard_tokens)
+    if chat_template is not None and "{" not in str(chat_template):
+        raise DataError(f"chat_template must be a template's Jinja source, not {chat_template!r}.")
+    records = open_records(data, config=config, split=split, revision=revision, encoding=encoding)
+    if (first := records.first()) is None:
+        raise DataError(f"{records.name} holds no records. Check the input.")
+    fields = choose_fields(field, first)
+    layout = Layout(fields, chat)
+    loaded = Tokenizer(tokenizer, eos_id, parse_special_tokens)
+    encoder = Encoder(loaded, chat_template)
+    wanted = Manifest(
+        kind=layout.kind,
+        eos_id=loaded.eos_id,
+        dtype=loaded.dtype,
+        tokenizer={"name": loaded.name, "fingerprint": encoder.fingerprint},
+        input=records.fingerprint,
+        options={
+            "field": fields,
+            "chat": bool(chat),
+            "parse_special_tokens": bool(parse_special_tokens),
+            "shard_tokens": shard_tokens,
+        },
+        part=part,
+        parts=parts,
+    )
+    with claimed(folder, wanted) as manifest:
+        _Run(folder, manifest, records.share(part, parts), layout).complete(encoder, progress)
+    shards = manifest.shards
+    return Tokenized(
+        folder,
+        manifest.kind,
+        records=sum(each.documents for each in shards) // (2 if manifest.kind == "pairs" else 1),
+        tokens=sum(each.tokens for each in shards),
+        targets=sum(each.targets for each in shards),
+        shards=len(shards),
+        skipped=manifest.skipped,
+    )
+
+
+def _checked_part(shard: Any) -> tuple[int, int]:
+    if not isinstance(shard, tuple | list) or len(shard) != 2:
+        raise DataError(f"shard must be (index, count), such as (0, 4), not {shard!r}.")
+    part, parts = (
+        whole_number("shard's index", shard[0], 0),
+        whole_number("shard's count", shard[1]),
+    )
+    if not part < parts <= _MOST_PARTS:
+        raise DataError(
+            f"There is no shard {part}/{parts}. Parts count from 0, as in 0/4 to 3/4, and there "
+            f"can be {_MOST_PARTS:,}."
+        )
+    return part, parts
+
+
+class _Run:
+    def __init__(self, folder: str, manifest: Manifest, records: Records, layout: Layout) -> None:
+        self._folder = folder
+        self._manifest = manifest
+        self._records = records
+        self._batcher = Batcher(layout, manifest.skipped)
+
+    def complete(self, encoder: Encoder, progress: Progress | None) -> None:
+        manifest, batcher = self._manifest, self._batcher
+        after = Position(*manifest.read["position"]) if manifest.read else None
+        if manifest.read and after and self._records.checksum(after) != manifest.read["checksum"]:
+            raise other_run(self._folder, "input")
+        only = manifest.options["field"].get("text")
+        with contextlib.closing(self._records.read(after, only)) as remaining:
+            if manifest.finished:
+                if next(remaining, None):
+                    raise other_run(self._folder, "input")
+                verify(self._folder, manifest)
+            else:
+                self._write(self._encoded(remaining, encoder, progress))
+        skipped = ", ".join(f"{count:,} {reason}" for reason, count in batcher.skipped.items())
+        if not manifest.shards and manifest.parts == 1:
+            raise DataError(
+                f"{self._records.name} has nothing to tokenize: its records are {skipped}. Check "
+                "the field, and the roles of messages."
+            )
+        if not manifest.finished:
+            manifest.finished = True
+            self._save(batcher.last, batcher.skipped)
+        if skipped:
+            first = batcher.first_skipped
+            example = f" One is at {first.origin} {first.number}." if first else ""
+            warn(f"Records were skipped: {skipped}.{example}")
+
+    def _encoded(
+        self, records: Iterator[Record], encoder: Encoder, progress: Progress | None
+    ) -> Iterator[tuple[Batch, Encoded]]:
+        encode = encoder.documents if self._manifest.kind == "documents" else encoder.examples
+
+        def work(batch: Batch) -> tuple[Batch, Encoded]:
+            return batch, encode(batch.items, batch.records)
+
+        # With two threads, the tokenizer has its next batch while Python unpacks the last.
+        for result in map_ahead(work, self._batcher.batches(records), ahead=2, threads=2):
+            yield result
+            if progress and self._batcher.last:
+                progress(*self._records.progress(self._batcher.last.position.piece))
+
+    def _write(self, results: Iterator[tuple[Batch, Encoded]]) -> None:
+        manifest = self._manifest
+        step = 2 if manifest.kind == "pairs" else 1
+        runs = cut_at_shards(results, manifest.options["shard_tokens"], step)
+        for first in runs:
+            name = f"{manifest.prefix}-{len(manifest.shards):05}"
+            with ShardWriter(self._folder, name, manifest.dtype) as writer:
+                for run in itertools.chain([first], runs):
+                    writer.add(*run.encoded)
+                    if run.fills_shard:
+                        break
+                stored = writer.finish()
+            manifest.shards.append(stored)
+            self._save(run.last, run.skipped)
+
+    def _save(self, last: Record | None, skipped: dict[str, int]) -> None:
+        self._manifest.skipped = skipped
+        if last:
+            checksum = self._records.checksum(last.position)
+            self._manifest.read = {"position": list(last.position), "checksum": checksum}
+        save(self._folder, self._manifest)

@@ -1,0 +1,120 @@
+"""A private copy of the user's tokenizer, which never cuts, pads or adds anything by itself."""
+
+import functools
+import json
+import os
+import re
+from typing import Any
+
+from jaxdata.errors import DataError, require, whole_number
+from jaxdata.storage.files import find_file
+from jaxdata.storage.fingerprint import fingerprint
+from jaxdata.storage.paths import as_path
+
+_BREAK = "\U0010ffff"  # A noncharacter: Unicode keeps those for a program's own use.
+
+
+class Tokenizer:
+    """
+    Attributes:
+        prefix, suffix: The ids around a text: the tokenizer's own, and then the end-of-text id.
+    """
+
+    def __init__(self, given: Any, eos_id: int | None, parse_special_tokens: bool) -> None:
+        self._library = require("tokenizers", "hf", "Tokenizing")
+        self._parses = parse_special_tokens
+        self.original = _load(as_path(given)) if isinstance(given, str | os.PathLike) else given
+        self.name = str(getattr(self.original, "name_or_path", "") or type(self.original).__name__)
+        source = getattr(self.original, "backend_tokenizer", self.original)
+        if not isinstance(source, self._library.Tokenizer):
+            raise DataError(
+                f"tokenizer is a {type(self.original).__name__}, which is not backed by the "
+                "`tokenizers` library. Give a hub name, a folder, a tokenizer.json, or a fast "
+                "tokenizer of `transformers`."
+            )
+        config = json.loads(source.to_str()) | {"truncation": None, "padding": None}
+        if config["model"].get("dropout"):
+            config["model"]["dropout"] = None
+        self._added = config["added_tokens"]
+        # Post-processing also trims spaces off the offsets, which masks are made from.
+        self._config = json.dumps(config | {"post_processor": None})
+        self.for_text = self._library.Tokenizer.from_str(self._config)
+        self.for_text.encode_special_tokens = not parse_special_tokens
+
+        largest = max(self.for_text.get_vocab().values())
+        self.dtype = "uint16" if largest < 1 << 16 else "int32"
+        self.eos_id = self._end_of_text(eos_id, largest)
+        self.prefix, self.suffix = self._frame(source.post_processor)
+        if self.suffix[-1:] != [self.eos_id]:
+            self.suffix.append(self.eos_id)
+        self.fingerprint = fingerprint(self._config, self.prefix, self.suffix)
+
+    def _end_of_text(self, given: int | None, largest: int) -> int:
+        stored = (getattr(self.original, name, None) for name in ("eos_token_id", "sep_token_id"))
+        eos_id = next((each for each in (given, *stored) if each is not None), None)
+        if eos_id is None:
+            raise DataError(f"The tokenizer {self.name} names no end-of-text token. Give eos_id.")
+        if whole_number("eos_id", eos_id, 0) > largest:
+            raise DataError(f"eos_id is {eos_id}, and the tokenizer's ids end at {largest}.")
+        return int(eos_id)
+
+    def _frame(self, processor: Any) -> tuple[list[int], list[int]]:
+        if processor is None:
+            return [], []
+        models = self._library.models
+        probe = self._library.Tokenizer(models.WordLevel({"a": 0}, "a")).encode("a")
+        framed = processor.process(probe)
+        at = framed.special_tokens_mask.index(0)
+        return framed.ids[:at], framed.ids[at + 1 :]
+
+    @functools.cached_property
+    def added_tokens(self) -> re.Pattern[str]:
+        return _any_of([token["content"] for token in self._added if token["content"].strip()])
+
+    @functools.cached_property
+    def for_chats(self) -> Any:
+        return self._library.Tokenizer.from_str(self._config)
+
+    @functools.cached_property
+    def for_escaped_chats(self) -> Any:
+        """Finds special tokens first, and only then takes out the breaks that `escape` made."""
+        config = json.loads(self._config)
+        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}]
+        steps += [config["normalizer"]] if config["normalizer"] else []
+        config["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        for token in config["added_tokens"]:
+            token["normalized"] &= not token["special"]
+        return self._library.Tokenizer.from_str(json.dumps(config))
+
+    def escape(self, value: Any) -> Any:
+        """Breaks up special tokens in users' text, so that only a template can write them."""
+        if isinstance(value, str) and not self._parses:
+            while match := self._special_tokens.search(value):
+                value = value.replace(match[0], match[0][0] + _BREAK + match[0][1:])
+        elif isinstance(value, dict):
+            return {self.escape(key): self.escape(each) for key, each in value.items()}
+        elif isinstance(value, list):
+            return [self.escape(each) for each in value]
+        return value
+
+    @functools.cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        return _any_of([t["content"] for t in self._added if t["special"] and t["content"][1:]])
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _load(name: str) -> Any:
+    transformers = require("transformers", "hf", "Loading a tokenizer")
+    try:
+        if find_file(name):
+            return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # `tokenizers` raises plain Exception.
+        raise DataError(
+            f"The tokenizer {name} cannot be loaded: {str(error).strip()}\nGive a hub name, a "
+            "folder or a tokenizer.json. For a gated model, run `hf auth login`. Code that comes "
+            "with a tokenizer is never run."
+        ) from error
