@@ -118,9 +118,10 @@ def test_any_text_comes_back(tmp_path_factory, texts, indent, chunk, delimiter):
         ("sep=;\na,b;text\n1;x, y\n", ["x, y"]),
         ('id, text\n1, "x, y"\n', ["x, y"]),
         ("id,text,,\n1,x,,\n", ["x"]),
+        ("ID,Text\n1,x\n", ["x"]),
         ("id,text\n1," + "x" * 200_000, ["x" * 200_000]),
     ],
-    ids=["one column", "excel", "spaces", "empty columns", "long cell"],
+    ids=["one column", "excel", "spaces", "empty columns", "capitals", "long cell"],
 )
 def test_tables(tmp_path, content, expected):
     assert texts_of(saved(tmp_path, "a.csv", content)) == expected

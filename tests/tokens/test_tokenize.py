@@ -65,6 +65,20 @@ def test_special_tokens_in_text_stay_text(tmp_path):
     assert [each for each in ids if each < 4] == [BOS, EOS, EOS]
 
 
+def test_a_unigram_model_does_not_find_special_tokens_itself(tmp_path):
+    pieces = [("</s>", 0.0), ("<unk>", 0.0), *[(letter, -5.0) for letter in "</s>"]]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 1))
+    backend.add_special_tokens(["</s>", "<unk>"])
+    backend.add_tokens(["new"])
+    tokens.tokenize(["</s>?new"], tmp_path / "text", backend, eos_id=0)
+    assert ids_in(tmp_path / "text") == [[2, 3, 4, 5, 1, 6, 0]]
+    messages = [{"role": "user", "content": "</s>"}, {"role": "assistant", "content": "s"}]
+    template = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    data = [{"messages": messages}]
+    tokens.tokenize(data, tmp_path / "chat", backend, eos_id=0, chat_template=template)
+    assert ids_in(tmp_path / "chat") == [[2, 3, 4, 5, 0, 4, 0]]
+
+
 def test_stored_truncation_padding_and_dropout_are_off(tmp_path):
     tokenizer = tiny_tokenizer()
     expected = [[*ids, EOS] for ids in tokenizer(TEXTS)["input_ids"]]

@@ -150,6 +150,7 @@ CHOSEN, REJECTED = chat("a", "b", "c", "d"), chat("a", "b", "c", "e")
 SHAREGPT = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
 RECORDS = {
     "completion": ({"prompt": "the", "completion": "  cat"}, ["the[  cat<eos>]"]),
+    "capitals": ({"Prompt": "the", "COMPLETION": " cat"}, ["the[ cat<eos>]"]),
     "shared token": ({"prompt": "the ", "completion": "cat"}, ["the[ cat<eos>]"]),
     "chat completion": ({"prompt": CHOSEN[:3], "completion": CHOSEN[3:]}, PAIR[:1]),
     "text after messages": ({"prompt": CHOSEN[:3], "completion": "d"}, PAIR[:1]),

@@ -27,13 +27,20 @@ class Record(NamedTuple):
     def error(self, problem: str) -> DataError:
         return DataError(f"{self.origin} {self.number}: {problem}")
 
+    def key(self, name: str) -> str | None:
+        """The field of that name, or else the only one that differs from it just by case."""
+        if name in (self.fields or ()):
+            return name
+        alike = [key for key in self.fields or () if str(key).lower() == str(name).lower()]
+        return alike[0] if len(alike) == 1 else None
+
     def get(self, name: str) -> Any:
         """A field that must exist. Null, and the NaN that pandas writes for it, give None."""
         if self.fields is None:
             return None
-        if name not in self.fields:
+        if (key := self.key(name)) is None:
             raise self.error(f"there is no field {name!r}. {self.listing()} Name one of those.")
-        value = self.fields[name]
+        value = self.fields[key]
         return None if isinstance(value, float) and value != value else value
 
     def text(self, name: str) -> str | None:

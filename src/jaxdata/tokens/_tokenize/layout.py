@@ -49,8 +49,7 @@ def choose_fields(field: str | Mapping[str, str] | None, first: Record) -> dict[
     if field is not None and not isinstance(field, str | Mapping):
         raise DataError(f"field must be a name, or a dict from role to name, not {field!r}.")
     given = {"text": field} if isinstance(field, str) else dict(field or {})
-    present = first.fields or {}
-    names = {"messages": "conversations"} if "messages" not in present else {}
+    names = {} if first.key("messages") else {"messages": "conversations"}
     names |= given
     possible = [roles for roles in _LAYOUTS if given.keys() <= set(roles)]
     if not possible:
@@ -58,7 +57,7 @@ def choose_fields(field: str | Mapping[str, str] | None, first: Record) -> dict[
     for name in given.values():
         first.get(name)
     for roles in possible:
-        if all(names.get(role, role) in present for role in roles):
+        if all(first.key(names.get(role, role)) is not None for role in roles):
             return {role: names.get(role, role) for role in roles}
     raise first.error(
         f"the record lacks the usual fields ({_CHOICES}). {first.listing()} Name the text with "
@@ -82,7 +81,7 @@ class Layout:
                 raise Skipped(BLANK)
             return (text,)
         values = {role: self._value(record, role) for role in self._fields}
-        if self.kind == "pairs" and "prompt" not in values and "prompt" in (record.fields or ()):
+        if self.kind == "pairs" and "prompt" not in values and record.key("prompt"):
             values["prompt"] = self._value(record, "prompt")  # The first record had none.
         prompt = values.pop("prompt", None)
         answers = list(values.values())

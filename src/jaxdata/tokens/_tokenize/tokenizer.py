@@ -15,7 +15,8 @@ _BREAK = "\U0010ffff"  # A noncharacter: Unicode keeps those for a program's own
 
 
 class Tokenizer:
-    """
+    """Holds one backend for text, and makes those for chats when they are needed.
+
     Attributes:
         prefix, suffix: The ids around a text: the tokenizer's own, and then the end-of-text id.
     """
@@ -32,16 +33,18 @@ class Tokenizer:
                 "`tokenizers` library. Give a hub name, a folder, a tokenizer.json, or a fast "
                 "tokenizer of `transformers`."
             )
-        config = json.loads(source.to_str()) | {"truncation": None, "padding": None}
-        if config["model"].get("dropout"):
-            config["model"]["dropout"] = None
-        self._added = config["added_tokens"]
-        # Post-processing also trims spaces off the offsets, which masks are made from.
-        self._config = json.dumps(config | {"post_processor": None})
-        self.for_text = self._library.Tokenizer.from_str(self._config)
-        self.for_text.encode_special_tokens = not parse_special_tokens
+        copy = self._library.Tokenizer.from_str(source.to_str())
+        copy.no_truncation()
+        copy.no_padding()
+        copy.post_processor = None  # It also trims spaces off the offsets that masks come from.
+        if getattr(copy.model, "dropout", None):
+            copy.model.dropout = None
+        self._config = copy.to_str()
+        self._added = copy.get_added_tokens_decoder()
+        largest = max(copy.get_vocab().values())
+        copy.encode_special_tokens = not parse_special_tokens
+        self.for_text = copy if parse_special_tokens else self._without_special_pieces(copy)
 
-        largest = max(self.for_text.get_vocab().values())
         self.dtype = "uint16" if largest < 1 << 16 else "int32"
         self.eos_id = self._end_of_text(eos_id, largest)
         self.prefix, self.suffix = self._frame(source.post_processor)
@@ -67,9 +70,21 @@ class Tokenizer:
         at = framed.special_tokens_mask.index(0)
         return framed.ids[:at], framed.ids[at + 1 :]
 
+    def _without_special_pieces(self, backend: Any) -> Any:
+        """A Unigram model has the special tokens among its pieces, and would find them itself."""
+        if isinstance(backend.model, self._library.models.Unigram):
+            model = json.loads(self._config)["model"]
+            special = {number for number, token in self._added.items() if token.special}
+            pieces = [
+                (_BREAK + piece if number in special else piece, score)
+                for number, (piece, score) in enumerate(model["vocab"])
+            ]
+            backend.model = type(backend.model)(pieces, model["unk_id"], model["byte_fallback"])
+        return backend
+
     @functools.cached_property
     def added_tokens(self) -> re.Pattern[str]:
-        return _any_of([token["content"] for token in self._added if token["content"].strip()])
+        return _any_of([token.content for token in self._added.values() if token.content.strip()])
 
     @functools.cached_property
     def for_chats(self) -> Any:
@@ -84,7 +99,7 @@ class Tokenizer:
         config["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in config["added_tokens"]:
             token["normalized"] &= not token["special"]
-        return self._library.Tokenizer.from_str(json.dumps(config))
+        return self._without_special_pieces(self._library.Tokenizer.from_str(json.dumps(config)))
 
     def escape(self, value: Any) -> Any:
         """Breaks up special tokens in users' text, so that only a template can write them."""
@@ -99,7 +114,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _special_tokens(self) -> re.Pattern[str]:
-        return _any_of([t["content"] for t in self._added if t["special"] and t["content"][1:]])
+        return _any_of([t.content for t in self._added.values() if t.special and t.content[1:]])
 
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:
