@@ -19,7 +19,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     (tmp_path / "data").mkdir()
     rng = np.random.default_rng(0)
     for number in range(2):
-        ids = np.where(rng.random(100_000) < 0.01, 50256, rng.integers(50256, size=100_000))
+        ids = np.concatenate(
+            [[*rng.integers(50256, size=n), 50256] for n in rng.integers(1, 200, 999)]
+        )
         write_raw(tmp_path / f"data/train.{number}.bin", ids)
     names = {}
     for block in BLOCK.findall(page.read_text()):

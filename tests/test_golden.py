@@ -8,6 +8,7 @@ import pytest
 import jaxdata
 from jaxdata import tokens
 from jaxdata.loading.order import Order
+from jaxdata.storage.fingerprint import fingerprint
 from tests.helpers import DATA, Numbers, every_row, write_raw
 
 
@@ -66,3 +67,32 @@ def test_fingerprints(tmp_path):
         "1e33bb621b7e518bcce300fc0dccd1d7",
         "9bf9750e541b9cb24da7c65cf6b49f7a",
     ]
+
+
+def test_packing_plan():
+    corpus = tokens.from_arrays([[number] * (2 + number * 7 % 23) for number in range(40)])
+    rows = tokens.pack(corpus, 16, group_size=25)
+    documents = [
+        row["input_ids"][(row["positions"] == 0) & (row["segment_ids"] > 0)] for row in rows
+    ]
+    assert " ".join("+".join(map(str, each)) for each in documents[:20]) == (
+        "6 16 22 18+6 19 21+3 15+9 17+7+10+22+23 1+24 9 12 13 2+0 11+13 5+20 14+4+19 3 8+16 35 38+33"
+    )
+    assert fingerprint(every_row(rows)) == "e6c38b27f65b1cf0d078055226789a07"
+    assert rows.fingerprint == "f04636c99b950c5bc65a4eb997b7d47e"
+
+
+def test_mixture_schedule():
+    parts = {"a": Numbers(5), "b": Numbers(7), "c": Numbers(3)}
+    stages = [(0, {"a": 5, "b": 3, "c": 2}), (7, {"a": 1, "c": 1.5})]
+    mixture = jaxdata.mix(parts, stages, size=10**13, seed=1)
+    rows = mixture.read([*range(14), 10**12])
+    assert rows["source_id"].tolist() == [0, 1, 0, 2, 0, 1, 0, 2, 2, 0, 2, 0, 2, 2, 2]
+    assert rows["index"].tolist() == [1, 5, 0, 1, 4, 0, 3, 2, 0, 2, 2, 0, 1, 0, 1]
+    assert mixture.fingerprint_before(8) == "f763c20f808effa975c3f84ddaa0e197"
+
+
+def test_a_version_1_corpus_keeps_its_fingerprint_however_it_is_named():
+    folder = DATA / "corpus_v1"
+    for paths in (folder, folder / "*", sorted(folder.iterdir())):
+        assert tokens.load(paths).fingerprint == "d26b327e1e714b8b2e5e129e0b17836f"

@@ -8,6 +8,7 @@ from jaxdata.errors import DataError, DataWarning
 if TYPE_CHECKING:
     from jaxdata import models, tokens
     from jaxdata.loading.loader import loader
+    from jaxdata.loading.mix import mix
     from jaxdata.loading.source import Source
     from jaxdata.loading.views import attach, select, split
 
@@ -17,6 +18,7 @@ __all__ = [
     "Source",
     "attach",
     "loader",
+    "mix",
     "models",
     "select",
     "split",
@@ -29,6 +31,7 @@ _MODULE_OF = {
     "Source": "source",
     "attach": "views",
     "loader": "loader",
+    "mix": "mix",
     "select": "views",
     "split": "views",
 }

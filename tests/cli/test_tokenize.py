@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.tokens.test_tokenize_kit import CHATML, EOS, ids_in, tiny_tokenizer
+from tests.tiny_tokenizer import CHATML, EOS, ids_in, tiny_tokenizer
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from jaxdata import DataError, tokens
 from jaxdata.errors import DataWarning
 from tests.helpers import DATA, documents_of, run_python
-from tests.tokens.test_tokenize_kit import (
+from tests.tiny_tokenizer import (
     BOS,
     EOS,
     contents,

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from jaxdata import DataError, tokens
 from jaxdata.errors import DataWarning
 from tests.helpers import from_hub
-from tests.tokens.test_tokenize_kit import (
+from tests.tiny_tokenizer import (
     BOS,
     CHATML,
     END,

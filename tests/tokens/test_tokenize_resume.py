@@ -11,7 +11,7 @@ import pytest
 from jaxdata import DataError, tokens
 from jaxdata.errors import DataWarning
 from tests.helpers import CPU_ONLY, documents_of
-from tests.tokens.test_tokenize_kit import contents, ids_in, sentences, tiny_tokenizer
+from tests.tiny_tokenizer import contents, ids_in, sentences, tiny_tokenizer
 
 TEXTS = sentences(np.random.default_rng(1), 400, longest=30)
 KILLED = """

@@ -38,6 +38,8 @@ def _describe(summary: dict[str, Any]) -> str:
         "tokens": f"{summary['tokens']:,}",
         "documents": f"{summary['documents']:,}",
     }
+    if summary["kind"] != "documents":
+        facts["documents"] += f" {summary['kind']} with targets"
     if summary["boundaries"] == "files":
         facts["documents"] += " (a file with no index counts as one; --eos-id finds more)"
     if summary["tokens"]:

@@ -55,6 +55,11 @@ def loader(
     rows = as_source(source)
     if not len(rows):
         raise DataError("The source has no rows. Check the files and the selection behind it.")
+    if rows.is_shuffled and seed is not None:
+        raise DataError(
+            "A mixture is already shuffled, and a second shuffle would undo its proportions and "
+            "stages. Give the seed to mix(), and none to the loader."
+        )
     batch_size = whole_number("batch_size", batch_size)
     end = NEVER if epochs is None else min(whole_number("epochs", epochs) * len(rows), NEVER)
     if drop_remainder and end < batch_size:

@@ -49,6 +49,9 @@ class Source(Protocol):
 class BaseSource(abc.ABC):
     """What our sources share: they check indices here and implement only the batched read."""
 
+    is_shuffled = False
+    """Whether the source has an order of its own, which a loader's seed would spoil."""
+
     def __init__(self, size: int, blank: Arrays | None = None) -> None:
         self._size = size
         self.blank = blank
@@ -67,6 +70,10 @@ class BaseSource(abc.ABC):
     @functools.cached_property
     def fingerprint(self) -> str:
         return fingerprint(*self._identity())
+
+    def fingerprint_before(self, position: int) -> str:
+        """Of all that decides a run's first `position` rows."""
+        return self.fingerprint
 
     def __len__(self) -> int:
         return self._size

@@ -14,7 +14,7 @@ def save(batches: Batches, position: int) -> dict[str, Any]:
         "version": VERSION,
         "rows": position,
         "order": {"seed": batches.order.seed},
-        "fingerprint": batches.source.fingerprint,
+        "fingerprint": batches.source.fingerprint_before(position),
     }
 
 

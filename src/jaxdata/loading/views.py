@@ -143,6 +143,7 @@ class Attached(BaseSource):
         super().__init__(len(parent), blank)
         self._parent = parent
         self._columns = columns
+        self.is_shuffled = parent.is_shuffled
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
         for batch, rows in zip(indices, self._parent.read_batches(indices), strict=True):

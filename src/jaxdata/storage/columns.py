@@ -57,6 +57,13 @@ class Column(abc.ABC):
         """Ranges of one width, as `[len(starts), width]`."""
         return self.gather(starts, np.full(len(starts), width)).reshape(len(starts), width)
 
+    def gather_batches(
+        self, starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """`gather` for the ranges from each of `bounds` to the next."""
+        for first, stop in itertools.pairwise(bounds.tolist()):
+            yield self.gather(starts[first:stop], lengths[first:stop])
+
     def window_batches(self, starts: np.ndarray, width: int) -> Iterator[np.ndarray]:
         """`windows` for each line of `[batches, rows]` starts.
 
@@ -96,9 +103,13 @@ class ArrayColumn(Column):
         self._values = values
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        values = self._values
+        if not self._values.flags.c_contiguous:
+            return self._values[join_ranges(starts, lengths)]
+        # Joining memory views costs a third of what concatenating arrays does.
+        values = self._values.view(f"u{self.dtype.itemsize}").data
         bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
-        return np.concatenate([values[:0], *[values[start:stop] for start, stop in bounds]])
+        joined = bytearray().join([values[start:stop] for start, stop in bounds])
+        return np.frombuffer(joined, self.dtype)
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
         if width > self.size or not self._values.flags.c_contiguous:

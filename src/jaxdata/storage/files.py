@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import io
 import os
 import stat
 from collections.abc import Iterable, Iterator
-from io import FileIO
+from typing import IO, Any
 
 from jaxdata.errors import DataError
 
@@ -27,9 +28,10 @@ class File:
 
     def read(self, offset: int = 0, count: int | None = None) -> bytearray:
         """Reads `count` bytes from `offset`, or as many as the file has left."""
-        left = max(self.size - offset, 0)
+        left = max(self.size - offset, 0) if offset >= 0 else 0
         data = bytearray(left if count is None else min(count, left))
-        self.read_into([(offset, memoryview(data))])
+        if data:
+            self.read_into([(offset, memoryview(data))])
         return data
 
     def read_into(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
@@ -53,10 +55,18 @@ class File:
             )
         return data[:count]
 
+    def stream(self) -> IO[bytes]:
+        """For parsers that want a seekable binary file."""
+        return _Stream(_RawStream(self))
+
+    def loaded(self) -> "File":
+        """The same file, with its content in memory."""
+        return _LoadedFile(self.path, self.size, self.stamp, self.read())
+
     @contextlib.contextmanager
-    def opened(self) -> Iterator[FileIO]:
+    def opened(self) -> Iterator[io.FileIO]:
         try:
-            with FileIO(self.path) as stream:
+            with io.FileIO(self.path) as stream:
                 if os.fstat(stream.fileno()).st_size != self.size:
                     raise self._changed()
                 yield stream
@@ -68,6 +78,51 @@ class File:
             f"{self.path} no longer has the {self.size:,} bytes that it had when it was opened. "
             "Wait until it is fully written, then load it again."
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class _LoadedFile(File):
+    content: bytearray = dataclasses.field(repr=False)
+
+    def read_into(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+        for offset, buffer in ranges:
+            buffer[:] = memoryview(self.content)[offset : offset + buffer.nbytes]
+
+
+class _RawStream(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.file.size)[whence]
+        if position < 0:
+            raise OSError("cannot seek before the start of a file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer)[: max(self.file.size - self._position, 0)]
+        if wanted.nbytes:
+            self.file.read_into([(self._position, wanted)])
+        self._position += wanted.nbytes
+        return wanted.nbytes
+
+
+class _Stream(io.BufferedReader):
+    def __init__(self, raw: _RawStream) -> None:
+        super().__init__(raw, 1 << 18)
+        self._size = raw.file.size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        # The base class allocates first, whatever size a damaged header asks for.
+        return super().read(self._size if size is None or size < 0 else min(size, self._size))
 
 
 def find_file(path: str) -> File | None:

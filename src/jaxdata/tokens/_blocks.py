@@ -8,8 +8,9 @@ from jaxdata.errors import DataError, check_choice, whole_number
 from jaxdata.loading.source import Arrays, BaseSource, Source
 from jaxdata.storage import buffers
 from jaxdata.storage.columns import Column
-from jaxdata.tokens._corpus import IGNORE, Corpus, as_corpus
+from jaxdata.tokens._corpus import Corpus, as_corpus
 from jaxdata.tokens._rows import INT32, blank_row, number_segments
+from jaxdata.tokens._shard import IGNORE
 
 
 def blocks(
@@ -34,7 +35,12 @@ def blocks(
     check_choice("tail", tail, ("drop", "pad"))
     length = whole_number("length", length)
     stride = length if stride is None else whole_number("stride", stride)
-    return Blocks(as_corpus(corpus), length, stride, bool(segments), tail)
+    if as_corpus(corpus).kind != "documents":
+        raise DataError(
+            f"{corpus.name} holds {corpus.kind} with targets, which blocks would cut apart. "
+            f"Use {'tokens.pairs' if corpus.kind == 'pairs' else 'tokens.pack or tokens.pad'}."
+        )
+    return Blocks(corpus, length, stride, bool(segments), tail)
 
 
 class Blocks(BaseSource):

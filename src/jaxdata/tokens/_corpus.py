@@ -3,7 +3,7 @@
 import abc
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -11,13 +11,11 @@ import numpy as np
 from jaxdata.errors import DataError
 from jaxdata.loading.source import Arrays, checked_indices
 from jaxdata.storage.cache import cached_integers
-from jaxdata.storage.columns import CHUNK, Column, SubsetColumn, join
+from jaxdata.storage.columns import CHUNK, Column, SubsetColumn
 from jaxdata.storage.fingerprint import fingerprint
-from jaxdata.storage.runs import Runs, join_ranges, offsets_of
-from jaxdata.tokens._shard import LARGEST_ID, Shard
-
-IGNORE = -100
-"""The target that no loss is counted on."""
+from jaxdata.storage.runs import Runs, join_ranges
+from jaxdata.tokens._rows import side_by_side
+from jaxdata.tokens._shard import IGNORE, LARGEST_ID, Kind
 
 CACHED_FROM = 1 << 25
 """Scans and plans of a corpus with this many tokens are kept on disk."""
@@ -29,15 +27,23 @@ class Corpus(abc.ABC):
     Attributes:
         num_tokens: The tokens in all documents, end-of-text ids included.
         eos_id: The end-of-text id, if it is known.
+        kind: `"documents"`; `"examples"`, which say which of their targets count; or `"pairs"`,
+            in which an item is two documents, with keys prefixed `chosen_` and `rejected_`.
     """
 
     not_a_source = (
-        "A corpus has documents of any length, not rows. Make rows from it first, as with "
-        "tokens.blocks(corpus, length)."
+        "A corpus has documents of any length, not rows. Make rows from it first, with "
+        "tokens.blocks, pack, pad or pairs."
     )
 
-    def __init__(self, name: str, columns: dict[str, Column], eos_id: int | None) -> None:
+    def __init__(
+        self, name: str, columns: dict[str, Column], eos_id: int | None, kind: Kind, values: Arrays
+    ) -> None:
         self.name = name
+        self.kind = kind
+        self.sides = 2 if kind == "pairs" else 1
+        self.values = values
+        self.is_shifted = "target_ids" in columns
         self.columns = columns
         self.tokens = columns["input_ids"]
         self.num_tokens = self.tokens.size
@@ -85,6 +91,28 @@ class Corpus(abc.ABC):
         """Which tokens of each window, less its last, are the end of a document."""
         return mark_last_tokens(self.ends, starts, windows.shape[1] - 1)
 
+    def has_targets(self, starts: np.ndarray, pairs: np.ndarray) -> np.ndarray:
+        """Whether any target counts in each of the ranges, which must be in ascending order."""
+        if len(self.columns) == 1:
+            return pairs > 0
+        starts = starts if self.is_shifted else starts + 1
+        stops = starts + pairs
+        found = np.zeros(len(starts), bool)
+        end = min(int(stops.max(initial=0)), self.num_tokens)
+        for low in range(int(starts.min(initial=end)), end, CHUNK):
+            high = min(low + CHUNK, end)
+            counted = np.flatnonzero(self._counted(low, high)) + low
+            near = slice(stops.searchsorted(low), starts.searchsorted(high))
+            found[near] |= counted.searchsorted(starts[near]) < counted.searchsorted(stops[near])
+        return found
+
+    def _counted(self, start: int, stop: int) -> np.ndarray:
+        counted = np.ones(stop - start, bool)
+        for key, ignored in {"loss_mask": 0, "target_ids": IGNORE, "target_weights": 0}.items():
+            if key in self.columns:
+                counted &= self.columns[key].slice(start, stop).astype(np.float32) != ignored
+        return counted
+
     def check_ids(self, ids: np.ndarray) -> np.ndarray:
         """Refuses what would turn into another id, or into -100, on the way to int32."""
         if not self._ids_always_fit and ids.size and (ids.min() < 0 or ids.max() > LARGEST_ID):
@@ -99,16 +127,27 @@ class Corpus(abc.ABC):
         return Subset(self, runs)
 
     def __len__(self) -> int:
-        return len(self.ends)
+        return len(self.ends) // self.sides
 
     def __getitem__(self, index: SupportsIndex) -> Arrays:
-        document = checked_indices([operator.index(index)], len(self))
+        item = checked_indices([operator.index(index)], len(self))
+        if self.kind != "pairs":
+            return self._document(item)
+        stored = {key: value[item[0], ...].copy() for key, value in self.values.items()}
+        return side_by_side(self._document(2 * item), self._document(2 * item + 1)) | stored
+
+    def _document(self, document: np.ndarray) -> Arrays:
         start = self.starts_of(document)
         length = self.ends[document] - start
         values = {key: column.gather(start, length) for key, column in self.columns.items()}
         values["input_ids"] = self.check_ids(values["input_ids"]).astype(np.int32)
         if "loss_mask" in values:
             values["loss_mask"] = values["loss_mask"] != 0
+        if "target_ids" in values:
+            values["target_ids"] = values["target_ids"].astype(np.int32)
+        if "segment_starts" in values:
+            firsts = np.union1d([0], np.flatnonzero(values.pop("segment_starts")))
+            values["seq_lens"] = np.diff(firsts, append=length)
         return values
 
     def __iter__(self) -> Iterator[Arrays]:
@@ -131,75 +170,11 @@ def mark_last_tokens(ends: np.ndarray, starts: np.ndarray, width: int) -> np.nda
     return marks
 
 
-class ShardedCorpus(Corpus):
-    """Files, joined in order."""
-
-    def __init__(self, shards: Sequence[Shard], eos_id: int | None) -> None:
-        columns = {"input_ids": join([shard.tokens for shard in shards])}
-        if any("loss_mask" in shard.columns for shard in shards):
-            columns["loss_mask"] = join(
-                [
-                    shard.columns.get("loss_mask", np.broadcast_to(np.uint8(1), len(shard.tokens)))
-                    for shard in shards
-                ]
-            )
-        others = f" and {len(shards) - 1:,} more" if len(shards) > 1 else ""
-        super().__init__(shards[0].name + others, columns, eos_id)
-        self.shards = shards
-        self._offsets = offsets_of([len(shard.tokens) for shard in shards])
-        self._indexed = all(shard.index for shard in shards)
-        self._scanned_alike = not any(
-            shard.index or shard.eos_leads != shards[0].eos_leads for shard in shards
-        )
-
-    @functools.cached_property
-    def stream_fingerprint(self) -> str:
-        return fingerprint([shard.stream_fingerprint for shard in self.shards])
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        boundaries = [
-            ("index", shard.index.count, shard.index.identity())
-            if shard.index
-            else ("scan", self.eos_id, shard.eos_leads)
-            for shard in self.shards
-        ]
-        return fingerprint(self.stream_fingerprint, boundaries)
-
-    @functools.cached_property
-    def stamp(self) -> str | None:
-        if not all(shard.files for shard in self.shards):
-            return None
-        return fingerprint([file.stamp for shard in self.shards for file in shard.files])
-
-    def _find_ends(self) -> Iterator[np.ndarray]:
-        for shard, offset in zip(self.shards, self._offsets[:-1], strict=True):
-            for ends in shard.document_ends(self.eos_id):
-                yield ends + offset
-
-    def last_tokens(self, starts: np.ndarray, windows: np.ndarray) -> np.ndarray:
-        if not self._scanned_alike:
-            return super().last_tokens(starts, windows)
-        # The windows show their own boundaries, which spares a scan of the corpus.
-        marks = mark_last_tokens(self._offsets, starts, windows.shape[1] - 1)
-        if self.eos_id is not None:
-            marks |= (
-                windows[:, 1:] if self.shards[0].eos_leads else windows[:, :-1]
-            ) == self.eos_id
-        return marks
-
-    def __len__(self) -> int:
-        return self._indexed_count if self._indexed else super().__len__()
-
-    @functools.cached_property
-    def _indexed_count(self) -> int:
-        return sum(shard.index.count for shard in self.shards if shard.index)
-
-
 class Subset(Corpus):
     """Runs of another corpus's documents."""
 
-    def __init__(self, parent: Corpus, documents: Runs) -> None:
+    def __init__(self, parent: Corpus, items: Runs) -> None:
+        documents = Runs(items.starts * parent.sides, items.lengths * parent.sides)
         starts = parent.starts_of(documents.starts)
         self._token_runs = Runs(
             starts, parent.ends[documents.starts + documents.lengths - 1] - starts
@@ -207,7 +182,9 @@ class Subset(Corpus):
         columns: dict[str, Column] = {
             key: SubsetColumn(column, self._token_runs) for key, column in parent.columns.items()
         }
-        super().__init__(f"part of {parent.name}", columns, parent.eos_id)
+        values = {k: v[join_ranges(items.starts, items.lengths)] for k, v in parent.values.items()}
+        super().__init__(f"part of {parent.name}", columns, parent.eos_id, parent.kind, values)
+        self._items = items
         self._parent = parent
         self._documents = documents
 
@@ -225,22 +202,22 @@ class Subset(Corpus):
         return self._parent.stamp
 
     def _find_ends(self) -> Iterator[np.ndarray]:
-        for start in range(0, len(self), CHUNK):
-            places = np.arange(start, min(start + CHUNK, len(self)))
+        for start in range(0, self._documents.total, CHUNK):
+            places = np.arange(start, min(start + CHUNK, self._documents.total))
             run = self._documents.run_of(places)
             ends = self._parent.ends[places + self._documents.shifts[run]]
             yield ends - self._token_runs.shifts[run]
 
     def __len__(self) -> int:
-        return self._documents.total
+        return self._items.total
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Subset, (self._parent, self._documents)
+        return Subset, (self._parent, self._items)
 
 
 def as_corpus(corpus: object) -> Corpus:
     if not isinstance(corpus, Corpus):
         raise DataError(
-            f"Expected a corpus, not {type(corpus).__name__}. Open one with tokens.load(paths)."
+            f"Expected a corpus, not {type(corpus).__name__}. Use tokens.load or from_arrays."
         )
     return corpus

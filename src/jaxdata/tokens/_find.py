@@ -7,7 +7,7 @@ from jaxdata.errors import DataError, warn
 from jaxdata.storage.files import File, find_file
 from jaxdata.storage.paths import Paths, as_paths, is_folder, is_glob, list_folder, match_glob
 from jaxdata.tokens._formats import SUFFIXES, data_path_of
-from jaxdata.tokens._manifest import listed_files
+from jaxdata.tokens._manifest import MANIFEST_NAME, listed_files
 
 _TRAINING_WORDS = {"train", "training"}
 _HELD_OUT_WORDS = {"val", "valid", "validation", "dev", "eval", "test"}
@@ -17,6 +17,8 @@ _NUMBERED_PART = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.bin")
 def find_token_files(paths: Paths) -> list[File]:
     listed = as_paths(paths)
     # A shell expands `data/*` to the sidecars too; they must not count as the file again.
+    if len(listed) > 1:
+        listed = [path for path in listed if not MANIFEST_NAME.fullmatch(os.path.basename(path))]
     named = set(listed)
     files = [file for path in listed if data_path_of(path) not in named for file in _expand(path)]
     others = [file for file in files if not file.name.endswith(SUFFIXES)]
@@ -98,7 +100,7 @@ def _data_file(path: str, listed: str) -> File:
 def _train_and_held_out(files: list[File]) -> str | None:
     """Names one file of each kind, if there are both."""
     training = held_out = None
-    common = os.path.dirname(os.path.commonprefix([file.path for file in files]))
+    common = os.path.commonpath([os.path.dirname(file.path) for file in files])
     for file in files:
         name = file.path[len(common) :].lstrip("/")
         words = set(re.findall("[a-z]+", name.lower()))

@@ -1,5 +1,6 @@
 """Opens token files as one corpus."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,12 @@ from numpy.typing import DTypeLike
 
 from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.storage.paths import Paths
-from jaxdata.tokens._corpus import Corpus, ShardedCorpus
+from jaxdata.tokens._corpus import Corpus
+from jaxdata.tokens._examples import arrow_records, parse_examples
 from jaxdata.tokens._find import find_token_files
 from jaxdata.tokens._formats import open_shard
 from jaxdata.tokens._manifest import with_manifests
+from jaxdata.tokens._sharded import ShardedCorpus
 
 
 def load(paths: Paths, *, dtype: DTypeLike | None = None, eos_id: int | None = None) -> Corpus:
@@ -18,17 +21,37 @@ def load(paths: Paths, *, dtype: DTypeLike | None = None, eos_id: int | None = N
 
     Args:
         paths: A file, a folder or a glob (in natural order, other files ignored), or a list of
-            these (in the order given). Raw `.bin`, llm.c, Megatron, fairseq, `.npy` and
-            datatrove files are told apart by their content.
+            these (in the order given). Raw `.bin`, llm.c, Megatron, fairseq, `.npy`,
+            datatrove, `.pt` and `.alm` files are all understood.
         dtype: For files that do not record one. The default is uint16.
         eos_id: The end-of-text id, by which documents are found in files with no index.
             Without it, such a file is one document.
     """
     options = {
-        "dtype": None if dtype is None else _integer_dtype(dtype),
+        "dtype": None if dtype is None else integer_dtype(dtype),
         "eos_id": None if eos_id is None else whole_number("eos_id", eos_id, 0),
     }
     return FileCorpus(paths, options)
+
+
+def from_arrays(documents: Iterable[Any]) -> Corpus:
+    """A corpus from memory: 1-D arrays of ids, dicts as in an `.alm`, or a `datasets.Dataset`.
+
+    Dicts have `input_ids`, and may have `target_ids` (already shifted), `target_weights` and
+    `seq_lens`; or transformers' unshifted `labels`, `attention_mask` and `completion_mask`.
+
+    >>> from_arrays([{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}])[0]
+    {'input_ids': array([5, 6], dtype=int32), 'target_ids': array([-100,    7], dtype=int32)}
+    """
+    if isinstance(documents, str | Mapping) or not isinstance(documents, Iterable):
+        raise DataError(
+            f"from_arrays takes a list of documents, not a {type(documents).__name__}. For files "
+            "use tokens.load, and from a DatasetDict choose one split."
+        )
+    if hasattr(documents, "with_format"):  # Arrow's arrays come out far faster than its lists.
+        documents = documents.with_format("arrow").iter(4096)
+        documents = (record for table in documents for record in arrow_records(table))
+    return ShardedCorpus([parse_examples("The list", documents).flatten("arrays")], None)
 
 
 class FileCorpus(ShardedCorpus):
@@ -68,7 +91,7 @@ def _reopen(paths: list[str], options: dict[str, Any], expected: str) -> Corpus:
     return corpus
 
 
-def _integer_dtype(dtype: DTypeLike) -> np.dtype:
+def integer_dtype(dtype: DTypeLike) -> np.dtype:
     try:
         if np.dtype(dtype).kind in "iu":
             return np.dtype(dtype)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from jaxdata.errors import DataError, whole_number
 from jaxdata.loading.source import Arrays
-from jaxdata.tokens._corpus import IGNORE
+from jaxdata.tokens._shard import IGNORE, LARGEST_ID, SIDES
 
 INT32 = np.dtype(np.int32)
 
@@ -18,6 +19,17 @@ def blank_row(length: int, *, segments: bool, pad_id: int = 0) -> Arrays:
         row["segment_ids"] = np.zeros(length, np.int32)
         row["positions"] = np.zeros(length, np.int32)
     return row
+
+
+def checked_pad_id(pad_id: int) -> int:
+    if whole_number("pad_id", pad_id, 0) > LARGEST_ID:
+        raise DataError(f"pad_id must fit int32, and {pad_id} does not.")
+    return int(pad_id)
+
+
+def side_by_side(chosen: Arrays, rejected: Arrays) -> Arrays:
+    sides = zip(SIDES, (chosen, rejected), strict=True)
+    return {prefix + key: value for prefix, side in sides for key, value in side.items()}
 
 
 def number_segments(firsts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -16,6 +16,10 @@ from jaxdata.storage.fingerprint import fingerprint, spread
 Kind: TypeAlias = Literal["documents", "examples", "pairs"]
 """Examples say which of their targets count. Pairs are examples by turns: chosen, rejected."""
 
+IGNORE = -100
+"""The target that no loss is counted on."""
+
+SIDES = ("chosen_", "rejected_")
 LARGEST_ID = np.iinfo(np.int32).max
 _IMPLAUSIBLE_ID = 1 << 28  # Far above any vocabulary, but what two uint16 ids make together.
 _SAMPLE_BLOCKS = 5
@@ -92,6 +96,8 @@ class Shard:
     """Of all the content, where the format stores one."""
     values: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """What is stored once for each pair."""
+    origin: File | None = None
+    """The file that was read, if the columns are in memory."""
 
     @property
     def tokens(self) -> Part:
@@ -100,7 +106,8 @@ class Shard:
     @property
     def files(self) -> list[File]:
         own = [part.file for part in self.columns.values() if isinstance(part, Extent)]
-        return [*own, *(self.index.files if self.index else ())]
+        indexes = self.index.files if self.index else ()
+        return [*own, *indexes, *([self.origin] if self.origin else [])]
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:

@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxdata.storage.columns import CHUNK
 from jaxdata.storage.fingerprint import spread
-from jaxdata.tokens._corpus import Corpus, ShardedCorpus, as_corpus
+from jaxdata.tokens._corpus import Corpus, as_corpus
+from jaxdata.tokens._sharded import ShardedCorpus
 
 SCANNED_UP_TO = 1 << 30
 """Tokens. The id range of a larger corpus comes from samples, unless a full scan is asked for."""
@@ -27,6 +28,7 @@ def summarize(
         or corpus.tokens.dtype.name,
         "files": len(shards),
         "tokens": corpus.num_tokens,
+        "kind": corpus.kind,
         "documents": len(corpus),
         "boundaries": _boundaries(corpus),
         "eos_id": corpus.eos_id,
@@ -48,6 +50,9 @@ def id_range(
     total = corpus.num_tokens
     sampled = not full and total > SCANNED_UP_TO
     extremes, done = [], 0
+    if corpus.is_shifted and total:  # An example's last token is only among its targets.
+        targets = (ids[ids >= 0] for ids in corpus.columns["target_ids"].chunks())
+        extremes += [int(end) for ids in targets if ids.size for end in (ids.min(), ids.max())]
     for ids in _samples(corpus) if sampled else corpus.tokens.chunks():
         extremes += [int(ids.min()), int(ids.max())]
         done += ids.size
@@ -69,14 +74,14 @@ def _lengths(corpus: Corpus) -> dict[str, Any]:
     """Documents' lengths, counted in bins from one power of two to the next."""
     counts = np.zeros(65, np.int64)
     extremes = []
-    for start in range(0, len(corpus), CHUNK):
+    for start in range(0, len(corpus.ends), CHUNK):
         lengths = corpus.lengths(start, start + CHUNK)
         counts += np.bincount(np.frexp(lengths)[1], minlength=len(counts))
         extremes += [int(lengths.min()), int(lengths.max())]
     used = np.flatnonzero(counts).tolist()
     return {
         "min": min(extremes, default=None),
-        "mean": corpus.num_tokens / len(corpus) if used else None,
+        "mean": corpus.num_tokens / len(corpus.ends) if used else None,
         "max": max(extremes, default=None),
         "histogram": [
             {"from": 2**bits // 2, "to": 2**bits - 1, "documents": int(counts[bits])}

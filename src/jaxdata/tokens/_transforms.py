@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxdata.errors import DataError, check_choice
-from jaxdata.tokens._corpus import IGNORE
+from jaxdata.tokens._shard import IGNORE
 
 
 def across_shards(

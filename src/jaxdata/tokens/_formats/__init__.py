@@ -6,17 +6,17 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.storage.files import File, find_file
-from jaxdata.tokens._formats import datatrove, flat, megatron
+from jaxdata.tokens._formats import datatrove, flat, megatron, pickled
 from jaxdata.tokens._shard import Shard
 
-SUFFIXES = (".bin", ".npy", ".ds")
+SUFFIXES = (".bin", ".npy", ".ds", *pickled.SUFFIXES)
 
 
 def data_path_of(path: str) -> str | None:
     """The token file that `path` is a sidecar of, going by its name."""
-    if path.endswith(".idx"):
-        return path.removesuffix(".idx") + ".bin"
     stem, suffix = os.path.splitext(path)
+    if suffix == ".idx" or (suffix == ".loss" and not stem.endswith(".ds")):
+        return stem + ".bin"
     return stem if stem.endswith(".ds") and suffix in datatrove.SIDECARS else None
 
 
@@ -28,6 +28,8 @@ def open_shard(file: File, dtype: np.dtype | None) -> Shard:
         shard = megatron.open_pair(file, index, dtype)
     elif suffix == ".ds":
         shard = datatrove.open_file(file, head, dtype)
+    elif suffix in pickled.SUFFIXES:
+        shard = pickled.open_file(file)
     elif flat.is_llmc(head):
         shard = flat.open_llmc(file, head, dtype)
     elif flat.is_npy(head):

@@ -1,0 +1,172 @@
+"""Reads pickles without running anything in them.
+
+A pickle can only call what `find_class` hands it, and ours hands out nothing but the inert
+stand-ins of an allow-list. Not even NumPy's classes are on it: `np.ndarray` and `np.dtype` can be
+told to treat any bytes as pointers to objects.
+"""
+
+import bz2
+import contextlib
+import io
+import lzma
+import math
+import pickle
+import re
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import IO, Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.storage.files import File
+
+AllowList: TypeAlias = Mapping[str, object]
+"""What stands in for each `module.name`."""
+
+
+class Record:
+    """A stand-in for an object: it only keeps the arguments and the state that it is given."""
+
+    arguments: tuple[Any, ...]
+    state: Any = None
+
+    def __new__(cls, *arguments: Any, **_: Any) -> "Record":
+        record = super().__new__(cls)
+        record.arguments = arguments
+        return record
+
+
+class _Dtype(Record):
+    def resolve(self) -> np.dtype:
+        code, order = self.arguments[0], self.state[1]
+        if not re.fullmatch(r"[<>|=][biufcSU][0-9]{1,6}", order + code):
+            raise ValueError(f"it holds an array of dtype {code!r}, and only numbers can be read")
+        return np.dtype(order + code)
+
+
+class LazyArray:
+    """An array in a pickle."""
+
+    def read(self) -> np.ndarray:
+        raise NotImplementedError
+
+
+class _PickledArray(Record, LazyArray):
+    def read(self) -> np.ndarray:
+        shape, dtype, fortran_order, data = self.state[-4:]
+        return _from_buffer(data, dtype, shape, "F" if fortran_order else "C")
+
+
+class _JoblibArray(Record):
+    """A header, which the array's bytes follow outside the pickle's own grammar."""
+
+
+def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any) -> np.ndarray:
+    return np.frombuffer(data, dtype.resolve()).reshape(shape, order=order)
+
+
+def _scalar(dtype: _Dtype, data: bytes) -> object:
+    return np.frombuffer(data, dtype.resolve(), 1)[0].item()
+
+
+def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
+    """How the older protocols spell bytes."""
+    return text.encode("latin1")
+
+
+def _dict(items: Any = ()) -> dict[Any, Any]:
+    return dict(items)
+
+
+NUMPY: AllowList = {
+    "collections.OrderedDict": _dict,
+    "_codecs.encode": _latin1,
+    "builtins.bytes": _latin1,
+    "numpy.ndarray": Record,
+    "numpy.dtype": _Dtype,
+    "numpy._core.multiarray._reconstruct": _PickledArray,
+    "numpy._core.multiarray.scalar": _scalar,
+    "numpy._core.numeric._frombuffer": _from_buffer,
+}
+_JOBLIB: AllowList = {**NUMPY, "joblib.numpy_pickle.NumpyArrayWrapper": _JoblibArray}
+_DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
+    b"\x78": zlib.decompress,
+    b"\x1f\x8b": lambda data: zlib.decompress(data, wbits=31),
+    b"BZh": bz2.decompress,
+    b"\xfd7zXZ": lzma.decompress,
+    b"\x5d\0\0": lzma.decompress,
+}
+
+
+class Unpickler(pickle._Unpickler):
+    """The pure-Python unpickler, because single instructions of it can be replaced."""
+
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+    stack: list[Any]
+
+    def __init__(self, stream: IO[bytes], path: str, allowed: AllowList) -> None:
+        super().__init__(stream)
+        self._stream = stream
+        self._path = path
+        self._allowed = allowed
+
+    def find_class(self, module: str, name: str) -> Any:
+        module = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
+        found = self._allowed.get(f"{module}.{name}")
+        return self.stand_in_for(f"{module}.{name}") if found is None else found
+
+    def stand_in_for(self, name: str) -> Any:
+        raise DataError(
+            f"{self._path} holds a {name[:200]}, and loading that could run code. Save it again "
+            "with only arrays, numbers, strings, lists and dicts."
+        )
+
+    def _build(self) -> None:
+        state, target = self.stack.pop(), self.stack[-1]
+        if isinstance(target, _JoblibArray):
+            self.stack[-1] = self._read_joblib_array(state)
+        elif isinstance(target, Record):
+            target.state = state
+        elif not isinstance(target, dict):  # A state dict's attributes are of no use here.
+            raise ValueError("it sets attributes on something that has none")
+
+    def _read_joblib_array(self, header: dict[str, Any]) -> np.ndarray:
+        if header.get("numpy_array_alignment_bytes"):
+            self._stream.read(self._stream.read(1)[0])
+        shape, dtype = header["shape"], header["dtype"]
+        data = self._stream.read(math.prod(map(int, shape)) * dtype.resolve().itemsize)
+        return _from_buffer(data, dtype, shape, header["order"])
+
+    def _bytearray(self) -> None:
+        # The stock instruction allocates whatever size the file claims.
+        self.dispatch[pickle.BINBYTES8[0]](self)
+
+    dispatch[pickle.BUILD[0]] = _build
+    dispatch[pickle.BYTEARRAY8[0]] = _bytearray
+
+
+@contextlib.contextmanager
+def parsing(path: str, kind: str) -> Iterator[None]:
+    """A damaged pickle can make a stand-in raise anything. This makes it a `DataError`."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:
+        cause = "it ends too soon" if isinstance(error, EOFError) else str(error)[:200]
+        raise DataError(
+            f"{path} is cut, damaged or not {kind}: {cause}. Copy or write it again."
+        ) from error
+
+
+def load_joblib(file: File) -> object:
+    """What `joblib.dump` or `pickle.dump` wrote, if it is only plain values and NumPy arrays."""
+    file.head(0)
+    data = bytes(file.read())
+    with parsing(file.path, "a joblib file"):
+        for magic, decompress in _DECOMPRESSORS.items():
+            if data.startswith(magic):
+                data = decompress(data)
+                break
+        return Unpickler(io.BytesIO(data), file.path, _JOBLIB).load()

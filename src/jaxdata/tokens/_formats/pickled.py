@@ -1,0 +1,54 @@
+"""PyTorch's `.pt` and allamo's `.alm`: one tensor of tokens, or a list of examples."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.storage.columns import Part
+from jaxdata.storage.files import File
+from jaxdata.storage.pickles import LazyArray, load_joblib, parsing
+from jaxdata.storage.torch_files import Tensor, load_torch
+from jaxdata.tokens._examples import Examples, parse_examples
+from jaxdata.tokens._shard import IGNORE, RowsIndex, Shard
+
+SUFFIXES = (".pt", ".alm")
+
+
+def open_file(file: File) -> Shard:
+    content = read_file(file)
+    if isinstance(content, Examples):
+        content = content.flatten(_format(file))
+    return dataclasses.replace(content, origin=file)
+
+
+def read_file(file: File, ignore_index: int = IGNORE) -> Shard | Examples:
+    saved = load_joblib(file) if _format(file) == "alm" else load_torch(file, preload=True)
+    with parsing(file.path, "a file of tokens"):
+        if isinstance(saved, list | tuple):
+            return parse_examples(file.path, saved, ignore_index)
+        if isinstance(saved, LazyArray | np.ndarray):
+            return _one_array(file, saved)
+    keys = f" with the keys {list(saved)[:5]}" if isinstance(saved, dict) else ""
+    raise DataError(
+        f"{file.path} holds a {type(saved).__name__}{keys}, not tokens. Save a tensor of tokens, "
+        "a list of them, or a list of dicts with input_ids."
+    )
+
+
+def _format(file: File) -> str:
+    return "alm" if file.name.endswith(".alm") else "pt"
+
+
+def _one_array(file: File, saved: LazyArray | np.ndarray) -> Shard:
+    array = saved if isinstance(saved, Tensor | np.ndarray) else saved.read()
+    if array.dtype.kind not in "iu" or len(array.shape) not in (1, 2):
+        raise DataError(
+            f"{file.path} holds {array.dtype} of shape {array.shape}, which are not tokens. "
+            "Save a 1-D or 2-D tensor of integers."
+        )
+    tokens: Part | None = array.extent() if isinstance(array, Tensor) else None
+    if tokens is None:
+        tokens = (array.read() if isinstance(array, Tensor) else array).ravel()
+    index = RowsIndex(*array.shape) if len(array.shape) == 2 and len(tokens) else None
+    return Shard(file.path, _format(file), {"input_ids": tokens}, index)
