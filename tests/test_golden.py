@@ -75,8 +75,8 @@ def test_packing_plan():
     documents = [
         row["input_ids"][(row["positions"] == 0) & (row["segment_ids"] > 0)] for row in rows
     ]
-    assert " ".join("+".join(map(str, each)) for each in documents[:20]) == (
-        "6 16 22 18+6 19 21+3 15+9 17+7+10+22+23 1+24 9 12 13 2+0 11+13 5+20 14+4+19 3 8+16 35 38+33"
+    assert " ".join("+".join(map(str, each)) for each in documents[:18]) == (
+        "6 16 22 18+6 19 21+3 15+9 17+7+10+22+23 1+24 9 12 13 2+0 11+13 5+20 14+4+19 3 8+16"
     )
     assert fingerprint(every_row(rows)) == "e6c38b27f65b1cf0d078055226789a07"
     assert rows.fingerprint == "f04636c99b950c5bc65a4eb997b7d47e"

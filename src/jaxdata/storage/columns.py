@@ -40,6 +40,7 @@ class Extent:
 
 
 Part: TypeAlias = Extent | np.ndarray
+Resident: TypeAlias = tuple[np.ndarray, np.ndarray]
 
 
 class Column(abc.ABC):
@@ -56,6 +57,10 @@ class Column(abc.ABC):
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
         """Ranges of one width, as `[len(starts), width]`."""
         return self.gather(starts, np.full(len(starts), width)).reshape(len(starts), width)
+
+    def resident(self, starts: np.ndarray, lengths: np.ndarray) -> Resident | None:
+        """If the ranges lie whole in one mapped or loaded array: that, and their starts in it."""
+        return None
 
     def gather_batches(
         self, starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray
@@ -105,6 +110,8 @@ class ArrayColumn(Column):
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         if not self._values.flags.c_contiguous:
             return self._values[join_ranges(starts, lengths)]
+        if self.size:  # Starts all the cache misses at once, and not one after another.
+            self._values.take(starts, mode="clip")
         # Joining memory views costs a third of what concatenating arrays does.
         values = self._values.view(f"u{self.dtype.itemsize}").data
         bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
@@ -118,6 +125,9 @@ class ArrayColumn(Column):
         step, shape = self.dtype.itemsize, (self.size - width + 1, 1)
         items = np.ndarray(shape, f"V{width * step}", self._values, strides=(step, step))
         return items[starts].view(self.dtype)
+
+    def resident(self, starts: np.ndarray, lengths: np.ndarray) -> Resident | None:
+        return self._values, starts
 
 
 class FileColumn(Column):
@@ -152,6 +162,9 @@ class FileColumn(Column):
         if self._mapped is None:
             return super().windows(starts, width)
         return self._mapped.windows(starts, width)
+
+    def resident(self, starts: np.ndarray, lengths: np.ndarray) -> Resident | None:
+        return None if self._mapped is None else self._mapped.resident(starts, lengths)
 
     def slice(self, start: int, stop: int) -> np.ndarray:
         # Scans go through here: mapped, they would leave the whole corpus resident.
@@ -196,6 +209,10 @@ class SubsetColumn(Column):
         if len(pieced):
             windows[pieced] = super().windows(starts[pieced], width)
         return windows
+
+    def resident(self, starts: np.ndarray, lengths: np.ndarray) -> Resident | None:
+        _, origins, pieces = self._runs.cut(starts, lengths)
+        return self._parent.resident(origins, pieces) if np.array_equal(pieces, lengths) else None
 
 
 class JoinedColumn(Column):
