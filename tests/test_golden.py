@@ -96,3 +96,9 @@ def test_a_version_1_corpus_keeps_its_fingerprint_however_it_is_named():
     folder = DATA / "corpus_v1"
     for paths in (folder, folder / "*", sorted(folder.iterdir())):
         assert tokens.load(paths).fingerprint == "d26b327e1e714b8b2e5e129e0b17836f"
+
+
+def test_block_shuffle():
+    positions = np.array([0, 1, 2, 320, 9999, 10_006, 10_007, 10**12])
+    expected = [2622, 4186, 3482, 5534, 2704, 2404, 9517, 5865]
+    assert Order(10_007, 5, 10).indices(positions).tolist() == expected

@@ -1,10 +1,13 @@
 import re
 import signal
 import subprocess
+from itertools import takewhile
 
+import numpy as np
 import pytest
 
 from tests.helpers import CPU_ONLY, DATA, JAXDATA
+from tests.hosts import launch
 
 
 def demo(folder):
@@ -36,6 +39,16 @@ def test_the_loss_falls_and_a_killed_run_ends_on_the_same_loss(tmp_path):
     resumed = run(tmp_path / "killed")
     assert "Continuing from step" in resumed
     assert losses(resumed) == losses(alone)
+
+    with launch.started(2, demo(tmp_path / "two hosts")) as hosts:
+        output = list(takewhile(lambda line: line.split()[0] != "45", hosts[0].stdout))
+    assert "4 CPU devices of 2 hosts" in "".join(output)
+    on_one_host = run(tmp_path / "two hosts")
+    assert re.search("Continuing from step (30|45)", on_one_host)
+    # Two hosts add up the gradients in another order.
+    np.testing.assert_allclose(
+        np.float64(losses(on_one_host)), np.float64(losses(alone)), atol=2e-3
+    )
 
 
 @pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,9 +20,9 @@ _HEADER = "  step  train loss  held-out loss   tokens/s  data wait"
 
 def demo(
     output: Annotated[
-        Path,
-        typer.Option(file_okay=False, help="The folder for checkpoints. A run in it is continued."),
-    ] = Path("jaxdata-demo"),
+        str,
+        typer.Option(help="The folder for checkpoints. A run in it is continued."),
+    ] = "jaxdata-demo",
     data: Annotated[
         list[str] | None,
         typer.Option(help="Your token files, folder or glob. By default, Python's reference."),
@@ -39,6 +38,10 @@ def demo(
     ] = None,
     length: Annotated[int, typer.Option(min=1, help="Tokens in a row.")] = 64,
     save_every: Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")] = 50,
+    shuffle_block: Annotated[
+        int | None,
+        typer.Option(min=1, help="Shuffle in blocks of this many rows: 256 suits buckets."),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="For weights and order.")] = 0,
 ) -> None:
     """Train a small decoder on all devices, with checkpoints that it can resume from."""
@@ -46,7 +49,8 @@ def demo(
 
     from jaxdata import tokens
     from jaxdata.demo.data import EOS_ID, write_builtin_tokens
-    from jaxdata.demo.training import Run
+    from jaxdata.demo.hosts import join_hosts
+    from jaxdata.demo.training import Run, run_folder
     from jaxdata.tokens._summary import id_range
 
     logging.getLogger("absl").setLevel(logging.ERROR)
@@ -54,10 +58,13 @@ def demo(
         with contextlib.suppress(RuntimeError):  # JAX was started by a program that calls us.
             jax.config.update("jax_num_cpu_devices", _CPU_DEVICES)
 
+    join_hosts()
+    folder = run_folder(output)
+
     if data:
         corpus = tokens.load(data, dtype=dtype, eos_id=eos_id)
     else:
-        corpus = tokens.load(write_builtin_tokens(output), eos_id=EOS_ID)
+        corpus = tokens.load(write_builtin_tokens(folder), eos_id=EOS_ID)
     rows = tokens.blocks(corpus, length, segments=True)
     largest = id_range(corpus)["max"]
     if largest >= (vocab_size or _LARGEST_GUESSED_VOCABULARY):
@@ -67,12 +74,21 @@ def demo(
         )
     devices = jax.device_count()
     batch_size = batch_size or -(-16 // devices) * devices
-    run = Run(rows, output, vocab_size=vocab_size or largest + 1, batch_size=batch_size, seed=seed)
+    run = Run(
+        rows,
+        folder,
+        vocab_size=vocab_size or largest + 1,
+        batch_size=batch_size,
+        seed=seed,
+        shuffle_block=shuffle_block,
+    )
 
     out = console()
+    out.quiet = jax.process_index() > 0
+    hosts = f" of {jax.process_count()} hosts" if jax.process_count() > 1 else ""
     out.print(
         f"{corpus.num_tokens:,} tokens in batches of {batch_size} x {length}, on {devices} "
-        f"{jax.default_backend().upper()} devices."
+        f"{jax.default_backend().upper()} devices{hosts}."
     )
     if run.step:
         out.print(printable(f"Continuing from step {run.step} in {output}."))

@@ -1,9 +1,9 @@
 """Trains the decoder on all devices, and checkpoints model, optimizer and loader together."""
 
 import dataclasses
+import os
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+from etils import epath
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -71,11 +72,27 @@ def _learning_rate(step: Any) -> jax.Array:
     return _PEAK_RATE * jnp.minimum(progress, jax.lax.rsqrt(progress))
 
 
+def run_folder(output: str) -> epath.Path:
+    """A local folder or a `gs://` one, which are what Orbax can write to."""
+    if output.startswith("gs://"):
+        return epath.Path(output)
+    if "://" in output or os.path.isfile(output):
+        raise DataError(f"{output} cannot hold checkpoints. Give a local or a gs:// folder.")
+    return epath.Path(os.path.abspath(os.path.expanduser(output)))
+
+
 class Run:
     """A training run in a folder. It starts from the folder's latest checkpoint, if any."""
 
     def __init__(
-        self, rows: Source, folder: Path, *, vocab_size: int, batch_size: int, seed: int
+        self,
+        rows: Source,
+        folder: epath.Path,
+        *,
+        vocab_size: int,
+        batch_size: int,
+        seed: int,
+        shuffle_block: int | None = None,
     ) -> None:
         if len(rows) < 2:
             raise DataError("The data makes one row, and a run needs two. Use a shorter --length.")
@@ -83,7 +100,14 @@ class Run:
         by_row, everywhere = NamedSharding(mesh, P("data")), NamedSharding(mesh, P())
         train, held_out = jaxdata.split(rows, min(_HELD_OUT_ROWS, max(len(rows) // 10, 1)))
         self._batches = iter(
-            jaxdata.loader(train, batch_size, seed=seed, epochs=None, sharding=by_row)
+            jaxdata.loader(
+                train,
+                batch_size,
+                seed=seed,
+                epochs=None,
+                sharding=by_row,
+                shuffle_block=shuffle_block,
+            )
         )
         self._held_out = jaxdata.loader(held_out, batch_size, sharding=by_row)
 
@@ -94,8 +118,9 @@ class Run:
 
         self._folder = folder
         self._vocab_size = vocab_size
+        self._batches.start_prefetch()  # Compares the hosts, before any collective can hang.
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(folder.absolute() / "checkpoints", options=options)
+        self._manager = ocp.CheckpointManager(folder / "checkpoints", options=options)
         self.step = self._manager.latest_step() or 0
         self.history: list[Report] = []
         self._state = self._restore(initialize.eval_shape()) if self.step else initialize()

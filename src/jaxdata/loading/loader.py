@@ -10,6 +10,7 @@ import jax
 from jaxdata.errors import DataError, whole_number
 from jaxdata.loading import state as saved_state
 from jaxdata.loading.batches import NEVER, Batches
+from jaxdata.loading.hosts import HostCheck
 from jaxdata.loading.order import Order
 from jaxdata.loading.placement import Batch, DevicePlacement, HostPlacement
 from jaxdata.loading.prefetch import Prefetcher
@@ -27,7 +28,9 @@ def loader(
     sharding: jax.sharding.Sharding | None = None,
     drop_remainder: bool = False,
     microbatches: int | None = None,
+    shuffle_block: int | None = None,
     prefetch_bytes: int | None = None,
+    host_timeout: float | None = 600,
 ) -> grain.IterDataset[Batch]:
     """Batches of a source, the same on any mesh and any number of hosts.
 
@@ -43,8 +46,12 @@ def loader(
         drop_remainder: Drops a short last batch instead of filling it up.
         microbatches: Shapes leaves `[microbatches, batch_size / microbatches, ...]`, with each
             microbatch sharded.
+        shuffle_block: Shuffles blocks of this many consecutive rows, and mixes the rows of 32
+            blocks at a time. For storage on which random reads are slow.
         prefetch_bytes: How many bytes of finished batches a thread keeps ready. The default
             is 8 MiB with a sharding, and 0 without.
+        host_timeout: Before the first batch, hosts compare their data, options and positions.
+            This is how many seconds they wait for each other; None skips the check.
 
     >>> rows = [{"x": i} for i in range(5)]
     >>> for batch in loader(rows, 3):
@@ -55,10 +62,10 @@ def loader(
     rows = as_source(source)
     if not len(rows):
         raise DataError("The source has no rows. Check the files and the selection behind it.")
-    if rows.is_shuffled and seed is not None:
+    if rows.is_shuffled and (seed is not None or shuffle_block is not None):
         raise DataError(
             "A mixture is already shuffled, and a second shuffle would undo its proportions and "
-            "stages. Give the seed to mix(), and none to the loader."
+            "stages. Give seed and shuffle_block to mix(), and not to the loader."
         )
     batch_size = whole_number("batch_size", batch_size)
     end = NEVER if epochs is None else min(whole_number("epochs", epochs) * len(rows), NEVER)
@@ -75,19 +82,27 @@ def loader(
         placement = HostPlacement(batch_size, microbatches)
     else:
         placement = DevicePlacement(batch_size, microbatches, sharding)
-    order = Order(len(rows), None if seed is None else whole_number("seed", seed, 0))
+    if shuffle_block is not None:
+        shuffle_block = whole_number("shuffle_block", shuffle_block)
+        if seed is None:
+            raise DataError("shuffle_block needs a seed. Without one, nothing is shuffled.")
+    order = Order(len(rows), None if seed is None else whole_number("seed", seed, 0), shuffle_block)
+    check = None
+    if len(placement.hosts) > 1 and host_timeout is not None:
+        check = HostCheck(placement.hosts, host_timeout)
     batches = Batches(rows, order, placement, batch_size, end, drop_remainder)
-    return Loader(batches, whole_number("prefetch_bytes", prefetch_bytes, 0))
+    return Loader(batches, whole_number("prefetch_bytes", prefetch_bytes, 0), check)
 
 
 class Loader(grain.IterDataset[Batch]):
-    def __init__(self, batches: Batches, prefetch_bytes: int) -> None:
+    def __init__(self, batches: Batches, prefetch_bytes: int, check: HostCheck | None) -> None:
         super().__init__()
+        self._check = check
         self._batches = batches
         self._prefetch_bytes = prefetch_bytes
 
     def __iter__(self) -> "LoaderIterator":
-        return LoaderIterator(self._batches, self._prefetch_bytes)
+        return LoaderIterator(self._batches, self._prefetch_bytes, self._check)
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """Grain calls this in each worker of `mp_prefetch`."""
@@ -104,11 +119,13 @@ class Loader(grain.IterDataset[Batch]):
 class LoaderIterator(grain.DatasetIterator[Batch]):
     """Its whole state is the count of rows handed out; what was prefetched is made again."""
 
-    def __init__(self, batches: Batches, prefetch_bytes: int) -> None:
+    def __init__(self, batches: Batches, prefetch_bytes: int, check: HostCheck | None) -> None:
         super().__init__()
+        self._check = check
         self._batches = batches
         self._prefetch_bytes = prefetch_bytes
         self._position = 0
+        self._hosts_agree = False
         self._stream: Generator[Batch, None, None] | Prefetcher[Batch] | None = None
 
     def __next__(self) -> Batch:
@@ -127,6 +144,7 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._position = saved_state.restore(self._batches, state)
+        self._hosts_agree = False
         self._stop()
 
     def start_prefetch(self) -> None:
@@ -139,6 +157,9 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
 
     def _start(self) -> Generator[Batch, None, None] | Prefetcher[Batch]:
         self._assert_not_closed()
+        if self._check and not self._hosts_agree:
+            self._check.agree(self._batches.facts() | {"position": self._position})
+            self._hosts_agree = True
         self._stream = self._batches.starting_at(self._position)
         if self._prefetch_bytes:
             self._stream = Prefetcher(self._stream, _local_bytes, self._prefetch_bytes)

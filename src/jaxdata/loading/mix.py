@@ -23,6 +23,7 @@ def mix(
     *,
     size: int,
     seed: int = 0,
+    shuffle_block: int | None = None,
 ) -> Source:
     """`size` rows, drawn from the sources in proportion. Each row gains its `source_id`.
 
@@ -35,6 +36,7 @@ def mix(
             stage, a source that is left out rests, and goes on later from where it stopped.
         size: Rows in the mixture. A resumed run may raise it, or add a later stage.
         seed: For the order within each source.
+        shuffle_block: Shuffles each source in blocks, as `loader` does.
 
     >>> rows = mix({"a": [{"x": 1}], "b": [{"x": 2}]}, {"a": 3, "b": 1}, size=8)
     >>> rows.read(range(8))["x"]
@@ -46,7 +48,8 @@ def mix(
     _check_alike(parts)
     stages = _stages(weights, list(parts))
     size, seed = whole_number("size", size), whole_number("seed", seed, 0)
-    return Mixture(list(parts.values()), stages, size, seed)
+    block = None if shuffle_block is None else whole_number("shuffle_block", shuffle_block)
+    return Mixture(list(parts.values()), stages, size, seed, block)
 
 
 def _check_alike(parts: dict[str, BaseSource]) -> None:
@@ -100,16 +103,23 @@ class Mixture(BaseSource):
     is_shuffled = True
 
     def __init__(
-        self, parts: list[BaseSource], stages: list[tuple[int, Weights]], size: int, seed: int
+        self,
+        parts: list[BaseSource],
+        stages: list[tuple[int, Weights]],
+        size: int,
+        seed: int,
+        block: int | None,
     ) -> None:
         blank = next((part.blank for part in parts if part.blank is not None), None)
         super().__init__(size, blank and blank | {"source_id": np.array(-1, np.int32)})
         self._parts = parts
         self._stages = stages
-        self._seed = seed
+        self._shuffle = (seed,) if block is None else (seed, block)
         self._schedule = Schedule(stages)
         seeds = keys_for("mix", seed, np.arange(len(parts))).tolist()
-        self._orders = [Order(len(part), each) for part, each in zip(parts, seeds, strict=True)]
+        self._orders = [
+            Order(len(part), each, block) for part, each in zip(parts, seeds, strict=True)
+        ]
         self._no_rows = parts[0].read([])
         self._prefix_fingerprints: dict[int, str] = {}
 
@@ -140,7 +150,7 @@ class Mixture(BaseSource):
                 )
                 for first, weights in self._stages[:begun]
             ]
-            self._prefix_fingerprints[begun] = fingerprint("mix", self._seed, stages)
+            self._prefix_fingerprints[begun] = fingerprint("mix", *self._shuffle, stages)
         return self._prefix_fingerprints[begun]
 
     def _identity(self) -> tuple[object, ...]:

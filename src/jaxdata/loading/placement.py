@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceShardin
 
 from jaxdata.errors import DataError
 from jaxdata.loading.source import Arrays
+from jaxdata.storage.fingerprint import fingerprint
 
 Batch: TypeAlias = dict[str, Any]
 """NumPy arrays or `jax.Array`s, by key."""
@@ -17,6 +18,9 @@ Batch: TypeAlias = dict[str, Any]
 
 class HostPlacement:
     """The whole batch, as NumPy arrays."""
+
+    hosts: tuple[int, ...] = ()
+    """The processes that share each batch."""
 
     def __init__(self, batch_size: int, microbatches: int | None) -> None:
         if microbatches and batch_size % microbatches:
@@ -40,6 +44,9 @@ class HostPlacement:
         """The `valid` of a batch with no filler."""
         return self._all_valid.copy()
 
+    def layout(self) -> str:
+        return str((*self._outer, self._microbatch_size))
+
     def _fold(self, value: np.ndarray) -> np.ndarray:
         return value.reshape(*self._outer, len(value) // math.prod(self._outer), *value.shape[1:])
 
@@ -50,6 +57,9 @@ class DevicePlacement(HostPlacement):
     def __init__(self, batch_size: int, microbatches: int | None, sharding: object) -> None:
         super().__init__(batch_size, microbatches)
         self._sharding = _as_named(sharding)
+        self.hosts = tuple(
+            sorted({device.process_index for device in self._sharding.mesh.devices.flat})
+        )
         size, ways = self._microbatch_size, self._ways(0)
         if size % ways:
             step = ways * (microbatches or 1)
@@ -76,6 +86,11 @@ class DevicePlacement(HostPlacement):
         if self._all_valid is None or self._all_valid.is_deleted():
             self._all_valid = self._place("valid", np.ones(len(self.slots), bool))
         return self._all_valid
+
+    def layout(self) -> str:
+        mesh = self._sharding.mesh
+        devices = fingerprint(mesh.device_ids.tolist())[:8]
+        return f"{super().layout()} as {self._sharding.spec} on {dict(mesh.shape)}, order {devices}"
 
     def _place(self, key: str, value: np.ndarray) -> Any:
         signature = key, value.shape, value.dtype

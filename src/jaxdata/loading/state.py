@@ -10,10 +10,11 @@ VERSION = 1
 
 
 def save(batches: Batches, position: int) -> dict[str, Any]:
+    order = batches.order
     return {
         "version": VERSION,
         "rows": position,
-        "order": {"seed": batches.order.seed},
+        "order": {"seed": order.seed} | ({"shuffle_block": order.block} if order.block else {}),
         "fingerprint": batches.source.fingerprint_before(position),
     }
 

@@ -6,11 +6,9 @@ import secrets
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from jaxdata.storage.paths import PathLike
-
 
 @contextlib.contextmanager
-def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yields a hidden file beside `path`, which takes its place if the block ends well."""
     folder, name = os.path.split(os.path.abspath(path))
     os.makedirs(folder, exist_ok=True)

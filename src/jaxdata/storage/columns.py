@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxdata.storage.files import File
+from jaxdata.storage.files import File, Range, read_files
 from jaxdata.storage.mapping import map_files
 from jaxdata.storage.runs import Runs, join_ranges, offsets_of
 from jaxdata.storage.threads import map_ahead
@@ -18,6 +18,7 @@ CHUNK = 1 << 22
 """Values in one step of a scan."""
 
 _READ_BYTES = 3 << 19  # Enough to pay for waking a thread, and little enough to stay in cache.
+_REMOTE_READ_BYTES, _REMOTE_REQUESTS = 1 << 26, 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,8 @@ Resident: TypeAlias = tuple[np.ndarray, np.ndarray]
 class Column(abc.ABC):
     """Ranges must lie within the column. What is returned is always a new array."""
 
-    def __init__(self, size: int, dtype: np.dtype) -> None:
+    def __init__(self, size: int, dtype: np.dtype, *, is_remote: bool = False) -> None:
+        self.is_remote = is_remote
         self.size = size
         self.dtype = dtype
 
@@ -66,8 +68,35 @@ class Column(abc.ABC):
         self, starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray
     ) -> Iterator[np.ndarray]:
         """`gather` for the ranges from each of `bounds` to the next."""
+        offsets = offsets_of(lengths)
+
+        def read(group: list[int]) -> list[np.ndarray]:
+            values = self.gather(starts[group[0] : group[-1]], lengths[group[0] : group[-1]])
+            return np.split(values, offsets[group[1:-1]] - offsets[group[0]])
+
+        if self.is_remote:
+            reads = map_ahead(
+                read, self._remote_groups(starts, offsets, bounds), ahead=1, threads=2
+            )
+        else:
+            reads = (read(list(pair)) for pair in itertools.pairwise(bounds.tolist()))
+        return itertools.chain.from_iterable(reads)
+
+    def _remote_groups(
+        self, starts: np.ndarray, offsets: np.ndarray, bounds: np.ndarray
+    ) -> Iterator[list[int]]:
+        """The bounds of batches to fetch together, so that neighbours can share a request."""
+        width, group = self.dtype.itemsize, [int(bounds[0])]
+        regions: set[int] = set()
         for first, stop in itertools.pairwise(bounds.tolist()):
-            yield self.gather(starts[first:stop], lengths[first:stop])
+            group.append(stop)
+            regions.update((starts[first:stop] * width >> 18).tolist())
+            size = (offsets[stop] - offsets[group[0]]) * width
+            if size >= _REMOTE_READ_BYTES or len(regions) >= _REMOTE_REQUESTS:
+                yield group
+                group, regions = [stop], set()
+        if len(group) > 1:
+            yield group
 
     def window_batches(self, starts: np.ndarray, width: int) -> Iterator[np.ndarray]:
         """`windows` for each line of `[batches, rows]` starts.
@@ -75,8 +104,12 @@ class Column(abc.ABC):
         Even from the page cache, random reads mostly wait for memory. So they are made a little
         ahead in a thread, where NumPy runs them without the interpreter's lock.
         """
-        size = max(_READ_BYTES // max(starts.shape[1] * width * self.dtype.itemsize, 1), 1)
-        groups = [starts[first : first + size] for first in range(0, len(starts), size)]
+        batches, rows = starts.shape
+        if self.is_remote:
+            ranges = starts.ravel(), np.full(starts.size, width), np.arange(batches + 1) * rows
+            return (values.reshape(rows, width) for values in self.gather_batches(*ranges))
+        size = max(_READ_BYTES // max(rows * width * self.dtype.itemsize, 1), 1)
+        groups = [starts[first : first + size] for first in range(0, batches, size)]
 
         def read(group: np.ndarray) -> np.ndarray:
             return self.windows(group.ravel(), width).reshape(*group.shape, width)
@@ -136,7 +169,8 @@ class FileColumn(Column):
     def __init__(self, extents: Sequence[Extent]) -> None:
         self._extents = extents
         self._runs = Runs(np.zeros(len(extents)), [len(extent) for extent in extents])
-        super().__init__(self._runs.total, extents[0].dtype)
+        is_remote = any(extent.file.is_remote for extent in extents)
+        super().__init__(self._runs.total, extents[0].dtype, is_remote=is_remote)
 
     @functools.cached_property
     def _mapped(self) -> Column | None:
@@ -155,7 +189,7 @@ class FileColumn(Column):
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         if self._mapped is None:
-            return self._read(starts, lengths)
+            return self.read(starts, lengths)
         return self._mapped.gather(starts, lengths)
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
@@ -168,20 +202,20 @@ class FileColumn(Column):
 
     def slice(self, start: int, stop: int) -> np.ndarray:
         # Scans go through here: mapped, they would leave the whole corpus resident.
-        return self._read(np.array([start]), np.array([stop - start]))
+        return self.read(np.array([start]), np.array([stop - start]))
 
-    def _read(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    def read(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """`gather`, with no mapping."""
         parts, starts, lengths = self._runs.cut(starts, lengths)
         width = self.dtype.itemsize
         places = (offsets_of(lengths) * width).tolist()
         data = np.empty(places[-1], np.uint8)
         buffer = data.data
-        ranges: dict[int, list[tuple[int, memoryview]]] = {}
+        ranges: dict[int, list[Range]] = {}
         for i, (part, start) in enumerate(zip(parts.tolist(), starts.tolist(), strict=True)):
             offset = self._extents[part].offset + start * width
             ranges.setdefault(part, []).append((offset, buffer[places[i] : places[i + 1]]))
-        for part, wanted in ranges.items():
-            self._extents[part].file.read_into(wanted)
+        read_files([(self._extents[part].file, wanted) for part, wanted in ranges.items()])
         return data.view(self.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -192,7 +226,7 @@ class SubsetColumn(Column):
     """Runs of another column, joined."""
 
     def __init__(self, parent: Column, runs: Runs) -> None:
-        super().__init__(runs.total, parent.dtype)
+        super().__init__(runs.total, parent.dtype, is_remote=parent.is_remote)
         self._parent = parent
         self._runs = runs
 
@@ -201,6 +235,8 @@ class SubsetColumn(Column):
         return self._parent.gather(starts, lengths)
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
+        if self.is_remote:
+            return super().windows(starts, width)
         run = self._runs.run_of(starts)
         origins = starts + self._runs.shifts[run]
         (pieced,) = (starts + width > self._runs.ends[run]).nonzero()
@@ -225,7 +261,7 @@ class JoinedColumn(Column):
         dtype = np.result_type(*dtypes)
         if dtype.kind == "f" and all(each.kind != "f" for each in dtypes):
             dtype = np.dtype(np.int64)  # NumPy promotes uint64 and a signed type to float.
-        super().__init__(self._runs.total, dtype)
+        super().__init__(self._runs.total, dtype, is_remote=any(c.is_remote for c in columns))
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         parts, starts, lengths = self._runs.cut(starts, lengths)

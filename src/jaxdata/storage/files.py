@@ -5,10 +5,14 @@ import dataclasses
 import io
 import os
 import stat
-from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from collections.abc import Iterator, Sequence
+from typing import IO, Any, ClassVar, TypeAlias
 
 from jaxdata.errors import DataError
+from jaxdata.storage.access import DEFAULT_ACCESS, Access, is_url
+
+Range: TypeAlias = tuple[int, memoryview]
+"""An offset in a file, and the buffer for the bytes from there."""
 
 _LFS_POINTER = b"version https://git-lfs."
 
@@ -21,6 +25,10 @@ class File:
     size: int
     stamp: str
     """Changes when the file is rewritten. For cache keys; never part of a fingerprint."""
+    access: Access = dataclasses.field(compare=False)
+
+    is_remote: ClassVar[bool] = False
+    stream_buffer: ClassVar[int] = 1 << 18
 
     @property
     def name(self) -> str:
@@ -34,7 +42,7 @@ class File:
             self.read_into([(offset, memoryview(data))])
         return data
 
-    def read_into(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+    def read_into(self, ranges: Sequence[Range]) -> None:
         """Fills each buffer with the bytes at its offset."""
         with self.opened() as stream:
             for offset, buffer in ranges:
@@ -55,16 +63,20 @@ class File:
             )
         return data[:count]
 
+    def sidecar(self, path: str) -> "File | None":
+        """A file that may be beside this one, reached in the same way."""
+        return find_file(path, self.access, optional=True)
+
     def stream(self) -> IO[bytes]:
         """For parsers that want a seekable binary file."""
         return _Stream(_RawStream(self))
 
     def loaded(self) -> "File":
         """The same file, with its content in memory."""
-        return _LoadedFile(self.path, self.size, self.stamp, self.read())
+        return _LoadedFile(self.path, self.size, self.stamp, self.access, self.read())
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[io.FileIO]:
+    def opened(self) -> Iterator[Any]:
         try:
             with io.FileIO(self.path) as stream:
                 if os.fstat(stream.fileno()).st_size != self.size:
@@ -84,7 +96,7 @@ class File:
 class _LoadedFile(File):
     content: bytearray = dataclasses.field(repr=False)
 
-    def read_into(self, ranges: Iterable[tuple[int, memoryview]]) -> None:
+    def read_into(self, ranges: Sequence[Range]) -> None:
         for offset, buffer in ranges:
             buffer[:] = memoryview(self.content)[offset : offset + buffer.nbytes]
 
@@ -117,7 +129,7 @@ class _RawStream(io.RawIOBase):
 
 class _Stream(io.BufferedReader):
     def __init__(self, raw: _RawStream) -> None:
-        super().__init__(raw, 1 << 18)
+        super().__init__(raw, raw.file.stream_buffer)
         self._size = raw.file.size
 
     def read(self, size: int | None = -1, /) -> bytes:
@@ -125,8 +137,23 @@ class _Stream(io.BufferedReader):
         return super().read(self._size if size is None or size < 0 else min(size, self._size))
 
 
-def find_file(path: str) -> File | None:
-    """The file at `path`, or None if there is none."""
+def read_files(wanted: Sequence[tuple[File, Sequence[Range]]]) -> None:
+    """`read_into` for several files. Remote ones are all read at once."""
+    for file, ranges in wanted:
+        if not file.is_remote:
+            file.read_into(ranges)
+    if far := [(file, ranges) for file, ranges in wanted if file.is_remote]:
+        from jaxdata.storage import remote
+
+        remote.read_remote(far)
+
+
+def find_file(path: str, access: Access = DEFAULT_ACCESS, *, optional: bool = False) -> File | None:
+    """The file at a path or URL, or None if there is none. A sidecar is `optional`."""
+    if is_url(path):
+        from jaxdata.storage import remote
+
+        return remote.find(path, access, optional=optional)
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -140,7 +167,7 @@ def find_file(path: str) -> File | None:
         raise unreadable(path, error) from error
     if not stat.S_ISREG(status.st_mode):
         return None
-    return File(os.path.abspath(path), status.st_size, str(status.st_mtime_ns))
+    return File(os.path.abspath(path), status.st_size, str(status.st_mtime_ns), access)
 
 
 def unreadable(path: str, error: OSError) -> DataError:

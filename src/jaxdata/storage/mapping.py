@@ -21,7 +21,8 @@ _MOST_FILES = 16_384  # Linux allows a process 65,530 mappings, and JAX needs it
 
 def map_files(files: Sequence[File]) -> tuple[np.ndarray, np.ndarray] | None:
     """Returns read-only bytes and each file's offset in them, or None if they can't be mapped."""
-    if os.name != "posix" or len(files) > _MOST_FILES:
+    allowed = all(file.access.mmap and not file.is_remote for file in files)
+    if not allowed or os.name != "posix" or len(files) > _MOST_FILES:
         return None
     offsets = offsets_of([-(-file.size // _HUGE_PAGE) * _HUGE_PAGE for file in files])
     try:

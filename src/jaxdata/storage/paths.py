@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from jaxdata.errors import DataError
+from jaxdata.storage import remote
+from jaxdata.storage.access import DEFAULT_ACCESS, Access, is_url
 from jaxdata.storage.files import unreadable
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -16,7 +18,7 @@ Paths: TypeAlias = PathLike | Iterable[PathLike]
 def as_path(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"Expected a path, not {type(path).__name__}. Pass a string or a Path.")
-    return os.path.expanduser(os.fspath(path))
+    return os.path.expanduser(os.fspath(path).removeprefix("file://"))
 
 
 def as_paths(paths: Paths) -> list[str]:
@@ -42,16 +44,18 @@ def natural_order(paths: Iterable[str]) -> list[str]:
     return sorted(paths, key=key)
 
 
-def is_folder(path: str) -> bool:
-    return os.path.isdir(path)
+def is_folder(path: str, access: Access = DEFAULT_ACCESS) -> bool:
+    return remote.is_folder(path, access) if is_url(path) else os.path.isdir(path)
 
 
 def is_glob(path: str) -> bool:
     return any(character in path for character in "*?[")
 
 
-def list_folder(folder: str) -> list[str]:
+def list_folder(folder: str, access: Access = DEFAULT_ACCESS) -> list[str]:
     """The files directly in a folder, less hidden ones such as the `._*` files of macOS."""
+    if is_url(folder):
+        return natural_order(remote.list_folder(folder, access))
     try:
         with os.scandir(folder) as entries:
             return natural_order(
@@ -63,7 +67,9 @@ def list_folder(folder: str) -> list[str]:
         raise unreadable(folder, error) from error
 
 
-def match_glob(pattern: str) -> list[str]:
+def match_glob(pattern: str, access: Access = DEFAULT_ACCESS) -> list[str]:
     """The files that match a glob, in which `**` crosses folders."""
+    if is_url(pattern):
+        return natural_order(remote.match_glob(pattern, access))
     matches = set(glob.iglob(pattern, recursive=True))
     return natural_order(path for path in matches if not os.path.isdir(path))

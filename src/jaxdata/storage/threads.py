@@ -1,12 +1,19 @@
 """Work that waits for memory, disks or networks, done beside the caller."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def map_waiting(function: Callable[[T], R], items: Sequence[T], *, remote: bool) -> list[R]:
+    """`map`, with many items at a time if each one waits for the network."""
+    return list(
+        map_ahead(function, items, ahead=256, threads=32) if remote else map(function, items)
+    )
 
 
 def map_ahead(

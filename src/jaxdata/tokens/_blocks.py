@@ -92,10 +92,12 @@ class Blocks(BaseSource):
 
     def _padded_windows(self, column: Column, starts: np.ndarray) -> Iterator[np.ndarray]:
         width = self._length + 1
-        for batch in starts:
-            lengths = np.minimum(column.size - batch, width)
+        lengths = np.minimum(column.size - starts, width)
+        bounds = np.arange(len(starts) + 1) * starts.shape[1]
+        reads = column.gather_batches(starts.ravel(), lengths.ravel(), bounds)
+        for batch, values in zip(lengths, reads, strict=True):
             windows = np.zeros((len(batch), width), column.dtype)
-            windows[np.arange(width) < lengths[:, None]] = column.gather(batch, lengths)
+            windows[np.arange(width) < batch[:, None]] = values
             yield windows
 
     def _blank_tail(self, rows: Arrays, is_tail: np.ndarray) -> None:

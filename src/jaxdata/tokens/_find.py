@@ -1,11 +1,14 @@
 """Which token files a path, a folder, a glob or a list stands for."""
 
+import itertools
 import os
 import re
 
 from jaxdata.errors import DataError, warn
+from jaxdata.storage.access import DEFAULT_ACCESS, Access, is_url
 from jaxdata.storage.files import File, find_file
 from jaxdata.storage.paths import Paths, as_paths, is_folder, is_glob, list_folder, match_glob
+from jaxdata.storage.threads import map_waiting
 from jaxdata.tokens._formats import SUFFIXES, data_path_of
 from jaxdata.tokens._manifest import MANIFEST_NAME, listed_files
 
@@ -14,13 +17,15 @@ _HELD_OUT_WORDS = {"val", "valid", "validation", "dev", "eval", "test"}
 _NUMBERED_PART = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.bin")
 
 
-def find_token_files(paths: Paths) -> list[File]:
+def find_token_files(paths: Paths, access: Access = DEFAULT_ACCESS) -> list[File]:
     listed = as_paths(paths)
     # A shell expands `data/*` to the sidecars too; they must not count as the file again.
     if len(listed) > 1:
         listed = [path for path in listed if not MANIFEST_NAME.fullmatch(os.path.basename(path))]
     named = set(listed)
-    files = [file for path in listed if data_path_of(path) not in named for file in _expand(path)]
+    listed = [path for path in listed if data_path_of(path) not in named]
+    found = map_waiting(lambda path: _expand(path, access), listed, remote=any(map(is_url, listed)))
+    files = [file for each in found for file in each]
     others = [file for file in files if not file.name.endswith(SUFFIXES)]
     if others and len(others) < len(files):
         raise DataError(
@@ -30,23 +35,30 @@ def find_token_files(paths: Paths) -> list[File]:
     return files
 
 
-def _expand(path: str) -> list[File]:
-    if file := find_file(path):
+def _expand(path: str, access: Access) -> list[File]:
+    if is_url(path) and "?" in path:
+        raise DataError(
+            f"{path.partition('?')[0]} has a query, with which the files beside it cannot be "
+            "found. Use the bucket's own address, or pass headers in storage_options."
+        )
+    if is_url(path) and is_glob(path):
+        return _matching(path, access)
+    if file := find_file(path, access):
         data_path = data_path_of(path)
-        return [_data_file(data_path, path)] if data_path else [file]
-    if file := find_file(path + ".bin"):
+        return [_data_file(data_path, path, access)] if data_path else [file]
+    if file := find_file(path + ".bin", access, optional=True):
         return [file]
-    if is_folder(path):
-        return _in_folder(path)
+    if is_folder(path, access):
+        return _in_folder(path, access)
     if is_glob(path):
-        return _matching(path)
+        return _matching(path, access)
     raise DataError(f"{path} does not exist. Give a token file, a folder of them or a glob.")
 
 
-def _in_folder(folder: str) -> list[File]:
-    if (listed := listed_files(folder)) is not None:
+def _in_folder(folder: str, access: Access) -> list[File]:
+    if (listed := listed_files(folder, access)) is not None:
         return listed
-    files = _token_files(list_folder(folder))
+    files = _token_files(list_folder(folder, access), access)
     if not files:
         raise DataError(
             f"{folder} holds no token files ({', '.join(SUFFIXES)}). Check the folder; to search "
@@ -61,9 +73,9 @@ def _in_folder(folder: str) -> list[File]:
     return files
 
 
-def _matching(pattern: str) -> list[File]:
-    matches = match_glob(pattern)
-    files = _token_files(matches)
+def _matching(pattern: str, access: Access) -> list[File]:
+    matches = match_glob(pattern, access)
+    files = _token_files(matches, access)
     if not files:
         found = f"{len(matches)} files, but no token file" if matches else "no file"
         raise DataError(
@@ -76,7 +88,7 @@ def _matching(pattern: str) -> list[File]:
     return files
 
 
-def _token_files(paths: list[str]) -> list[File]:
+def _token_files(paths: list[str], access: Access) -> list[File]:
     """Each token file once, whether it or a sidecar was listed. Other files are left out."""
     # Pythia's `document.idx` describes the join of `document-00000-of-00020.bin` and the rest.
     joined = {match[1] + ".bin" for path in paths if (match := _NUMBERED_PART.fullmatch(path))}
@@ -86,11 +98,14 @@ def _token_files(paths: list[str]) -> list[File]:
             named_by.setdefault(path, path)
         elif (data_path := data_path_of(path)) and data_path not in joined:
             named_by.setdefault(data_path, path)
-    return [_data_file(path, listed) for path, listed in named_by.items()]
+    remote = any(map(is_url, paths))
+    return map_waiting(
+        lambda path: _data_file(path, named_by[path], access), [*named_by], remote=remote
+    )
 
 
-def _data_file(path: str, listed: str) -> File:
-    file = find_file(path)
+def _data_file(path: str, listed: str, access: Access) -> File:
+    file = find_file(path, access)
     if file is None:
         beside = f", though {listed} is there" if listed != path else ""
         raise DataError(f"{path} is missing{beside}. Copy it again.")
@@ -100,9 +115,12 @@ def _data_file(path: str, listed: str) -> File:
 def _train_and_held_out(files: list[File]) -> str | None:
     """Names one file of each kind, if there are both."""
     training = held_out = None
-    common = os.path.commonpath([os.path.dirname(file.path) for file in files])
-    for file in files:
-        name = file.path[len(common) :].lstrip("/")
+    paths = [file.path.split("/") for file in files]
+    shared = sum(
+        1 for _ in itertools.takewhile(lambda at: len(set(at)) == 1, zip(*paths, strict=False))
+    )
+    for parts in paths:
+        name = "/".join(parts[shared:])
         words = set(re.findall("[a-z]+", name.lower()))
         if words & _TRAINING_WORDS:
             training = training or name

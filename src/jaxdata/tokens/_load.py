@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxdata.errors import DataError, warn, whole_number
+from jaxdata.storage.access import Access
+from jaxdata.storage.block_cache import BLOCK_BYTES
 from jaxdata.storage.paths import Paths
+from jaxdata.storage.threads import map_waiting
 from jaxdata.tokens._corpus import Corpus
 from jaxdata.tokens._examples import arrow_records, parse_examples
 from jaxdata.tokens._find import find_token_files
@@ -16,20 +19,35 @@ from jaxdata.tokens._manifest import with_manifests
 from jaxdata.tokens._sharded import ShardedCorpus
 
 
-def load(paths: Paths, *, dtype: DTypeLike | None = None, eos_id: int | None = None) -> Corpus:
+def load(
+    paths: Paths,
+    *,
+    dtype: DTypeLike | None = None,
+    eos_id: int | None = None,
+    mmap: bool = True,
+    cache_bytes: int = 0,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Corpus:
     """Opens token files, reading only their headers and a few samples.
 
     Args:
         paths: A file, a folder or a glob (in natural order, other files ignored), or a list of
             these (in the order given). Raw `.bin`, llm.c, Megatron, fairseq, `.npy`,
-            datatrove, `.pt` and `.alm` files are all understood.
+            datatrove, `.pt` and `.alm` files are all understood. URLs go through fsspec.
         dtype: For files that do not record one. The default is uint16.
         eos_id: The end-of-text id, by which documents are found in files with no index.
             Without it, such a file is one document.
+        mmap: False reads local files without mapping them, for jobs in which mapped pages
+            count against the memory limit.
+        cache_bytes: Keeps up to this much of remote files on the local disk.
+        storage_options: For fsspec: credentials, an endpoint or headers.
     """
+    if whole_number("cache_bytes", cache_bytes, 0) and cache_bytes < BLOCK_BYTES:
+        raise DataError(f"cache_bytes must be 0 or at least {BLOCK_BYTES:,}, not {cache_bytes}.")
     options = {
         "dtype": None if dtype is None else integer_dtype(dtype),
         "eos_id": None if eos_id is None else whole_number("eos_id", eos_id, 0),
+        "access": Access(bool(mmap), int(cache_bytes), dict(storage_options or {})),
     }
     return FileCorpus(paths, options)
 
@@ -58,8 +76,10 @@ class FileCorpus(ShardedCorpus):
     """Pickles as paths and options, so that a worker process opens the files for itself."""
 
     def __init__(self, paths: Paths, options: dict[str, Any]) -> None:
-        files = find_token_files(paths)
-        shards = with_manifests([open_shard(file, options["dtype"]) for file in files])
+        files = find_token_files(paths, options["access"])
+        remote = any(file.is_remote for file in files)
+        shards = map_waiting(lambda file: open_shard(file, options["dtype"]), files, remote=remote)
+        shards = with_manifests(shards, options["access"])
         eos_id = options["eos_id"]
         stored = {shard.eos_id for shard in shards}
         if eos_id is None and len(stored) == 1:

@@ -7,9 +7,11 @@ import re
 from typing import Any, TypeAlias, get_args
 
 from jaxdata.errors import DataError
+from jaxdata.storage.access import DEFAULT_ACCESS, Access, is_url
 from jaxdata.storage.files import File, find_file
 from jaxdata.storage.fingerprint import fingerprint
 from jaxdata.storage.paths import list_folder
+from jaxdata.storage.threads import map_waiting
 from jaxdata.tokens._formats.datatrove import loss_mask
 from jaxdata.tokens._shard import Kind, Shard, cut
 
@@ -111,18 +113,22 @@ def _parsed(content: dict[str, Any], file_name: str) -> Manifest:
     return manifest
 
 
-def read_manifests(paths: list[str]) -> list[Manifest]:
+def read_manifests(paths: list[str], access: Access = DEFAULT_ACCESS) -> list[Manifest]:
     """Those among the files of a folder."""
-    files = [find_file(path) for path in paths if MANIFEST_NAME.fullmatch(os.path.basename(path))]
+    files = [
+        find_file(path, access) for path in paths if MANIFEST_NAME.fullmatch(os.path.basename(path))
+    ]
     return [read_manifest(file) for file in files if file]
 
 
-def stored_files(folder: str, shard: StoredShard) -> dict[str, File]:
+def stored_files(
+    folder: str, shard: StoredShard, access: Access = DEFAULT_ACCESS
+) -> dict[str, File]:
     """By suffix, once each is seen to be there and of the right size."""
     files = {}
     for suffix, expected in shard.files.items():
         path = os.path.join(folder, f"{shard.name}.{suffix}")
-        if (file := find_file(path)) is None:
+        if (file := find_file(path, access)) is None:
             raise DataError(f"{path} is missing, though its manifest lists it. Copy it again.")
         if file.size != expected["bytes"]:
             file.head(0)
@@ -131,24 +137,27 @@ def stored_files(folder: str, shard: StoredShard) -> dict[str, File]:
     return files
 
 
-def listed_files(folder: str) -> list[File] | None:
+def listed_files(folder: str, access: Access) -> list[File] | None:
     """The token files of the corpus in `folder`, in order; None if it holds no such corpus."""
-    if not (manifests := read_manifests(list_folder(folder))):
+    if not (manifests := read_manifests(list_folder(folder, access), access)):
         return None
-    return [files["bin"] for _, _, files in _whole_corpus(folder, manifests)]
+    return [files["bin"] for _, _, files in _whole_corpus(folder, manifests, access)]
 
 
-def with_manifests(shards: list[Shard]) -> list[Shard]:
+def with_manifests(shards: list[Shard], access: Access) -> list[Shard]:
     """Checks the shards that a manifest beside them lists, and adds what it says of them."""
     folders = {os.path.dirname(shard.name) for shard in shards if _named_as_ours(shard)}
     listed: dict[str, _Entry] = {}
     for folder in sorted(folders):
-        if manifests := read_manifests(list_folder(folder)):
-            listed |= {entry[2]["bin"].path: entry for entry in _whole_corpus(folder, manifests)}
-    return [
-        _described(shard, *listed[shard.name]) if shard.name in listed else _unlisted(shard)
-        for shard in shards
-    ]
+        if manifests := read_manifests(list_folder(folder, access), access):
+            listed |= {
+                entry[2]["bin"].path: entry for entry in _whole_corpus(folder, manifests, access)
+            }
+
+    def complete(shard: Shard) -> Shard:
+        return _described(shard, *listed[shard.name]) if shard.name in listed else _unlisted(shard)
+
+    return map_waiting(complete, shards, remote=any(is_url(shard.name) for shard in shards))
 
 
 def _named_as_ours(shard: Shard) -> bool:
@@ -169,7 +178,7 @@ def _described(
 
 def _unlisted(shard: Shard) -> Shard:
     mask = shard.name.removesuffix(".bin") + ".loss"
-    if shard.format == "megatron" and find_file(mask):
+    if shard.format == "megatron" and shard.files[0].sidecar(mask):
         raise DataError(
             f"{shard.name} has a loss mask beside it, but no manifest there lists it, so its "
             "prompts would be trained on. Copy the whole folder, and keep the files' names."
@@ -177,7 +186,7 @@ def _unlisted(shard: Shard) -> Shard:
     return shard
 
 
-def _whole_corpus(folder: str, manifests: list[Manifest]) -> list[_Entry]:
+def _whole_corpus(folder: str, manifests: list[Manifest], access: Access) -> list[_Entry]:
     first = manifests[0]
     for manifest in manifests:
         if difference := first.difference(manifest):
@@ -192,7 +201,10 @@ def _whole_corpus(folder: str, manifests: list[Manifest]) -> list[_Entry]:
             f"{folder} is an unfinished corpus{which}. Wait for `jaxdata tokenize`, or run it "
             "again to continue where it stopped."
         )
-    entries = [(m, shard, stored_files(folder, shard)) for m in manifests for shard in m.shards]
+    stored = [(manifest, shard) for manifest in manifests for shard in manifest.shards]
+    entries = map_waiting(
+        lambda pair: (*pair, stored_files(folder, pair[1], access)), stored, remote=is_url(folder)
+    )
     if not entries:
         raise DataError(f"{folder} holds no tokens: all records were skipped. Check the input.")
     return entries

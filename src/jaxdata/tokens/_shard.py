@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from jaxdata.errors import DataError, warn
-from jaxdata.storage.columns import CHUNK, Extent, Part
+from jaxdata.storage.columns import CHUNK, Extent, FileColumn, Part
 from jaxdata.storage.files import File
 from jaxdata.storage.fingerprint import fingerprint, spread
 
@@ -31,6 +31,8 @@ def sample(part: Part) -> np.ndarray:
     if len(part) <= _SAMPLE_BLOCKS * _SAMPLE_LENGTH:
         return part[:]
     starts = 2 * spread((len(part) - _SAMPLE_LENGTH) // 2 + 1, _SAMPLE_BLOCKS)
+    if isinstance(part, Extent):
+        return FileColumn([part]).read(starts, np.full(len(starts), _SAMPLE_LENGTH))
     return np.concatenate([part[start : start + _SAMPLE_LENGTH] for start in starts.tolist()])
 
 

@@ -13,6 +13,7 @@ from jaxdata.tokens._sharded import ShardedCorpus
 SCANNED_UP_TO = 1 << 30
 """Tokens. The id range of a larger corpus comes from samples, unless a full scan is asked for."""
 
+_REMOTE_SCANNED_UP_TO = 1 << 25
 _SAMPLES, _SAMPLE_LENGTH = 1024, 4096
 
 
@@ -48,7 +49,9 @@ def id_range(
     corpus: Corpus, *, full: bool = False, progress: Callable[[int, int], None] | None = None
 ) -> dict[str, Any]:
     total = corpus.num_tokens
-    sampled = not full and total > SCANNED_UP_TO
+    sampled = not full and total > (
+        _REMOTE_SCANNED_UP_TO if corpus.tokens.is_remote else SCANNED_UP_TO
+    )
     extremes, done = [], 0
     if corpus.is_shifted and total:  # An example's last token is only among its targets.
         targets = (ids[ids >= 0] for ids in corpus.columns["target_ids"].chunks())

@@ -5,7 +5,7 @@ import os
 import numpy as np
 
 from jaxdata.errors import DataError
-from jaxdata.storage.files import File, find_file
+from jaxdata.storage.files import File
 from jaxdata.tokens._formats import datatrove, flat, megatron, pickled
 from jaxdata.tokens._shard import Shard
 
@@ -24,7 +24,7 @@ def open_shard(file: File, dtype: np.dtype | None) -> Shard:
     """Reads headers and samples, and checks them against the sizes of the files."""
     head = file.head(flat.HEAD_BYTES)
     stem, suffix = os.path.splitext(file.path)
-    if suffix == ".bin" and (index := find_file(stem + ".idx")):
+    if suffix == ".bin" and (index := file.sidecar(stem + ".idx")):
         shard = megatron.open_pair(file, index, dtype)
     elif suffix == ".ds":
         shard = datatrove.open_file(file, head, dtype)

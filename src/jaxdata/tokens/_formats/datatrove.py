@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from jaxdata.storage.columns import Extent, Part
-from jaxdata.storage.files import File, find_file
+from jaxdata.storage.files import File
 from jaxdata.tokens._formats.flat import raw_tokens
 from jaxdata.tokens._shard import EndsIndex, Shard, check_stored_dtype, cut, mismatched
 
@@ -14,7 +14,7 @@ _DTYPES: dict[int, np.dtype] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
 
 
 def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard:
-    index_file, metadata, loss = (find_file(file.path + suffix) for suffix in SIDECARS)
+    index_file, metadata, loss = (file.sidecar(file.path + suffix) for suffix in SIDECARS)
     stored = _dtype_in(metadata) if metadata else None
     index = None
     if index_file:

@@ -6,7 +6,10 @@ import os
 import re
 from collections.abc import Iterator
 
-from jaxdata.errors import DataError, require
+import filelock
+
+from jaxdata.errors import DataError
+from jaxdata.storage.access import is_url
 from jaxdata.storage.atomic import atomic_write
 from jaxdata.storage.paths import is_folder, list_folder
 from jaxdata.tokens._manifest import (
@@ -22,7 +25,8 @@ from jaxdata.tokens._shard import cut
 @contextlib.contextmanager
 def claimed(folder: str, wanted: Manifest) -> Iterator[Manifest]:
     """Locks one part of the folder. Yields the manifest to go on from: stored, or else `wanted`."""
-    filelock = require("filelock", "hf", "Tokenizing")
+    if is_url(folder):
+        raise DataError(f"{folder} is remote. Tokenize into a local folder, and then upload it.")
     if os.path.lexists(folder) and not is_folder(folder):
         raise DataError(f"{folder} is a file. The last argument must be a folder to write to.")
     os.makedirs(folder, exist_ok=True)

@@ -1,0 +1,24 @@
+"""How files are reached. None of this changes what is read, so none of it is fingerprinted."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_URL = re.compile(r"(?!file://)[a-zA-Z][a-zA-Z0-9+.-]+://")
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    mmap: bool = True
+    cache_bytes: int = 0
+    """The size of the local cache of remote bytes. 0 is none."""
+    storage_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    """For fsspec. They may hold secrets."""
+
+
+DEFAULT_ACCESS = Access()
+
+
+def is_url(path: str) -> bool:
+    return bool(_URL.match(path))

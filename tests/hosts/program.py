@@ -1,0 +1,124 @@
+"""What each host runs. To put a new source under test on many hosts, add it to `SOURCES`."""
+
+import json
+import sys
+from itertools import islice
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import sync_global_devices
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxdata
+from jaxdata import tokens
+from jaxdata.demo.hosts import join_hosts
+from jaxdata.storage.fingerprint import fingerprint
+from tests.helpers import Numbers
+
+BATCH, LENGTH, STEPS = 8, 16, 3
+
+
+def packed_mixture(corpus):
+    parts = {"a": tokens.pack(corpus, LENGTH), "b": tokens.blocks(corpus, LENGTH, segments=True)}
+    return jaxdata.mix(parts, {"a": 2, "b": 1}, size=20)
+
+
+# Each gives a source and the loader's options.
+SOURCES = {
+    "blocks": lambda corpus: (tokens.blocks(corpus, LENGTH), {"seed": 0}),
+    "block shuffle": lambda corpus: (
+        tokens.blocks(corpus, LENGTH),
+        {"seed": 0, "shuffle_block": 2},
+    ),
+    "microbatches": lambda corpus: (tokens.pack(corpus, LENGTH), {"seed": 0, "microbatches": 2}),
+    "packed mixture": lambda corpus: (packed_mixture(corpus), {}),
+}
+# The devices, by (data, model), and the spec. On two hosts, the first has devices 0 and 1.
+LAYOUTS = {
+    "data parallel": ([[0], [1], [2], [3]], P("data")),
+    "scattered": ([[0], [2], [1], [3]], P("data")),
+    "replicas across hosts": ([[0, 2], [1, 3]], P("data")),
+    "sequence sharded": ([[0, 1], [2, 3]], P("data", "model")),
+    "sequence across hosts": ([[0, 2], [1, 3]], P("data", "model")),
+}
+
+
+def sharding_of(layout):
+    order, spec = LAYOUTS[layout]
+    return NamedSharding(Mesh(np.array(jax.devices())[np.array(order)], ("data", "model")), spec)
+
+
+def digests(corpus, name, sharding=None):
+    source, options = SOURCES[name](corpus)
+    batches = iter(jaxdata.loader(source, BATCH, sharding=sharding, **options))
+    found = list(islice(batches, STEPS))
+    if sharding:
+        found = jax.jit(lambda x: x, out_shardings=sharding.update(spec=P()))(found)
+    return [fingerprint(jax.tree.map(np.asarray, found)), batches.get_state()]
+
+
+def rows_read(sharding):
+    source = Numbers(2 * BATCH)
+    list(jaxdata.loader(source, BATCH, sharding=sharding))
+    return np.concatenate(source.reads).tolist()
+
+
+def evaluation(corpus, sharding):
+    """The steps taken, and the count and the sum of all targets."""
+
+    @jax.jit(out_shardings=sharding.update(spec=P()))
+    def totals(batch):
+        counted = batch["target_ids"] != -100
+        return counted.sum(), batch["target_ids"].sum(where=counted)
+
+    rows = tokens.blocks(corpus, LENGTH, tail="pad")
+    each = [jax.device_get(totals(batch)) for batch in jaxdata.loader(rows, 64, sharding=sharding)]
+    return [len(each), *np.sum(each, axis=0).tolist()]
+
+
+def disagreements(corpus, sharding):
+    """What each host is told when the last one differs."""
+    odd = jax.process_index() == jax.process_count() - 1
+    rows, messages = tokens.blocks(corpus, LENGTH), {}
+    other = tokens.blocks(tokens.from_arrays([np.arange(corpus.num_tokens)]), LENGTH)
+    for case in ("data", "seed", "batch size", "position", "absent"):
+        wrong = case if odd else None
+        dataset = jaxdata.loader(
+            other if wrong == "data" else rows,
+            16 if wrong == "batch size" else 8,
+            seed=1 if wrong == "seed" else 0,
+            sharding=sharding,
+            host_timeout=0.2 if case == "absent" else 120,
+        )
+        batches = iter(dataset)
+        if wrong == "position":
+            batches.set_state(batches.get_state() | {"rows": 8})
+        sync_global_devices(case)
+        try:
+            if wrong != "absent":
+                next(batches)
+        except jaxdata.DataError as error:
+            messages[case] = str(error)
+    return messages
+
+
+def main(folder):
+    join_hosts()
+    corpus = tokens.load(folder / "tokens.bin")
+    shardings = {layout: sharding_of(layout) for layout in LAYOUTS}
+    report = {
+        "batches": {
+            name: {layout: digests(corpus, name, each) for layout, each in shardings.items()}
+            for name in SOURCES
+        },
+        "rows read": {layout: rows_read(each) for layout, each in shardings.items()},
+        "evaluation": {layout: evaluation(corpus, each) for layout, each in shardings.items()},
+        "disagreements": disagreements(corpus, shardings["data parallel"]),
+    }
+    (folder / f"{jax.process_index()}.json").write_text(json.dumps(report))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,228 @@
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxdata
+from jaxdata import DataError, DataWarning, tokens
+from jaxdata.storage import http, retries
+from jaxdata.storage.block_cache import BlockCache
+from jaxdata.storage.records import open_records
+from tests.helpers import DATA, assert_same, random_documents, write_megatron, write_raw
+from tests.servers import serving
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*no counted target")
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(retries, "FIRST_WAIT_SECONDS", 0.001)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    for name in ("tokens", "allamo", "corpus_v1"):
+        shutil.copytree(DATA / name, folder / name)
+    (folder / "shards").mkdir()
+    for number in (1, 2, 10):
+        write_megatron(folder / f"shards/{number}", random_documents(number, 400))
+    write_raw(folder / "large.bin", np.random.default_rng(0).integers(50257, size=5_000_000))
+    (folder / "text.jsonl").write_text('{"text": "one"}\n{"text": "two"}\n')
+    return folder
+
+
+@pytest.fixture
+def server(folder):
+    with serving(folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def bucket(folder):
+    """moto's S3 server, with the folder uploaded. Returns the options that reach it."""
+    moto_server, s3fs = pytest.importorskip("moto.server"), pytest.importorskip("s3fs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        server = moto_server.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        options = {"key": "dummy", "secret": "dummy", "endpoint_url": url}
+        system = s3fs.S3FileSystem(**options)
+        system.mkdir("bucket")
+        files = [path for path in folder.rglob("*") if path.is_file()]
+        system.pipe({f"bucket/{path.relative_to(folder)}": path.read_bytes() for path in files})
+        yield options
+        server.stop()
+
+
+def batches(corpus):
+    sources = [tokens.pack(corpus, 16, overlong="split")]
+    if corpus.kind == "documents":
+        sources.append(tokens.blocks(corpus, 16, segments=True, tail="pad"))
+    loaders = [jaxdata.loader(rows, 24, seed=0) for rows in sources]
+    return [{"fingerprint": corpus.fingerprint}, *(b for each in loaders for b in each)]
+
+
+PATHS = [
+    "shards",
+    "shards/*.bin",
+    "corpus_v1",
+    "tokens/large.megatron",
+    "tokens/large.ds",
+    "tokens/small.llmc.bin",
+    "allamo/stream.pt",
+    "allamo/list.pt",
+    "allamo/sft.alm",
+]
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_bucket_gives_the_same_batches_as_the_disk(folder, bucket, path):
+    corpus = tokens.load(f"s3://bucket/{path}", storage_options=bucket)
+    assert_same(batches(pickle.loads(pickle.dumps(corpus))), batches(tokens.load(folder / path)))
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_server_gives_the_same_batches_as_the_disk(folder, server, path):
+    assert_same(batches(tokens.load(f"{server.url}/{path}")), batches(tokens.load(folder / path)))
+
+
+@pytest.mark.parametrize("fault", [503, 429, "short", "hang up", "wrong range", "ignore range"])
+def test_faults_that_pass_change_nothing(folder, server, fault):
+    server.latency = 0.002
+    server.fault = lambda path, number: fault if number % 3 == 0 else None
+    corpus = tokens.load(f"{server.url}/shards/*.bin")
+    assert_same(batches(corpus), batches(tokens.load(folder / "shards")))
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "requests"),
+    [
+        (503, "after 8 of 8 attempts.*503", 8),
+        ("short", "as if it were cut", 8),
+        ("hang up", "after 8 of 8 attempts", 8),
+        ("wrong range", "for a range from", 8),
+        ("ignore range", "ignores ranges", 1),
+        (400, "after 1 of 8 attempts", 1),
+        (403, "denied.*storage_options", 1),
+        (404, "gone since it was opened", 1),
+    ],
+)
+def test_faults_that_stay_are_clear_errors(server, monkeypatch, fault, message, requests):
+    monkeypatch.setattr(http, "_LARGEST_WHOLE_ANSWER", 1000)
+    rows = tokens.blocks(tokens.load(f"{server.url}/large.bin"), 8)
+    server.requests.clear()
+    server.fault = lambda *_: fault
+    with pytest.raises(DataError, match=message) as error:
+        rows[5]
+    assert f"{server.url}/large.bin" in str(error.value)
+    assert server.requests.total() == requests
+
+
+def test_an_index_that_fails_is_not_taken_for_absent(server):
+    server.fault = lambda path, _: 503 if path.endswith(".idx") else None
+    with pytest.raises(DataError, match="1.idx cannot be read"):
+        tokens.load(f"{server.url}/shards/1.bin")
+
+
+def test_wrong_addresses(server, bucket):
+    for path, message in {"no.bin": "does not exist", "no*.bin": "matches no file"}.items():
+        for root, options in ((server.url, {}), ("s3://bucket", bucket), ("s3://other", bucket)):
+            with pytest.raises(DataError, match=message):
+                tokens.load(f"{root}/{path}", storage_options=options)
+    with pytest.raises(DataError, match="has a query") as error:
+        tokens.load(f"{server.url}/large.bin?signature=secret")
+    assert "secret" not in str(error.value)
+    with pytest.raises(DataError, match="cannot be opened"):
+        tokens.load("nothing://a/b.bin")
+
+
+def test_text_records_come_from_a_server_too(server):
+    records = open_records(f"{server.url}/text.jsonl")
+    assert [record.text("text") for record in records.read()] == ["one", "two"]
+
+
+def test_scattered_rows_are_fetched_at_once_and_no_more_than_them(server):
+    rows = tokens.blocks(tokens.load(f"{server.url}/large.bin"), 512)
+    server.latency, server.sent, server.most_active = 0.2, 0, 0
+    rows.read(np.arange(32) * 300)
+    assert server.most_active > 8
+    assert server.sent == 32 * 513 * 2
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_block_shuffle_takes_few_requests(folder, server, mixed):
+    def epoch(path):
+        rows, order = tokens.blocks(tokens.load(path), 512), {"seed": 0, "shuffle_block": 64}
+        if mixed:
+            return list(
+                jaxdata.loader(jaxdata.mix({"a": rows}, {"a": 1}, size=len(rows), **order), 32)
+            )
+        return list(jaxdata.loader(rows, 32, **order))
+
+    assert_same(epoch(f"{server.url}/large.bin"), epoch(folder / "large.bin"))
+    assert server.requests.total() < 400  # For 9,765 rows.
+    assert server.sent < (1.7 if mixed else 1.2) * 10_000_000
+
+
+def first_batches(url, **options):
+    rows = tokens.blocks(tokens.load(url, **options), 512)
+    return list(islice(jaxdata.loader(rows, 64, seed=0, drop_remainder=True), 3))
+
+
+def test_the_cache_serves_a_second_run_until_the_file_changes(tmp_path, cache):
+    path = write_raw(tmp_path / "a.bin", np.arange(1_200_000) % 50_000)
+    with serving(tmp_path) as server:
+        url, options = f"{server.url}/a.bin", {"cache_bytes": 1 << 23}
+        assert_same(first_batches(url, **options), first_batches(path))
+        server.sent = 0
+        assert_same(first_batches(url, **options), first_batches(path))
+        assert server.sent < 10
+        next((cache / "blocks").iterdir()).write_bytes(b"cut")
+        assert_same(first_batches(url, **options), first_batches(path))
+        os.utime(write_raw(path, np.arange(1_200_000) % 40_000), (0, 0))
+        assert_same(first_batches(url, **options), first_batches(path))
+
+
+def test_processes_share_one_capped_cache(folder, server, cache):
+    code = """
+import sys, numpy as np
+from jaxdata.storage.access import Access
+from jaxdata.storage.files import find_file
+file, data = find_file(sys.argv[1], Access(cache_bytes=4 << 20)), open(sys.argv[2], "rb").read()
+for start in np.random.default_rng(int(sys.argv[3])).integers(len(data), size=60).tolist():
+    assert file.read(start, 70_000) == data[start : start + 70_000]
+"""
+    command = [sys.executable, "-W", "error::UserWarning", "-c", code, f"{server.url}/large.bin"]
+    workers = [subprocess.Popen([*command, folder / "large.bin", seed]) for seed in "012"]
+    assert [worker.wait(120) for worker in workers] == [0, 0, 0]
+    assert 0 < sum(path.stat().st_size for path in (cache / "blocks").iterdir()) <= 4 << 20
+
+
+def test_the_cache_forgets_what_was_used_longest_ago(tmp_path):
+    blocks = BlockCache(str(tmp_path / "blocks"), 350)
+    for age, name in enumerate("abc"):
+        blocks.put(name, bytes(100))
+        os.utime(tmp_path / "blocks" / name, (age, age))
+    blocks.get("a", 100, 0, 1)
+    blocks.put("d", bytes(100))
+    assert sorted(os.listdir(tmp_path / "blocks")) == ["a", "c", "d"]
+    (tmp_path / "file").touch()
+    with pytest.warns(DataWarning, match="Reads go on without it"):
+        BlockCache(str(tmp_path / "file/blocks"), 350).put("a", bytes(100))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("mmap", [True, False])
+def test_local_files_can_be_read_without_mapping(folder, tmp_path, mmap):
+    copy = shutil.copytree(folder / "shards", tmp_path / "copy")
+    corpus = pickle.loads(pickle.dumps(tokens.load(copy, mmap=mmap)))
+    assert_same(batches(corpus), batches(tokens.load(folder / "shards")))
+    assert (str(copy) in Path("/proc/self/maps").read_text()) == mmap

@@ -1,0 +1,68 @@
+"""Lowers device code for TPU and GPU pods. That proves lowering, and not compilation.
+
+To cover a new transform, add it to `CASES`.
+"""
+
+import functools
+import inspect
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxdata import tokens
+from jaxdata.demo.training import Trainer
+from jaxdata.models import DecoderConfig
+
+ROWS, LENGTH, VOCABULARY = 512, 256, 1024
+
+
+def pack_and_unpack(ids, lengths):
+    packed = tokens.pack_batch(ids, lengths, rows=128, length=LENGTH)
+    return packed.batch, packed.unpack(packed.pack(ids))
+
+
+def training_step(array):
+    trainer = Trainer(DecoderConfig(vocab_size=VOCABULARY))
+    state = jax.eval_shape(lambda: trainer.initial_state(0))
+    state = jax.tree.map(lambda leaf: array(leaf.shape, leaf.dtype, P()), state)
+    batch = {key: array() for key in ("input_ids", "target_ids", "segment_ids", "positions")}
+    return trainer.step, state, batch | {"target_weights": array(dtype=jnp.float32)}
+
+
+# Each is given a maker of abstract arrays, and returns a function and its arguments.
+CASES = {
+    "segment_ids": lambda array: (functools.partial(tokens.segment_ids, eos_id=0), array()),
+    "positions": lambda array: (tokens.positions, array()),
+    "attention_mask": lambda array: (tokens.attention_mask, array()),
+    "cross_entropy": lambda array: (
+        jax.value_and_grad(tokens.cross_entropy),
+        array((ROWS, LENGTH, VOCABULARY), jnp.bfloat16, P("data", None, "model")),
+        array(spec=P("data")),
+    ),
+    "pack_batch": lambda array: (pack_and_unpack, array(), array((ROWS,), spec=P("data"))),
+    "training step": training_step,
+}
+
+
+def test_every_jitted_transform_is_a_case():
+    jitted = {name for name, value in inspect.getmembers(tokens) if hasattr(value, "lower")}
+    assert "positions" in jitted
+    assert jitted & set(tokens.__all__) <= CASES.keys()
+
+
+@pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", CASES)
+def test_lowers_on_256_devices(name, axis_type):
+    mesh = AbstractMesh((64, 4), ("data", "model"), (axis_type,) * 2)
+
+    def array(shape=(ROWS, LENGTH), dtype=jnp.int32, spec=P("data", "model")):  # noqa: B008
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+
+    function, *arguments = CASES[name](array)
+    with jax.sharding.use_abstract_mesh(mesh):
+        exported = jax.export.export(jax.jit(function), platforms=["tpu", "cuda"])(*arguments)
+    assert (exported.nr_devices, exported.platforms) == (256, ("tpu", "cuda"))
