@@ -75,7 +75,7 @@ def test_nothing_in_a_file_runs(tmp_path, suffix):
     with pytest.raises(DataError, match=rf"a\{suffix} holds a \w+.mkdir"):
         tokens.load(path)
     save([np.array([MakesFolder()])], path)
-    with pytest.raises(DataError):
+    with pytest.raises(DataError, match="holds a"):
         tokens.load(path)
     assert not (tmp_path / "ran").exists()
 

@@ -59,8 +59,32 @@ def test_a_dataset_in_the_conventions_of_transformers(fields):
     assert_same(list(corpus), [{"input_ids": [5, 6, 7], "target_ids": [-100, 7, 8]}] * 2)
 
 
-def test_unshifted_seq_lens_count_no_target_across_sequences():
-    corpus = tokens.from_arrays([{"input_ids": [1, 2, 3, 4, 5], "seq_lens": [2, 3]}])
+def test_a_transform_on_a_dataset_is_applied():
+    dataset = pytest.importorskip("datasets").Dataset.from_dict({"input_ids": [[1, 2]]})
+    doubled = dataset.with_transform(lambda rows: {"input_ids": [r * 2 for r in rows["input_ids"]]})
+    assert documents_of(tokens.from_arrays(doubled)) == [[1, 2, 1, 2]]
+
+
+def test_a_prompt_stored_apart_goes_before_both_sides_once():
+    apart = {"prompt_input_ids": [1, 2], "chosen_input_ids": [4, 5], "rejected_input_ids": [6]}
+    joined = apart | {"chosen_input_ids": [1, 2, 4, 5], "chosen_labels": [-100, -100, 4, 5]}
+    expected = {
+        "chosen_input_ids": [1, 2, 4],
+        "chosen_target_ids": [-100, 4, 5],
+        "rejected_input_ids": [1, 2],
+        "rejected_target_ids": [-100, 6],
+    }
+    assert_same(list(tokens.from_arrays([apart, joined])), [expected] * 2)
+
+
+def test_a_mask_beside_shifted_targets_counts():
+    example = {"input_ids": [1, 2, 3], "target_ids": [2, 3, 4], "loss_mask": [0.0, 1.0, 1.0]}
+    assert tokens.from_arrays([example])[0]["target_ids"].tolist() == [-100, 3, 4]
+
+
+@pytest.mark.parametrize("key", ["seq_lens", "seq_lengths"])
+def test_unshifted_seq_lens_count_no_target_across_sequences(key):
+    corpus = tokens.from_arrays([{"input_ids": [1, 2, 3, 4, 5], key: [2, 3]}])
     assert corpus[0]["target_ids"].tolist() == [2, -100, 4, 5]
 
 

@@ -37,11 +37,15 @@ class Record:
         return record
 
 
+class _Unsupported(Exception):
+    """A sound file holds something that is not read."""
+
+
 class _Dtype(Record):
     def resolve(self) -> np.dtype:
         code, order = self.arguments[0], self.state[1]
         if not re.fullmatch(r"[<>|=][biufcSU][0-9]{1,6}", order + code):
-            raise ValueError(f"it holds an array of dtype {code!r}, and only numbers can be read")
+            raise _Unsupported(f"an array of dtype {code[:20]!r}")
         return np.dtype(order + code)
 
 
@@ -153,6 +157,10 @@ def parsing(path: str, kind: str) -> Iterator[None]:
         yield
     except DataError:
         raise
+    except _Unsupported as error:
+        raise DataError(
+            f"{path} holds {error}, and only arrays of numbers can be read. Save it without that."
+        ) from None
     except Exception as error:
         cause = "it ends too soon" if isinstance(error, EOFError) else str(error)[:200]
         raise DataError(

@@ -165,36 +165,54 @@ def _example(fields: Mapping[str, Any], prefix: str, ignore_index: int) -> Examp
     inputs = _field(fields, prefix + "input_ids", "iu")
     if len(fields) == 1:
         return Example(inputs)
-    example = Example(inputs, optional("target_ids", "iu", len(inputs)))
-    if example.targets is not None and ignore_index != IGNORE:
-        targets = example.targets.astype(np.int64)
-        example.targets = np.where(targets == ignore_index, IGNORE, targets)
-    example.seq_lens = optional("seq_lens", "iu", None)
-    if example.targets is None:
+    size = len(inputs)
+    seq_lens = optional("seq_lens" if prefix + "seq_lens" in fields else "seq_lengths", "iu", None)
+    masks = [mask for key in _MASK_KEYS if (mask := optional(key, "biuf", size)) is not None]
+    if (targets := optional("target_ids", "iu", size)) is not None:
+        if masks or ignore_index != IGNORE:  # Beside shifted targets, a mask is shifted too.
+            targets = _masked(targets, [*masks, targets.astype(np.int64) != ignore_index])
+        example = Example(inputs, targets, seq_lens=seq_lens)
+    else:
         # The conventions of transformers and TRL, in which nothing is shifted yet.
-        labels = optional("labels", "iu", len(inputs))
-        for key in _MASK_KEYS:
-            if (mask := optional(key, "biu", len(inputs))) is not None:
-                labels = np.where(mask, (inputs if labels is None else labels).astype("i8"), IGNORE)
-        if (real := optional("attention_mask", "biu", len(inputs))) is not None:
+        labels = optional("labels", "iu", size)
+        if masks:
+            labels = _masked(inputs if labels is None else labels, masks)
+        if (real := optional("attention_mask", "biuf", size)) is not None:
             inputs, labels = inputs[real != 0], None if labels is None else labels[real != 0]
-        example.inputs = inputs
-        if (
-            labels is not None
-            or example.seq_lens is not None
-            or prefix + "target_weights" in fields
-        ):
-            example.inputs = inputs[:-1]
-            example.targets = (inputs if labels is None else labels)[1:].astype(np.int64)
-            if example.seq_lens is not None:
-                lasts = np.cumsum(example.seq_lens, dtype=np.int64) - 1
-                example.targets[lasts[(lasts >= 0) & (lasts < len(example.targets))]] = IGNORE
+        if "prompt_input_ids" in fields:
+            inputs, labels = _after_prompt(_field(fields, "prompt_input_ids", "iu"), inputs, labels)
+        example = Example(inputs)
+        if labels is not None or seq_lens is not None or prefix + "target_weights" in fields:
+            example = _shifted(inputs, inputs if labels is None else labels, seq_lens)
     example.weights = optional("target_weights", "biuf", len(example.inputs))
     if example.weights is not None and not np.isfinite(example.weights).all():
         raise ValueError(f"{prefix}target_weights holds NaN or infinity")
-    if example.seq_lens is not None:
-        seq_lens, needed = example.seq_lens, example.unpadded_length()
+    if seq_lens is not None:
+        needed = example.unpadded_length()
         if not len(seq_lens) or seq_lens.min() < 0 or seq_lens.sum() < needed:
             raise ValueError(f"seq_lens is {seq_lens.tolist()}, and should cover {needed} tokens")
         example.seq_lens = np.minimum(seq_lens.astype(np.int64), len(example.inputs))
     return example
+
+
+def _masked(ids: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:
+    return np.where(np.all(masks, axis=0), ids.astype(np.int64), IGNORE)
+
+
+def _after_prompt(
+    prompt: np.ndarray, inputs: np.ndarray, labels: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Puts the prompt in front, unless the labels show that it is there already."""
+    if labels is not None and np.array_equal(inputs[: len(prompt)], prompt):
+        return inputs, labels
+    answer = inputs if labels is None else labels
+    joined = np.concatenate([prompt, inputs]).astype(np.int64)
+    return joined, np.append(np.full(len(prompt), IGNORE), answer.astype(np.int64))
+
+
+def _shifted(inputs: np.ndarray, labels: np.ndarray, seq_lens: np.ndarray | None) -> Example:
+    targets = labels[1:].astype(np.int64)
+    if seq_lens is not None:
+        lasts = np.cumsum(seq_lens, dtype=np.int64) - 1
+        targets[lasts[(lasts >= 0) & (lasts < len(targets))]] = IGNORE
+    return Example(inputs[:-1], targets, seq_lens=seq_lens)

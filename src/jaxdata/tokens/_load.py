@@ -66,7 +66,11 @@ def from_arrays(documents: Iterable[Any]) -> Corpus:
             f"from_arrays takes a list of documents, not a {type(documents).__name__}. For files "
             "use tokens.load, and from a DatasetDict choose one split."
         )
-    if hasattr(documents, "with_format"):  # Arrow's arrays come out far faster than its lists.
+    # Arrow's arrays come out far faster than its lists, but would bypass a user's transform.
+    if (
+        hasattr(documents, "with_format")
+        and getattr(documents, "format", {}).get("type") != "custom"
+    ):
         documents = documents.with_format("arrow").iter(4096)
         documents = (record for table in documents for record in arrow_records(table))
     return ShardedCorpus([parse_examples("The list", documents).flatten("arrays")], None)

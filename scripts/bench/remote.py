@@ -1,0 +1,136 @@
+"""Shuffled batches from a server that takes 30 ms a request; and a host's cost among many."""
+
+import itertools
+import multiprocessing
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import fsspec
+import jax
+import numpy as np
+from harness import print_machine, print_table, race
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxdata
+from jaxdata import tokens
+
+sys.path.append(str(Path(__file__).parents[2]))
+from tests.servers import serving
+
+BATCH, LENGTH, TOKENS = 32, 2048, 100_000_000
+LATENCY, HOSTS = 0.030, 256
+
+
+def serve(folder: Path, pipe) -> None:
+    """In a process of its own. Answers each message with the requests and bytes so far."""
+    with serving(folder, LATENCY) as server:
+        pipe.send(server.url)
+        while pipe.recv():
+            pipe.send((server.requests.total(), server.sent))
+
+
+def drain(dataset, batches: int):
+    return lambda: sum(1 for _ in itertools.islice(dataset, batches))
+
+
+def throughput(url: str) -> None:
+    rows = tokens.blocks(tokens.load(url), LENGTH)
+    system, rng = fsspec.filesystem("http"), np.random.default_rng(0)
+
+    def ranges(starts: np.ndarray, size: int) -> list[bytes]:
+        urls, stops = [url] * len(starts), (starts + size).tolist()
+        return system.cat_ranges(urls, starts.tolist(), stops, batch_size=64, on_error="raise")
+
+    row_bytes = 2 * LENGTH
+    contenders = {
+        "jaxdata, `shuffle_block=256`": (
+            1500,
+            drain(jaxdata.loader(rows, BATCH, seed=0, shuffle_block=256), 1500),
+        ),
+        "jaxdata, full shuffle": (64, drain(jaxdata.loader(rows, BATCH, seed=0), 64)),
+        "fsspec `cat_ranges`, random rows, 64 at a time": (
+            64,
+            lambda: ranges(rng.integers(len(rows), size=64 * BATCH) * row_bytes, row_bytes + 2),
+        ),
+        "Only downloading the file, 64 x 1 MB at a time": (
+            1500,
+            lambda: ranges(np.arange(1500 // 8) << 20, 1 << 20),
+        ),
+    }
+    seconds = race({name: run for name, (_, run) in contenders.items()}, rounds=3)
+    table = [
+        (name, f"{batches * BATCH * LENGTH / seconds[name] / 1e6:.1f}")
+        for name, (batches, _) in contenders.items()
+    ]
+    print_table("At 30 ms a request", ("Reader", "M tokens/s"), table)
+
+
+def as_one_of(hosts: int, rows, **options):
+    """The loader of the first host, with one device each, less the copy to that device."""
+    sharding = NamedSharding(Mesh(np.array(jax.devices()[:hosts]), "data"), P("data"))
+
+    def own_indices(self, shape):
+        return dict([next(iter(self.devices_indices_map(shape).items()))])
+
+    with mock.patch.object(NamedSharding, "addressable_devices_indices_map", own_indices):
+        dataset = jaxdata.loader(
+            rows, BATCH * hosts, epochs=None, sharding=sharding, prefetch_bytes=0, **options
+        )
+    dataset._batches.placement.place = dict
+    dataset._batches.placement.all_valid = tuple
+    assert len(next(iter(dataset))["input_ids"]) == BATCH
+    return dataset
+
+
+def many_hosts(path: Path, url: str, pipe) -> None:
+    corpus = tokens.load(path, eos_id=0)
+    blocks, remote = tokens.blocks(corpus, LENGTH), tokens.blocks(tokens.load(url), LENGTH)
+    parts = {"a": tokens.pack(corpus, LENGTH), "b": tokens.blocks(corpus, LENGTH, segments=True)}
+    mixture = jaxdata.mix(parts, {"a": 3, "b": 2}, size=10**12)
+    table = []
+    for hosts in (1, 4, 16, 64, HOSTS):
+        loaders = {"blocks": as_one_of(hosts, blocks, seed=0), "mixture": as_one_of(hosts, mixture)}
+        seconds = race({name: drain(each, 2000) for name, each in loaders.items()}, rounds=3)
+        dataset, steps = as_one_of(hosts, remote, seed=0, shuffle_block=256), max(1024 // hosts, 64)
+        counts = []
+        for run in (lambda: None, drain(dataset, steps)):
+            run()
+            time.sleep(1)  # Lets what was asked for ahead arrive.
+            pipe.send(True)
+            counts.append(pipe.recv())
+        requests, sent = np.subtract(counts[1], counts[0]) / steps
+        local = [f"{each / 2000 * 1e6:.0f}" for each in seconds.values()]
+        table.append(
+            (str(hosts), f"{BATCH * hosts:,}", *local, f"{requests:.1f}", f"{sent / 1e3:,.0f}")
+        )
+    header = "Hosts", "Global batch", "Blocks, µs", "Packed mixture, µs", "Requests", "Fetched, kB"
+    print_table("One host's cost for a step of 32 rows", header, table)
+
+
+def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", HOSTS)
+    print_machine("fsspec", "aiohttp")
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict("os.environ", JAXDATA_CACHE=scratch),
+    ):
+        path = Path(scratch, "a.bin")
+        stream = np.random.default_rng(0).integers(1, 50257, TOKENS, np.uint16)
+        stream[np.cumsum(np.random.default_rng(1).integers(2, 900, 200_000))] = 0
+        stream.tofile(path)
+        context = multiprocessing.get_context("spawn")
+        pipe, theirs = context.Pipe()
+        context.Process(target=serve, args=(path.parent, theirs), daemon=True).start()
+        url = f"{pipe.recv()}/a.bin"
+        throughput(url)
+        many_hosts(path, url, pipe)
+        pipe.send(False)
+
+
+if __name__ == "__main__":
+    main()
