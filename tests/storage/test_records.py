@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdata import DataError
+from jaxdata.errors import DataWarning
 from jaxdata.storage.records import open_records
 
 LINES = ["plain", 'a, b; "c"', " naïve 日本語 🙂 ", "not\u2028a break\x0c", "007", "None"]
@@ -108,7 +109,7 @@ def test_any_text_comes_back(tmp_path_factory, texts, indent, chunk, delimiter):
         patch.setattr("jaxdata.storage.records._pieces._BLOCK", chunk)
         assert texts_of(saved(folder, "a.json", json.dumps(rows, indent=indent))) == texts
         assert texts_of(saved(folder, "a.jsonl", jsonl(rows))) == texts
-    assert texts_of(saved(folder, "a.csv", table(delimiter, rows))) == texts
+    assert texts_of(saved(folder, "a.csv", table(delimiter, rows)), quoting=True) == texts
 
 
 @pytest.mark.parametrize(
@@ -150,6 +151,8 @@ def test_nulls(tmp_path):
         ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: a quoted cell does not end"),
         ("a.csv", "text,text\na,b\n", "line 1: the header has 'text' twice"),
         ("a.parquet", "PAR1 and no more", "a.parquet is cut, damaged or not Parquet"),
+        ("a.jsonl", '["q1","a1"]\n["q2","a2"]', "line 1: this array may be one record"),
+        ("a.json", '"a"\n[{"text": "q"}]', "line 2: this array may be one record"),
         ("a.docx", "x", "a.docx has no known format"),
     ],
     ids=lambda value: str(value)[:24],
@@ -175,7 +178,7 @@ def test_parquet(tmp_path):
 
 
 def test_folders_globs_and_lists(tmp_path):
-    for name in ["10.txt", "2.txt", "README.txt", "notes.md", ".hidden.txt"]:
+    for name in ["10.txt", "2.txt", "README.txt", "README.md", ".hidden.txt"]:
         saved(tmp_path, name, name)
     assert texts_of(tmp_path) == texts_of(f"{tmp_path}/*") == ["2.txt", "10.txt"]
     assert texts_of([f"{tmp_path}/10.txt", tmp_path / "2.txt"]) == ["10.txt", "2.txt"]
@@ -243,7 +246,7 @@ def test_shares_hold_each_record_once_and_continue_anywhere(tmp_path_factory, si
     assert sorted(seen) == [f"{file}.{i}" for file, size in enumerate(sizes) for i in range(size)]
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.json", "a.jsonl.zst"])
+@pytest.mark.parametrize("name", ["a.txt", "a.json", "a.json.zst"])
 def test_memory_stays_flat(tmp_path, name):
     texts = [f"{number**9} " * 120 for number in range(8000)]
     content = ("\n".join(texts) if name == "a.txt" else json.dumps(texts)).encode()
@@ -254,3 +257,28 @@ def test_memory_stays_flat(tmp_path, name):
     tracemalloc.stop()
     assert count == len(texts)
     assert peak < len(content) / 3
+
+
+@pytest.mark.parametrize("texts", [['"Hello', "second", '5 feet 2"', "last"], ['"Hello" she said']])
+def test_stray_quotes(tmp_path, texts):
+    path = saved(tmp_path, "a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    with pytest.raises(DataError, match="a.tsv, line 2: .*--no-quoting"):
+        texts_of(path)
+    assert texts_of(path, quoting=False) == texts
+
+
+def test_splits_are_not_merged_silently(tmp_path):
+    for name in ["train.txt", "test.txt"]:
+        saved(tmp_path, name, name)
+    with pytest.raises(DataError, match="train.txt and test.txt"):
+        texts_of(tmp_path)
+    with pytest.warns(DataWarning, match="train.txt and test.txt"):
+        assert len(texts_of(f"{tmp_path}/*")) == 2
+
+
+@pytest.mark.parametrize("pattern", ["", "*jsonl*"])
+def test_files_of_unknown_format_are_named(tmp_path, pattern):
+    for name in ["a.jsonl", "b.jsonl.1", "b.jsonl_part2"]:
+        saved(tmp_path, name, '"x"')
+    with pytest.warns(DataWarning, match="left out.*b.jsonl.1, .*b.jsonl_part2"):
+        assert texts_of(tmp_path / pattern) == ["x"]

@@ -136,6 +136,9 @@ def test_skipped_records_are_counted(tmp_path):
         (["a", "cut \ud83d"], {}, "record 2: .*half of a character"),
         (["a"], {"shard": (2, 2)}, "no shard 2/2"),
         (["a"], {"eos_id": 5000}, "ids end at"),
+        ([{"messages": None}], {}, "read as examples, from 'messages'"),
+        (["a"], {"chat_template": "{{ 1 }}"}, "chat_template needs prompts"),
+        (EXAMPLES, {"chat_template": "{{ 1 }}"}, "record 1: .*not used.*--chat"),
         (["a"], {"chat": True}, "plain text"),
         (["a"], {"chat_template": "chatml"}, "Jinja source"),
     ],
@@ -223,3 +226,19 @@ def test_a_corpus_of_format_1_opens(tmp_path):
     assert corpus.tokens.slice(0, 11).tolist() == [2, 3, 4, 0, 3, 4, 4, 0, 2, 3, 0]
     assert corpus.columns["loss_mask"].slice(0, 11).tolist() == [0, 0, 1, 1, 0, 1, 1, 1, 0, 1, 1]
     assert corpus.shards[0].checksum == "f5be36031cb295408f87163de96a1200"
+
+
+def test_a_null_field_does_not_decide_the_kind(tmp_path):
+    data = [{"text": "abc", "messages": None}]
+    assert tokens.tokenize(data, tmp_path, tiny_tokenizer()).kind == "documents"
+
+
+@pytest.mark.parametrize("lost", ["tokens-00000", "tokens-00001"])
+def test_load_sees_a_gap_without_the_manifest(tmp_path, lost):
+    tokens.tokenize(TEXTS, tmp_path, tiny_tokenizer(), shard_tokens=100)
+    for name in ("tokens.manifest.json", f"{lost}.bin", f"{lost}.idx"):
+        (tmp_path / name).unlink()
+    with pytest.raises(DataError, match=f"{lost}.bin is missing"):
+        tokens.load(tmp_path)
+    with pytest.warns(DataWarning, match=f"{lost}.bin is missing"):
+        tokens.load(tmp_path / "*.bin")

@@ -84,7 +84,9 @@ def shown(*turns):
 
 @given(
     chats=st.lists(
-        st.lists(st.text("at c\n🙂é", max_size=8), min_size=2, max_size=7), min_size=1, max_size=4
+        st.lists(st.text("at c\n🙂é", max_size=8).filter(str.strip), min_size=2, max_size=7),
+        min_size=1,
+        max_size=4,
     )
 )
 def test_masks_without_markers_are_those_of_transformers_with_them(tmp_path_factory, chats):
@@ -166,6 +168,10 @@ RECORDS = {
         {"chosen": "the cat sat", "rejected": "the cat saw"},
         ["the cat[ sat<eos>]", "the cat[ saw<eos>]"],
     ),
+    "pair without spaces": (
+        {"chosen": "天空是蓝", "rejected": "天空是绿"},
+        ["天空是[蓝<eos>]", "天空是[绿<eos>]"],
+    ),
     "chat pair": ({"prompt": CHOSEN[:3], "chosen": CHOSEN[3:], "rejected": REJECTED[3:]}, PAIR),
     "chat pair without prompt": ({"chosen": CHOSEN, "rejected": REJECTED}, PAIR),
     "repeated prompt": (
@@ -179,7 +185,7 @@ RECORDS = {
 @pytest.mark.parametrize("name", RECORDS)
 def test_layouts(tmp_path, name, template):
     record, expected = RECORDS[name]
-    assert trained_on(tmp_path, [record], chat_template=template) == expected
+    assert trained_on(tmp_path, [record], tiny_tokenizer(template=template)) == expected
 
 
 def test_named_fields_as_a_chat(tmp_path):
@@ -247,3 +253,45 @@ def test_gpt2(tmp_path):
     from_hub(AutoTokenizer.from_pretrained, "openai-community/gpt2")
     tokens.tokenize(["Hello world", "<|endoftext|>"], tmp_path, "openai-community/gpt2")
     assert ids_in(tmp_path) == [[15496, 995, 50256], [27, 91, 437, 1659, 5239, 91, 29, 50256]]
+
+
+SYSTEM, (ASK, ANSWER) = {"role": "system", "content": "s"}, chat("a", "b")
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "a", "completion": [SYSTEM, ANSWER]},
+        {"prompt": [SYSTEM, ASK], "completion": [ASK, ANSWER]},
+        {"prompt": [ASK], "completion": [SYSTEM, ASK, ANSWER]},
+        {"system": "s", "conversations": SHAREGPT},
+        {"system": "s", "messages": [SYSTEM, ASK, ANSWER]},
+    ],
+)
+def test_each_turn_is_written_once(tmp_path, record):
+    expected = shown("a", "*b").replace("<bos>", "<bos><start>system\ns<end>\n")
+    assert trained_on(tmp_path, [record]) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"prompt": "c", "completion": [ASK, ANSWER]}, "another user's turn"),
+        ({"system": "t", "messages": [SYSTEM, ASK, ANSWER]}, "two system prompts"),
+        ({"messages": [ASK, {"role": "assistant", "tool_calls": [{}]}]}, "leaves out the tool_"),
+    ],
+)
+def test_what_would_be_lost_is_refused(tmp_path, record, message):
+    with pytest.raises(DataError, match=f"record 1: .*{message}"):
+        trained_on(tmp_path, [record])
+
+
+def test_an_ignored_question_is_named(tmp_path):
+    data = [{"system": "", "question": "why", "chosen": "yes", "rejected": "no"}]
+    with pytest.warns(DataWarning, match="record 1: .*--field prompt=question"):
+        trained_on(tmp_path, data)
+
+
+def test_empty_answers_are_counted(tmp_path):
+    with pytest.warns(DataWarning, match="1 with an empty answer"):
+        assert len(trained_on(tmp_path, [{"messages": chat("a", b)} for b in ("", "b")])) == 1

@@ -96,18 +96,18 @@ def test_another_run_is_refused(tmp_path, files, finished):
     (run if finished else stop)(files, out)
     before = {path.name: path.read_bytes() for path in out.glob("tokens*")}
     for difference, data, options in [
-        ("input", files / "0.txt", {}),
+        ("input", files / "1.txt", {}),
         ("shard_tokens option", files, {"shard_tokens": 999}),
         ("end-of-text id", files, {"eos_id": 1}),
         ("tokenizer", files, {"tokenizer": tiny_tokenizer("<bos> $A")}),
         ("number of parts", files, {"shard": (0, 2)}),
     ]:
-        with pytest.raises(DataError, match=f"made with another {difference}"):
+        with pytest.raises(DataError, match=f"made with another {difference}|not the {difference}"):
             run(data, out, **options)
     text = (files / "0.txt").read_bytes()
     # Between the blocks that the fingerprint samples.
     (files / "0.txt").write_bytes(text[:2000] + text[2000:].replace(b"cat", b"mat", 1))
-    with pytest.raises(DataError, match="made with another input"):
+    with pytest.raises(DataError, match="made with another input|not the input"):
         run(files, out)
     assert {path.name: path.read_bytes() for path in out.glob("tokens*")} == before
 
@@ -179,3 +179,21 @@ def test_progress_rises_to_the_size_of_the_input(tmp_path, files):
     run(files, tmp_path / "out", progress=lambda *call: calls.append(call))
     assert calls == sorted(calls)
     assert calls[0][0] < calls[-1][0] == calls[-1][1] == sum(map(len, contents(files).values()))
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_a_mended_input_continues_to_the_same_bytes(tmp_path, files, parts):
+    lines = [f'"{text}"\n' for text in TEXTS * 4]
+    path, out = files / "3.jsonl", tmp_path / "out"
+    path.write_text("".join([*lines, "oops\n", *lines[:5]]), "utf-8")
+    for part in range(parts - 1):
+        run(files, out, shard=(part, parts))
+    with pytest.raises(DataError, match="Mend or remove"):
+        run(files, out, shard=(parts - 1, parts))
+    kept = {each: each.stat().st_ino for each in out.glob("*.bin")}
+    path.write_text("".join([*lines, *lines[:5]]), "utf-8")
+    for part in reversed(range(parts)):
+        run(files, out, shard=(part, parts))
+        run(files, tmp_path / "whole", shard=(part, parts))
+    assert contents(out) == contents(tmp_path / "whole")
+    assert kept == {each: each.stat().st_ino for each in kept} != {}

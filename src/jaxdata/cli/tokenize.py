@@ -50,6 +50,10 @@ def tokenize(
     split: Annotated[str | None, typer.Option(help="Of a hub data set; train by default.")] = None,
     revision: Annotated[str | None, typer.Option(help="Of a hub data set.")] = None,
     encoding: Annotated[str | None, typer.Option(help="Of text files; UTF-8 by default.")] = None,
+    quoting: Annotated[
+        bool | None,
+        typer.Option(help="Whether quotes in CSV and TSV enclose cells, or are just text."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:
     """Turn text, chats or preference pairs into token files."""
@@ -73,6 +77,7 @@ def tokenize(
             split=split,
             revision=revision,
             encoding=encoding,
+            quoting=quoting,
             progress=progress,
         )
     if as_json:

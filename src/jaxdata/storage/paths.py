@@ -1,6 +1,7 @@
 """From what users type (a path, a folder, a glob or a list) to paths, in natural order."""
 
 import glob
+import itertools
 import os
 import re
 from collections.abc import Iterable
@@ -9,10 +10,13 @@ from typing import TypeAlias
 from jaxdata.errors import DataError
 from jaxdata.storage import remote
 from jaxdata.storage.access import DEFAULT_ACCESS, Access, is_url
-from jaxdata.storage.files import unreadable
+from jaxdata.storage.files import File, unreadable
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
+
+_TRAINING_WORDS = {"train", "training"}
+_HELD_OUT_WORDS = {"val", "valid", "validation", "dev", "eval", "test"}
 
 
 def as_path(path: object) -> str:
@@ -73,3 +77,20 @@ def match_glob(pattern: str, access: Access = DEFAULT_ACCESS) -> list[str]:
         return natural_order(remote.match_glob(pattern, access))
     matches = set(glob.iglob(pattern, recursive=True))
     return natural_order(path for path in matches if not os.path.isdir(path))
+
+
+def train_and_held_out(files: list[File]) -> str | None:
+    """Names one file of each kind, if there are both."""
+    training = held_out = None
+    paths = [file.path.split("/") for file in files]
+    shared = sum(
+        1 for _ in itertools.takewhile(lambda at: len(set(at)) == 1, zip(*paths, strict=False))
+    )
+    for parts in paths:
+        name = "/".join(parts[shared:])
+        words = set(re.findall("[a-z]+", name.lower()))
+        if words & _TRAINING_WORDS:
+            training = training or name
+        elif words & _HELD_OUT_WORDS:
+            held_out = held_out or name
+    return f"{training} and {held_out}" if training and held_out else None

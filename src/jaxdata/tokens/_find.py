@@ -1,19 +1,24 @@
 """Which token files a path, a folder, a glob or a list stands for."""
 
-import itertools
 import os
 import re
 
 from jaxdata.errors import DataError, warn
 from jaxdata.storage.access import DEFAULT_ACCESS, Access, is_url
 from jaxdata.storage.files import File, find_file
-from jaxdata.storage.paths import Paths, as_paths, is_folder, is_glob, list_folder, match_glob
+from jaxdata.storage.paths import (
+    Paths,
+    as_paths,
+    is_folder,
+    is_glob,
+    list_folder,
+    match_glob,
+    train_and_held_out,
+)
 from jaxdata.storage.threads import map_waiting
 from jaxdata.tokens._formats import SUFFIXES, data_path_of
-from jaxdata.tokens._manifest import MANIFEST_NAME, listed_files
+from jaxdata.tokens._manifest import MANIFEST_NAME, SHARD_NAME, listed_files
 
-_TRAINING_WORDS = {"train", "training"}
-_HELD_OUT_WORDS = {"val", "valid", "validation", "dev", "eval", "test"}
 _NUMBERED_PART = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.bin")
 
 
@@ -64,10 +69,15 @@ def _in_folder(folder: str, access: Access) -> list[File]:
             f"{folder} holds no token files ({', '.join(SUFFIXES)}). Check the folder; to search "
             f"its subfolders, use the glob {os.path.join(folder, '**', '*')}."
         )
-    if mixed := _train_and_held_out(files):
+    if mixed := train_and_held_out(files):
         raise DataError(
             f"{folder} holds both training and held-out files, such as {mixed}. Choose with a "
             f"glob, such as {os.path.join(folder, '*train*')}."
+        )
+    if lost := _lost_shard(files, access):
+        raise DataError(
+            f"{lost} is missing, as the numbers of the other shards show, and so is the manifest. "
+            "Copy the whole folder again, or choose the shards that are left with a glob."
         )
     _warn_of_gaps(folder, files, expect_all=True)
     return files
@@ -82,8 +92,10 @@ def _matching(pattern: str, access: Access) -> list[File]:
             f"{pattern} matches {found} ({', '.join(SUFFIXES)}). Check the pattern and the "
             "working directory."
         )
-    if mixed := _train_and_held_out(files):
+    if mixed := train_and_held_out(files):
         warn(f"{pattern} matches both training and held-out files, such as {mixed}.")
+    if lost := _lost_shard(files, access):
+        warn(f"{lost} is missing, as the numbers of the other shards show. Copy it again.")
     _warn_of_gaps(pattern, files, expect_all=False)
     return files
 
@@ -112,21 +124,24 @@ def _data_file(path: str, listed: str, access: Access) -> File:
     return file
 
 
-def _train_and_held_out(files: list[File]) -> str | None:
-    """Names one file of each kind, if there are both."""
-    training = held_out = None
-    paths = [file.path.split("/") for file in files]
-    shared = sum(
-        1 for _ in itertools.takewhile(lambda at: len(set(at)) == 1, zip(*paths, strict=False))
-    )
-    for parts in paths:
-        name = "/".join(parts[shared:])
-        words = set(re.findall("[a-z]+", name.lower()))
-        if words & _TRAINING_WORDS:
-            training = training or name
-        elif words & _HELD_OUT_WORDS:
-            held_out = held_out or name
-    return f"{training} and {held_out}" if training and held_out else None
+def _lost_shard(files: list[File], access: Access) -> str | None:
+    """A file that the numbering of shards named like those of `tokenize` calls for."""
+    sets: dict[str, set[int]] = {}
+    for file in files:
+        if SHARD_NAME.fullmatch(file.name):
+            stem, _, digits = file.path.removesuffix(".bin").rpartition("-")
+            sets.setdefault(stem, set()).add(int(digits))
+    for stem, numbers in sets.items():
+        first = min(numbers)
+        # Ours have an index and count from 0; other tools may count from 1.
+        if first and find_file(f"{stem}-{first:05}.idx", access, optional=True):
+            first = 0
+        for number in range(first, max(numbers)):
+            path = f"{stem}-{number:05}.bin"
+            if number not in numbers and not find_file(path, access, optional=True):
+                # A manifest makes its own, stricter check.
+                return None if find_file(f"{stem}.manifest.json", access, optional=True) else path
+    return None
 
 
 def _warn_of_gaps(where: str, files: list[File], *, expect_all: bool) -> None:

@@ -46,7 +46,7 @@ class Manifest:
     finished: bool = False
     skipped: dict[str, int] = dataclasses.field(default_factory=dict)
     read: dict[str, Any] | None = None
-    """The `position` of the last record that was dealt with, and a `checksum` of the input."""
+    """The `position` of the last record that was dealt with, and a `checksum` of earlier files."""
     shards: list[StoredShard] = dataclasses.field(default_factory=list)
 
     @property
@@ -193,6 +193,8 @@ def _whole_corpus(folder: str, manifests: list[Manifest], access: Access) -> lis
             raise DataError(
                 f"{folder} mixes two corpora: {first.file_name} and {manifest.file_name} differ "
                 f"in their {difference}. Tokenize all parts alike, into a folder of their own."
+                + " If the input was only mended, run each part again."
+                * (difference == "input")
             )
     if lacking := sorted(set(range(first.parts)) - {m.part for m in manifests if m.finished}):
         names = ", ".join(f"{part}/{first.parts}" for part in lacking[:10])

@@ -9,24 +9,40 @@ from jaxdata.errors import DataError
 
 _READ_CHARACTERS = 1 << 16
 _NOT_SPACE = re.compile(r"[^ \t\n]")
+_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _decode = json.JSONDecoder().raw_decode
 
 
 def json_values(chunks: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:
     """Each value at the top, or in an array at the top, with the line that it starts on."""
     scanner = _Scanner(chunks, path)
+    named_as_lines = _LINES_NAME.search(path)
+    follows = False
     while first := scanner.peek():
         if first != "[":
             yield scanner.value()
+            follows = True
             continue
+        start, strings = scanner.line, False
         scanner.skip()
         while scanner.peek() != "]":
-            yield scanner.value()
+            line, value = scanner.value()
+            strings = strings or isinstance(value, str)
+            yield line, value
             if scanner.peek() == ",":
                 scanner.skip()
             elif scanner.peek() != "]":
                 raise scanner.error(scanner.line, "Expecting ',' or ']'")
         scanner.skip()
+        # Joined files also give several arrays, but of objects and over many lines.
+        like_a_row = strings or scanner.line == start
+        if (like_a_row and (follows or scanner.peek())) or (strings and named_as_lines):
+            raise DataError(
+                f"{path}, line {start}: this array may be one record or a list of records. Write "
+                'each record as an object, such as {"prompt": ..., "completion": ...} or '
+                '{"messages": [...]}, or put all records in the one array of a .json file.'
+            )
+        follows = True
 
 
 class _Scanner:

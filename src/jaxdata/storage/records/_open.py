@@ -7,15 +7,22 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 from jaxdata.storage.files import File, find_file
-from jaxdata.storage.paths import as_paths, is_folder, is_glob, list_folder, match_glob
+from jaxdata.storage.paths import (
+    as_paths,
+    is_folder,
+    is_glob,
+    list_folder,
+    match_glob,
+    train_and_held_out,
+)
 from jaxdata.storage.records._hub import hub_pieces
 from jaxdata.storage.records._pieces import FORMATS, FilePiece, StreamPiece, format_of
 from jaxdata.storage.records._records import Records
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.(txt|json)", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.(txt|json|md))?", re.IGNORECASE)
 
 
 def open_records(
@@ -25,6 +32,7 @@ def open_records(
     split: str | None = None,
     revision: str | None = None,
     encoding: str | None = None,
+    quoting: bool | None = None,
 ) -> Records:
     """Finds the records, and reads none yet.
 
@@ -35,6 +43,7 @@ def open_records(
         config, split, revision: Of a hub data set. `split` is `train` by default, and also
             chooses within a `DatasetDict`.
         encoding: Of text files with no byte-order mark; UTF-8 by default.
+        quoting: Whether quotes in CSV and TSV enclose cells. By default they do, unless in doubt.
 
     >>> [record.text("text") for record in open_records(["one", {"text": "two"}]).read()]
     ['one', 'two']
@@ -57,7 +66,7 @@ def open_records(
     _check_encoding(encoding)
     files = [file for path in as_paths(data) for file in _expand(path)]
     others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-    return Records(files[0].path + others, [FilePiece(file, encoding) for file in files])
+    return Records(files[0].path + others, [FilePiece(file, encoding, quoting) for file in files])
 
 
 def _is_hub_id(text: str) -> bool:
@@ -84,14 +93,29 @@ def _expand(path: str) -> list[File]:
             f"{path} does not exist, or is no regular file. Give a file, a folder, a glob, or a "
             "hub data set as owner/name."
         )
-    listed = list_folder(path) if is_folder(path) else match_glob(path)
-    paths = [p for p in listed if format_of(p) and not _NOT_DATA.fullmatch(os.path.basename(p))]
-    if files := [file for file in map(find_file, paths) if file]:
-        return files
-    raise DataError(
-        f"{path} has no files of text ({', '.join(FORMATS)}). Check the path; in a glob, ** "
-        "searches subfolders."
-    )
+    folder = is_folder(path)
+    listed = list_folder(path) if folder else match_glob(path)
+    listed = [each for each in listed if not _NOT_DATA.fullmatch(os.path.basename(each))]
+    files = [file for file in map(find_file, filter(format_of, listed)) if file]
+    if not files:
+        raise DataError(
+            f"{path} has no files of text ({', '.join(FORMATS)}). Check the path; in a glob, ** "
+            "searches subfolders."
+        )
+    if mixed := train_and_held_out(files):
+        problem = f"both training and held-out files, such as {mixed}. Choose with a"
+        if folder:
+            example = os.path.join(path, "*train*")
+            raise DataError(f"{path} holds {problem} glob, such as {example}.")
+        warn(f"{path} matches {problem} narrower glob, or list the files.")
+    read = {file.path for file in files}
+    if left := [each for each in listed if each not in read]:
+        warn(
+            f"{path} has files that are left out, as they are no files of a known format "
+            f"({', '.join(FORMATS)}): {', '.join(left[:3])}{', ...' * (len(left) > 3)} "
+            f"({len(left):,} in all). Rename them, or choose with a glob that omits them."
+        )
+    return files
 
 
 def _stream(data: Any) -> StreamPiece:

@@ -54,7 +54,7 @@ class Piece(abc.ABC):
 
     @functools.cached_property
     def checksum(self) -> str | None:
-        """Of all the content. Without one, each record's position carries a mark."""
+        """Of all the content, where that can be had without reading the records."""
         return None
 
     @abc.abstractmethod
@@ -63,11 +63,12 @@ class Piece(abc.ABC):
 
 
 class FilePiece(Piece):
-    def __init__(self, file: File, encoding: str | None) -> None:
+    def __init__(self, file: File, encoding: str | None, quoting: bool | None = None) -> None:
         self.file = file
         self.name = file.path
         self.size = file.size
         self._encoding = encoding
+        self._quoting = quoting
         self._raw: Any = None
         self._format = format_of(file.path)
         if self._format is None:
@@ -84,7 +85,9 @@ class FilePiece(Piece):
     def identity(self) -> object:
         starts = spread(self.file.size, 4).tolist()
         samples = [self.file.read(start, 1024) for start in starts]
-        return fingerprint(self._format, self._encoding, self.file.size, samples)
+        unquoted = self._format == "csv" and self._quoting is False
+        form = "unquoted csv" if unquoted else self._format
+        return fingerprint(form, self._encoding, self.file.size, samples)
 
     @functools.cached_property
     def checksum(self) -> str | None:
@@ -96,9 +99,11 @@ class FilePiece(Piece):
     def read(self, piece: int = 0, only: str | None = None) -> Generator[Record]:
         self.file.head(0)
         origin = f"{self.name}, {'row' if self._format == 'parquet' else 'line'}"
+        mark = 0
         with self.file.opened() as self._raw:
             for ordinal, (number, value) in enumerate(self._values(only)):
-                yield _record(value, origin, number, Position(piece, ordinal, 0))
+                mark = _marked(value, mark)
+                yield _record(value, origin, number, Position(piece, ordinal, mark))
 
     def _values(self, only: str | None) -> Iterator[tuple[int, Any]]:
         raw, path = self._raw, self.name
@@ -108,7 +113,7 @@ class FilePiece(Piece):
             return json_values(read_text(raw, path, self._encoding, _BLOCK), path)
         lines = read_text(raw, path, self._encoding)
         if self._format == "csv":
-            return csv_rows(lines, path)
+            return csv_rows(lines, path, self._quoting)
         return ((n, line.removesuffix("\n")) for n, line in enumerate(lines, 1) if line.strip())
 
 
@@ -134,7 +139,7 @@ class StreamPiece(Piece):
         origin, mark = f"{self.name}, record", 0
         for ordinal, item in enumerate(self._items()):
             self._done = ordinal + 1
-            mark = zlib.crc32(_serialized(item).encode(errors="surrogatepass"), mark)
+            mark = _marked(item, mark)
             yield _record(item, origin, ordinal + 1, Position(piece, ordinal, mark))
 
 
@@ -142,6 +147,10 @@ class StreamPiece(Piece):
 _serialized = json.JSONEncoder(
     ensure_ascii=False, skipkeys=True, default=lambda value: type(value).__name__
 ).encode
+
+
+def _marked(value: Any, mark: int) -> int:
+    return zlib.crc32(_serialized(value).encode(errors="surrogatepass"), mark)
 
 
 def _record(value: Any, origin: str, number: int, position: Position) -> Record:

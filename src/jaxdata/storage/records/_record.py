@@ -13,7 +13,7 @@ class Position(NamedTuple):
     ordinal: int
     """The count of records before this one in its piece."""
     mark: int
-    """A running CRC of the piece's records, where its bytes cannot be checked."""
+    """A running CRC of the piece's records, up to and including this one."""
 
 
 class Record(NamedTuple):

@@ -23,8 +23,9 @@ class Records:
         return fingerprint([piece.identity for piece in self.pieces])
 
     def checksum(self, upto: Position) -> str:
-        """Of every byte of the files up to and including that of a position."""
-        return fingerprint([piece.checksum for piece in self.pieces[: upto.piece + 1]])
+        """Of the pieces before that of a position, whose mark stands for the rest that was read."""
+        before = [(piece.identity, piece.checksum) for piece in self.pieces[: upto.piece]]
+        return fingerprint(before, self.dealt, upto.piece < len(self.pieces))
 
     def first(self) -> Record | None:
         """The first record that is not null."""
@@ -62,6 +63,7 @@ class Records:
         reached = next((each for each in records if each.position.ordinal == after.ordinal), None)
         if reached is None or reached.position != after:
             raise DataError(
-                f"{self.name} is not the input that was read before: its records differ. "
+                f"{self.pieces[after.piece].name} is not the input that was read before: its "
+                f"first {after.ordinal + 1:,} records differ. "
                 "Continue with that input, in the same order, or start again in an empty folder."
             )

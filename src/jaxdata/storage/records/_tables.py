@@ -9,10 +9,11 @@ from typing import Any
 from jaxdata.errors import DataError, require
 
 _DELIMITERS = "\t,;|"
+_UNQUOTED = "If quotes are just text in this file, give --no-quoting (quoting=False)."
 _LONGEST_CELL = (1 << 31) - 1
 
 
-def csv_rows(lines: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:
+def csv_rows(lines: Iterator[str], path: str, quoting: bool | None) -> Iterator[tuple[int, Any]]:
     """Each row under the header, with the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     before, delimiter = 0, None
@@ -25,8 +26,18 @@ def csv_rows(lines: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:
     else:
         return
     delimiter = delimiter or _delimiter_of(first)
+    # Tables with these delimiters are often written with no regard for quotes.
+    in_doubt = quoting is None and (delimiter in "\t|" or ".tsv" in path.lower()[-9:])
+    widths: list[int] = []  # Of the current row's lines, if quotes were text.
+
+    def measured(line: str) -> str:
+        if in_doubt and line.strip():
+            widths.append(line.count(delimiter) + 1)
+        return line
+
     reader = csv.reader(
-        itertools.chain([first], lines),
+        map(measured, itertools.chain([first], lines)),
+        quoting=csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL,
         delimiter=delimiter,
         skipinitialspace=first.count(delimiter + " ") == first.count(delimiter) > 0,
         strict=True,
@@ -36,7 +47,14 @@ def csv_rows(lines: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:
         header = next(reader)
         names = _names(header, f"{path}, line {line}")
         line = before + reader.line_num + 1
+        widths.clear()
         for cells in reader:
+            if len(widths) > 1 and set(widths) == {len(header)}:
+                raise DataError(
+                    f"{path}, line {line}: quotes join {len(widths)} lines that each look like a "
+                    f"whole row. If they are one row, give --quoting (quoting=True). {_UNQUOTED}"
+                )
+            widths.clear()
             if len(cells) >= len(names) and not any(map(str.strip, cells[len(names) :])):
                 if cells != header or len(names) == 1:  # Joined files repeat their header.
                     yield line, dict(zip(names, cells, strict=False))
@@ -45,12 +63,14 @@ def csv_rows(lines: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:
                     f"{path}, line {line}: the row has {len(cells)} cells, and the header has "
                     f"{len(names)} ({', '.join(names)[:200]}). Put quotes around any text that "
                     f"holds {delimiter!r} or a line break, and keep the header on the first line."
+                    + f" {_UNQUOTED}"
+                    * (quoting is None)
                 )
             line = before + reader.line_num + 1
     except csv.Error as error:
         raise DataError(
             f"{path}, line {line}: a quoted cell does not end properly ({error}). Put quotes "
-            "around the whole cell, and double each quote within it."
+            f"around the whole cell, and double each quote within it. {_UNQUOTED}"
         ) from None
 
 

@@ -36,12 +36,29 @@ class Template:
     def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
         messages, turns, tools = conversation
         text, spans = self._render(messages, tools, marks=self._marked)
+        self._check_calls(conversation, text)
         assistants = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         if len(spans) == len(assistants):
             spans = [spans[assistants.index(turn)] for turn in turns]
         elif not spans or turns != assistants:
             return text, [self._find_turn(conversation, turn, text) for turn in turns]
         return text, [(start, self._closed(text, stop) or stop) for start, stop in spans]
+
+    def _check_calls(self, conversation: Conversation, text: str) -> None:
+        messages, turns, tools = conversation
+        for turn in turns:
+            if not messages[turn].get("tool_calls"):
+                continue
+            bare = {key: each for key, each in messages[turn].items() if key != "tool_calls"}
+            try:
+                without = self._text([*messages[:turn], bare, *messages[turn + 1 :]], tools)
+            except DataError:  # The template needs the calls, so it reads them.
+                continue
+            if without == text:
+                raise DataError(
+                    f"the chat template leaves out the tool_calls of message {turn + 1}. Give a "
+                    "chat_template that prints them, or write them into the message's content."
+                )
 
     def _find_turn(self, conversation: Conversation, turn: int, text: str) -> Span:
         """A turn is what it adds to the prompt before it, unless later turns rewrite it."""

@@ -1,6 +1,7 @@
 """The output folder: whether a run may start or continue in it, and what it may replace there."""
 
 import contextlib
+import dataclasses
 import hashlib
 import os
 import re
@@ -77,15 +78,21 @@ def _stored(folder: str, wanted: Manifest) -> Manifest | None:
     """This part's manifest, if it has any work in it. Refuses a folder that is not this run's."""
     paths = list_folder(folder)
     manifests = read_manifests(paths)
-    own = None
+    begun = [manifest for manifest in manifests if manifest.shards or manifest.finished]
+    own = next((manifest for manifest in begun if manifest.prefix == wanted.prefix), None)
     for manifest in manifests:
-        is_own = manifest.prefix == wanted.prefix
         # A run that failed before its first shard may be tried again in another way.
-        if manifest.shards or manifest.finished:
-            own = manifest if is_own else own
-        elif manifest.parts == wanted.parts:
+        if manifest not in begun and manifest.parts == wanted.parts:
             continue
-        if difference := manifest.difference(wanted):
+        # What this part has read is compared later. The rest of the input may have been mended.
+        compared = dataclasses.replace(manifest, input=wanted.input) if own else manifest
+        difference = compared.difference(wanted)
+        if difference == "input" and manifest.parts > 1:
+            raise DataError(
+                f"{other_run(folder, difference)} If the input was only mended, first run --shard "
+                f"{manifest.part}/{manifest.parts} again."
+            )
+        if difference:
             raise other_run(folder, difference)
     if all(manifest.prefix != wanted.prefix for manifest in manifests):
         for name in map(os.path.basename, paths):

@@ -59,6 +59,7 @@ def tokenize(
     split: str | None = None,
     revision: str | None = None,
     encoding: str | None = None,
+    quoting: bool | None = None,
     progress: Progress | None = None,
 ) -> Tokenized:
     """Writes a corpus for `load`. The same call continues a stopped run, or checks a finished one.
@@ -79,6 +80,7 @@ def tokenize(
         shard_tokens: A shard ends with the record that brings it to this many tokens.
         config, split, revision: Of a hub data set.
         encoding: Of text files with no byte-order mark; UTF-8 by default.
+        quoting: Whether quotes in CSV and TSV enclose cells. By default they do, unless in doubt.
         progress: Called with (done, total); the total is None if it is not known.
     """
     folder = as_path(destination)
@@ -86,11 +88,15 @@ def tokenize(
     shard_tokens = whole_number("shard_tokens", shard_tokens)
     if chat_template is not None and "{" not in str(chat_template):
         raise DataError(f"chat_template must be a template's Jinja source, not {chat_template!r}.")
-    records = open_records(data, config=config, split=split, revision=revision, encoding=encoding)
+    records = open_records(
+        data, config=config, split=split, revision=revision, encoding=encoding, quoting=quoting
+    )
     if (first := records.first()) is None:
         raise DataError(f"{records.name} holds no records. Check the input.")
     fields = choose_fields(field, first)
-    layout = Layout(fields, chat)
+    layout = Layout(fields, chat, has_template=chat_template is not None)
+    if layout.kind == "documents" and not field:
+        layout.warn_of_ignored(first, [str(first.get(fields["text"]))])
     loaded = Tokenizer(tokenizer, eos_id, parse_special_tokens)
     encoder = Encoder(loaded, chat_template)
     wanted = Manifest(
@@ -109,7 +115,8 @@ def tokenize(
         parts=parts,
     )
     with claimed(folder, wanted) as manifest:
-        _Run(folder, manifest, records.share(part, parts), layout).complete(encoder, progress)
+        run = _Run(folder, manifest, records.share(part, parts), layout)
+        run.complete(encoder, progress, wanted.input)
     shards = manifest.shards
     return Tokenized(
         folder,
@@ -144,8 +151,10 @@ class _Run:
         self._records = records
         self._batcher = Batcher(layout, manifest.skipped)
 
-    def complete(self, encoder: Encoder, progress: Progress | None) -> None:
+    def complete(self, encoder: Encoder, progress: Progress | None, fingerprint: str) -> None:
         manifest, batcher = self._manifest, self._batcher
+        # Nothing is saved before what was read has been compared.
+        mended, manifest.input = manifest.input != fingerprint, fingerprint
         after = Position(*manifest.read["position"]) if manifest.read else None
         if manifest.read and after and self._records.checksum(after) != manifest.read["checksum"]:
             raise other_run(self._folder, "input")
@@ -158,18 +167,20 @@ class _Run:
             else:
                 self._write(self._encoded(remaining, encoder, progress))
         skipped = ", ".join(f"{count:,} {reason}" for reason, count in batcher.skipped.items())
+        fields = ", ".join(map(repr, manifest.options["field"].values()))
         if not manifest.shards and manifest.parts == 1:
             raise DataError(
-                f"{self._records.name} has nothing to tokenize: its records are {skipped}. Check "
-                "the field, and the roles of messages."
+                f"{self._records.name} has nothing to tokenize: its records are {skipped}. They "
+                f"were read as {manifest.kind}, from {fields}. Name another field with --field, "
+                "or check the roles of messages."
             )
-        if not manifest.finished:
+        if mended or not manifest.finished:
             manifest.finished = True
             self._save(batcher.last, batcher.skipped)
         if skipped:
             first = batcher.first_skipped
             example = f" One is at {first.origin} {first.number}." if first else ""
-            warn(f"Records were skipped: {skipped}.{example}")
+            warn(f"Records were skipped: {skipped}.{example} The fields read are {fields}.")
 
     def _encoded(
         self, records: Iterator[Record], encoder: Encoder, progress: Progress | None
