@@ -49,7 +49,7 @@ def main(megabytes: float) -> None:
             counts.add(tokens.tokenize(path, tempfile.mkdtemp(dir=folder), tokenizer).tokens)
 
         peer = f"`encode_batch_fast`, {BATCH:,} texts at a time"
-        seconds = race({peer: alone, "`tokenize`, JSONL to shards": whole}, rounds=3)
+        seconds = race({peer: alone, "`tokenize`, JSONL to shards": whole}, rounds=5)
     (count,) = counts
     print_table(
         f"{megabytes:g} MB in {len(texts):,} documents, {count:,} tokens of {TOKENIZER}",

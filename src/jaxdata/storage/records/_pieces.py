@@ -150,6 +150,12 @@ _serialized = json.JSONEncoder(
 
 
 def _marked(value: Any, mark: int) -> int:
+    if type(value) is dict and type(text := value.get("text")) is str:
+        # Escaping a long text as JSON would cost more than its checksum.
+        mark, value = (
+            zlib.crc32(text.encode(errors="surrogatepass"), mark),
+            value | {"text": len(text)},
+        )
     return zlib.crc32(_serialized(value).encode(errors="surrogatepass"), mark)
 
 
