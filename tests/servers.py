@@ -43,14 +43,14 @@ class Handler(BaseHTTPRequestHandler):
         path = server.folder / self.path.lstrip("/")
         if isinstance(fault, int) or not path.exists():
             return self.answer(fault if isinstance(fault, int) else 404)
-        if path.is_dir():
-            links = "".join(f'<a href="{each.name}">x</a>' for each in path.iterdir())
+        if path.is_dir() or fault == "web page":
+            links = "".join(f'<a href="{each.name}">x</a>' for each in path.glob("*"))
             return self.answer(200, links.encode(), {"Content-Type": "text/html"})
         size = path.stat().st_size
         start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         if start >= size:
             return self.answer(416)
-        headers = {"ETag": str(path.stat().st_mtime_ns)}
+        headers = {} if fault == "no version" else {"ETag": str(path.stat().st_mtime_ns)}
         if fault == "ignore range":
             return self.answer(200, path.read_bytes(), headers)
         start += fault == "wrong range"

@@ -51,6 +51,22 @@ def test_the_loss_falls_and_a_killed_run_ends_on_the_same_loss(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--output $0/$JAX_PROCESS_ID", "Host 1 does not see the folder"),
+        ("--output $0 --steps 1$JAX_PROCESS_ID", "Host 1 would train another way: the --steps"),
+    ],
+)
+def test_hosts_that_would_hang_are_told_why(tmp_path, options, message):
+    with launch.started(
+        2, ["bash", "-c", f'exec "$@" demo {options}', tmp_path, *JAXDATA]
+    ) as hosts:
+        for host in hosts:
+            assert f"error: {message}" in host.communicate(timeout=120)[0]
+            assert host.returncode == 1
+
+
 @pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
 def test_users_files_continue_only_on_the_same_data(command, tmp_path):
     options = ["--output", tmp_path, "--data", DATA / "tokens/small.ds", "--batch-size", 8]

@@ -4,16 +4,19 @@ import json
 import sys
 from itertools import islice
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.experimental.multihost_utils import sync_global_devices
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdata
-from jaxdata import tokens
+from jaxdata import checkpoints, tokens
 from jaxdata.demo.hosts import join_hosts
+from jaxdata.storage.files import File
 from jaxdata.storage.fingerprint import fingerprint
 from tests.helpers import Numbers
 
@@ -101,7 +104,26 @@ def disagreements(corpus, sharding):
                 next(batches)
         except jaxdata.DataError as error:
             messages[case] = str(error)
+    sync_global_devices("all have given up")
+    if odd:
+        next(batches)
+    sync_global_devices("the absent host has come")
+    if not odd:
+        next(batches)  # Trying again works.
     return messages
+
+
+def restored(folder, sharding):
+    """Restores a kernel in four column blocks, and exports it. Returns the bytes read for it."""
+    like = nnx.eval_shape(lambda: nnx.Linear(2048, 64, use_bias=False, rngs=nnx.Rngs(0)))
+    by_column = sharding.update(spec=P(None, "data"))
+    like.kernel.set_value(jax.ShapeDtypeStruct((2048, 64), np.float32, sharding=by_column))
+    checkpoint = checkpoints.read(folder / "linear.safetensors")
+    with mock.patch.object(File, "read_into", autospec=True, side_effect=File.read_into) as reads:
+        model = checkpoints.restore(checkpoint, like)
+    assert model.kernel[...].sharding == by_column
+    checkpoints.export(model, folder / "exported.safetensors")
+    return sum(buffer.nbytes for call in reads.call_args_list for _, buffer in call.args[1])
 
 
 def main(folder):
@@ -115,6 +137,7 @@ def main(folder):
         },
         "rows read": {layout: rows_read(each) for layout, each in shardings.items()},
         "evaluation": {layout: evaluation(corpus, each) for layout, each in shardings.items()},
+        "restored bytes": restored(folder, shardings["scattered"]),
         "disagreements": disagreements(corpus, shardings["data parallel"]),
     }
     (folder / f"{jax.process_index()}.json").write_text(json.dumps(report))

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from jaxdata import DataError, tokens
+from jaxdata import DataError, checkpoints, tokens
 from jaxdata.demo.hosts import join_hosts
 from jaxdata.loading.hosts import compare
 from tests.helpers import random_documents, write_megatron
@@ -17,12 +17,18 @@ DOCUMENTS = [[1, *document] for document in random_documents(0, 130)]
 @pytest.mark.parametrize("hosts", [1, 2, 4])
 def test_real_processes(tmp_path, hosts):
     corpus = tokens.load(write_megatron(tmp_path / "tokens", DOCUMENTS))
+    weight = np.arange(64 * 2048, dtype=np.float32).reshape(64, 2048)
+    checkpoints.write({"weight": weight}, tmp_path / "linear.safetensors")
     run(hosts, [sys.executable, "-m", "tests.hosts.program", tmp_path])
+    np.testing.assert_array_equal(
+        checkpoints.read(tmp_path / "exported.safetensors")["weight"], weight
+    )
     for host in range(hosts):
         report = json.loads((tmp_path / f"{host}.json").read_text())
         check_batches_and_states_are_the_unsharded_ones(report["batches"], corpus)
         check_only_own_rows_are_read(report["rows read"], host, hosts)
         check_evaluation_counts_every_token_once(report["evaluation"])
+        assert report["restored bytes"] == weight.nbytes // hosts
         if hosts > 1:
             check_the_odd_host_is_named(report["disagreements"], host, hosts - 1)
 

@@ -45,7 +45,7 @@ def test_arrays_however_they_were_dumped(tmp_path, dump):
     *arrays, scalar = load_joblib(find_file(str(tmp_path / "a")))
     assert scalar == 0.5
     for actual, expected in zip(arrays, ARRAYS, strict=True):
-        actual = actual.read() if isinstance(actual, LazyArray) else actual
+        actual = actual.array() if isinstance(actual, LazyArray) else actual
         np.testing.assert_array_equal(actual, expected)
 
 
@@ -59,6 +59,7 @@ def test_tensors_of_every_dtype_and_layout(tmp_path, form):
     assert list(loaded) == list(saved)
     for name, tensor in saved.items():
         array = loaded[name].read()
+        assert loaded[name].array().tobytes() == array.tobytes()
         assert (f"torch.{array.dtype.name}", array.shape) == (str(tensor.dtype), tensor.shape)
         plain = tensor.detach().clone(memory_format=torch.contiguous_format)
         assert array.tobytes() == bytes(plain.untyped_storage())

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxdata
-from jaxdata import DataError, DataWarning, tokens
+from jaxdata import DataError, DataWarning, checkpoints, tokens
 from jaxdata.storage import http, retries
 from jaxdata.storage.block_cache import BlockCache
 from jaxdata.storage.records import open_records
@@ -126,10 +126,21 @@ def test_faults_that_stay_are_clear_errors(server, monkeypatch, fault, message, 
     assert server.requests.total() == requests
 
 
-def test_an_index_that_fails_is_not_taken_for_absent(server):
-    server.fault = lambda path, _: 503 if path.endswith(".idx") else None
-    with pytest.raises(DataError, match="1.idx cannot be read"):
+@pytest.mark.parametrize("fault", [503, 401, "web page"])
+def test_an_index_that_fails_is_not_taken_for_absent(server, fault):
+    server.fault = lambda path, _: fault if path.endswith(".idx") else None
+    with pytest.raises(DataError, match="1.idx (cannot be read|is denied)"):
         tokens.load(f"{server.url}/shards/1.bin")
+
+
+def test_what_a_server_leaves_open_is_warned_of(server, cache):
+    server.fault = lambda path, _: 403 if path.endswith(".idx") else None
+    with pytest.warns(DataWarning, match="answers 403"):
+        tokens.load(f"{server.url}/large.bin")
+    server.fault = lambda *_: "no version"
+    with pytest.warns(DataWarning, match="not cached"):
+        tokens.load(f"{server.url}/large.bin", cache_bytes=1 << 22)
+    assert not list(cache.iterdir())
 
 
 def test_wrong_addresses(server, bucket):
@@ -137,9 +148,14 @@ def test_wrong_addresses(server, bucket):
         for root, options in ((server.url, {}), ("s3://bucket", bucket), ("s3://other", bucket)):
             with pytest.raises(DataError, match=message):
                 tokens.load(f"{root}/{path}", storage_options=options)
-    with pytest.raises(DataError, match="has a query") as error:
-        tokens.load(f"{server.url}/large.bin?signature=secret")
-    assert "secret" not in str(error.value)
+    for url in (f"{server.url}/large.bin?key=secret", server.url.replace("//", "//me:secret@")):
+        with pytest.raises(DataError, match="has a query or a password") as error:
+            tokens.load(url)
+        assert "secret" not in str(error.value)
+    with pytest.raises(DataError, match="only the file's name"):
+        tokens.load(f"{server.url}/**")
+    assert tokens.load(server.url).num_tokens == 5_000_000
+    assert len(tokens.load("s3://bucket/shards/?.bin", storage_options=bucket)) == 800
     with pytest.raises(DataError, match="cannot be opened"):
         tokens.load("nothing://a/b.bin")
 
@@ -163,13 +179,18 @@ def test_a_block_shuffle_takes_few_requests(folder, server, mixed):
         rows, order = tokens.blocks(tokens.load(path), 512), {"seed": 0, "shuffle_block": 64}
         if mixed:
             return list(
-                jaxdata.loader(jaxdata.mix({"a": rows}, {"a": 1}, size=len(rows), **order), 32)
+                jaxdata.loader(
+                    jaxdata.mix(
+                        {"a": rows, "b": rows}, {"a": 1, "b": 1}, size=2 * len(rows), **order
+                    ),
+                    32,
+                )
             )
         return list(jaxdata.loader(rows, 32, **order))
 
     assert_same(epoch(f"{server.url}/large.bin"), epoch(folder / "large.bin"))
-    assert server.requests.total() < 400  # For 9,765 rows.
-    assert server.sent < (1.7 if mixed else 1.2) * 10_000_000
+    assert server.requests.total() < 400 * (1 + mixed)  # For 9,765 rows an epoch.
+    assert server.sent < (2 * 1.7 if mixed else 1.2) * 10_000_000
 
 
 def first_batches(url, **options):
@@ -226,3 +247,13 @@ def test_local_files_can_be_read_without_mapping(folder, tmp_path, mmap):
     corpus = pickle.loads(pickle.dumps(tokens.load(copy, mmap=mmap)))
     assert_same(batches(corpus), batches(tokens.load(folder / "shards")))
     assert (str(copy) in Path("/proc/self/maps").read_text()) == mmap
+
+
+@pytest.mark.parametrize("name", ["orbax", "a.safetensors", "a.pt"])
+def test_checkpoints_go_to_a_bucket_and_come_from_one(bucket, tmp_path, name):
+    arrays, url = {"a.w": np.arange(6.0).reshape(2, 3), "b": np.array(True)}, f"s3://bucket/{name}"
+    checkpoints.write(arrays, url, storage_options=bucket)
+    checkpoints.convert(url, f"{url}-again", verify=True, storage_options=bucket)
+    assert_same(dict(checkpoints.read(f"{url}-again", storage_options=bucket)), arrays)
+    with pytest.raises(DataError, match="exists"):
+        checkpoints.write(arrays, url, storage_options=bucket)

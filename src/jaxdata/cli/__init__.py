@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from jaxdata.cli import demo, inspect, tokenize
+from jaxdata.cli import convert, demo, export, inspect, tokenize
 from jaxdata.cli.output import complain
 from jaxdata.errors import DataError
 
@@ -15,7 +15,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.command()(convert.convert)
 app.command()(demo.demo)
+app.command()(export.export)
 app.command()(inspect.inspect)
 app.command()(tokenize.tokenize)
 

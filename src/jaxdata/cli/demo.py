@@ -49,7 +49,7 @@ def demo(
 
     from jaxdata import tokens
     from jaxdata.demo.data import EOS_ID, write_builtin_tokens
-    from jaxdata.demo.hosts import join_hosts
+    from jaxdata.demo.hosts import check_same_run, join_hosts
     from jaxdata.demo.training import Run, run_folder
     from jaxdata.tokens._summary import id_range
 
@@ -74,10 +74,12 @@ def demo(
         )
     devices = jax.device_count()
     batch_size = batch_size or -(-16 // devices) * devices
+    vocab_size = vocab_size or largest + 1
+    check_same_run(folder, {"--steps": steps, "--save-every": save_every, "vocabulary": vocab_size})
     run = Run(
         rows,
         folder,
-        vocab_size=vocab_size or largest + 1,
+        vocab_size=vocab_size,
         batch_size=batch_size,
         seed=seed,
         shuffle_block=shuffle_block,

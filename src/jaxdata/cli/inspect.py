@@ -1,32 +1,64 @@
 """`jaxdata inspect`."""
 
 import json
+import math
 from typing import Annotated, Any
 
 import typer
 
-from jaxdata.cli.options import Dtype, EosId
-from jaxdata.cli.output import console, progress_bar
+from jaxdata.cli.options import Dtype, EosId, Key
+from jaxdata.cli.output import console, progress_bar, table
 
 _BAR_WIDTH = 40
 
 
 def inspect(
-    paths: Annotated[list[str], typer.Argument(help="Token files, a folder or a glob.")],
+    paths: Annotated[
+        list[str], typer.Argument(help="Token files, a folder or a glob; or a checkpoint.")
+    ],
     dtype: Dtype = None,
     eos_id: EosId = None,
+    key: Key = None,
     full: Annotated[
         bool, typer.Option("--full", help="Scan every id, even beyond a billion tokens.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:
-    """Show the format, size, ids and document lengths of token files."""
+    """Show the format, size, ids and document lengths of token files; or a checkpoint's tensors."""
+    from jaxdata import checkpoints
+
+    if len(paths) == 1 and (key is not None or (not dtype and checkpoints.is_checkpoint(paths[0]))):
+        listing = _list_tensors(checkpoints.read(paths[0], key=key))
+        print(json.dumps(listing, indent=2) if as_json else _describe_tensors(listing))
+        return
+
     from jaxdata import tokens
 
     with progress_bar("Reading", console(stderr=True)) as progress:
         corpus = tokens.load(paths, dtype=dtype, eos_id=eos_id)
         summary = tokens.summarize(corpus, full=full, progress=progress)
     print(json.dumps(summary, indent=2) if as_json else _describe(summary))
+
+
+def _list_tensors(checkpoint: Any) -> dict[str, Any]:
+    tensors = checkpoint.tensors
+    return {
+        "format": checkpoint.format,
+        "values": sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        "bytes": sum(tensor.nbytes for tensor in tensors.values()),
+        "tensors": [
+            {"name": name, "dtype": tensor.dtype.name, "shape": list(tensor.shape)}
+            for name, tensor in tensors.items()
+        ],
+    }
+
+
+def _describe_tensors(listing: dict[str, Any]) -> str:
+    rows = [(each["name"], each["dtype"], str(each["shape"])) for each in listing["tensors"]]
+    return (
+        f"{table([('name', 'dtype', 'shape'), *rows])}\n\n{listing['format']}: {len(rows):,} "
+        f"tensors, {listing['values']:,} values, {listing['bytes'] / 1e6:,.1f} MB"
+    )
 
 
 def _describe(summary: dict[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """How commands print. Nothing is read as markup, so users' text stays text."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
 from rich.progress import Progress
@@ -15,6 +15,13 @@ def console(*, stderr: bool = False) -> Console:
 def printable(text: str) -> str:
     """Escapes control characters, with which a file's name could drive the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Aligned columns, one line a row however long, so that `grep` works on them."""
+    cells = [[printable(cell).replace("\n", "\\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def complain(level: str, message: str) -> None:

@@ -27,13 +27,14 @@ class HostCheck:
         self._hosts = hosts
         self._timeout = timeout
         self._name = f"jaxdata/{hash(hosts)}/{next(_loaders_made[hosts])}"
-        self._starts = itertools.count()
+        self._round = 0
 
-    def agree(self, facts: dict[str, Any]) -> None:
-        client, folder = distributed.global_state.client, f"{self._name}/{next(self._starts)}/"
+    def gather(self, facts: dict[str, Any]) -> dict[int, dict[str, Any]]:
+        """Every host's facts. After a timeout, the next call waits for the same round again."""
+        client, folder = distributed.global_state.client, f"{self._name}/{self._round}/"
         if client is None:  # A runtime that coordinates its hosts by itself.
-            return
-        client.key_value_set(f"{folder}{jax.process_index()}", json.dumps(facts))
+            return {jax.process_index(): facts}
+        client.key_value_set(f"{folder}{jax.process_index()}", json.dumps(facts), True)
         deadline, pause = time.monotonic() + self._timeout, 0.002
         while len(entries := client.key_value_dir_get(folder)) < len(self._hosts):
             if time.monotonic() > deadline:
@@ -45,10 +46,11 @@ class HostCheck:
                 )
             time.sleep(pause)
             pause = min(2 * pause, 0.5)
-        compare({_host(key): json.loads(value) for key, value in entries})
+        self._round += 1
+        return {_host(key): json.loads(value) for key, value in entries}
 
 
-def compare(facts: dict[int, dict[str, Any]]) -> None:
+def compare(facts: dict[int, dict[str, Any]], outcome: str = "load other batches") -> None:
     """Names the hosts that differ from most, or in a tie from the first."""
     hosts = sorted(facts)
     for name in facts[hosts[0]]:
@@ -57,7 +59,7 @@ def compare(facts: dict[int, dict[str, Any]]) -> None:
         if odd := [host for host in hosts if values[host] != usual]:
             rest = [host for host in hosts if host not in odd]
             raise DataError(
-                f"{_hosts(odd)} would load other batches: the {name} is {values[odd[0]]} on host "
+                f"{_hosts(odd)} would {outcome}: the {name} is {values[odd[0]]} on host "
                 f"{odd[0]}, but {usual} on {_hosts(rest).lower()}. Give every host the same files, "
                 "options and saved state."
             )

@@ -10,7 +10,7 @@ import jax
 from jaxdata.errors import DataError, whole_number
 from jaxdata.loading import state as saved_state
 from jaxdata.loading.batches import NEVER, Batches
-from jaxdata.loading.hosts import HostCheck
+from jaxdata.loading.hosts import HostCheck, compare
 from jaxdata.loading.order import Order
 from jaxdata.loading.placement import Batch, DevicePlacement, HostPlacement
 from jaxdata.loading.prefetch import Prefetcher
@@ -87,6 +87,10 @@ def loader(
         if seed is None:
             raise DataError("shuffle_block needs a seed. Without one, nothing is shuffled.")
     order = Order(len(rows), None if seed is None else whole_number("seed", seed, 0), shuffle_block)
+    if host_timeout is not None and not (
+        isinstance(host_timeout, int | float) and host_timeout > 0
+    ):
+        raise DataError(f"host_timeout must be seconds above 0, or None, not {host_timeout!r}.")
     check = None
     if len(placement.hosts) > 1 and host_timeout is not None:
         check = HostCheck(placement.hosts, host_timeout)
@@ -158,7 +162,7 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
     def _start(self) -> Generator[Batch, None, None] | Prefetcher[Batch]:
         self._assert_not_closed()
         if self._check and not self._hosts_agree:
-            self._check.agree(self._batches.facts() | {"position": self._position})
+            compare(self._check.gather(self._batches.facts() | {"position": self._position}))
             self._hosts_agree = True
         self._stream = self._batches.starting_at(self._position)
         if self._prefetch_bytes:

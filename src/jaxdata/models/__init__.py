@@ -1,5 +1,7 @@
-"""One small Flax NNX decoder, for the demo and the examples."""
+"""One small Flax NNX decoder: for the demo, and to prove conversions."""
 
-from jaxdata.models._decoder import Decoder, DecoderConfig
+from jaxdata.models._config import DecoderConfig
+from jaxdata.models._decoder import Decoder
+from jaxdata.models._pretrained import abstract, from_pretrained
 
-__all__ = ["Decoder", "DecoderConfig"]
+__all__ = ["Decoder", "DecoderConfig", "abstract", "from_pretrained"]

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jaxdata.errors import DataError
+
 _URL = re.compile(r"(?!file://)[a-zA-Z][a-zA-Z0-9+.-]+://")
 
 
@@ -22,3 +24,13 @@ DEFAULT_ACCESS = Access()
 
 def is_url(path: str) -> bool:
     return bool(_URL.match(path))
+
+
+def is_http(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def access_with(storage_options: object, **options: Any) -> Access:
+    if not isinstance(storage_options, Mapping | None):
+        raise DataError(f"storage_options must be a dict, not a {type(storage_options).__name__}.")
+    return Access(storage_options=dict(storage_options or {}), **options)

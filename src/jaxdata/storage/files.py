@@ -71,6 +71,14 @@ class File:
         """For parsers that want a seekable binary file."""
         return _Stream(_RawStream(self))
 
+    def part(self, offset: int, size: int) -> "File":
+        """Some of the bytes, as a file of their own."""
+        if not 0 <= offset <= offset + size <= self.size:
+            raise DataError(
+                f"{self.path} is cut: it ends before byte {offset + size:,}. Copy it again."
+            )
+        return _PartOfFile(self.path, size, self.stamp, self.access, self, offset)
+
     def loaded(self) -> "File":
         """The same file, with its content in memory."""
         return _LoadedFile(self.path, self.size, self.stamp, self.access, self.read())
@@ -99,6 +107,17 @@ class _LoadedFile(File):
     def read_into(self, ranges: Sequence[Range]) -> None:
         for offset, buffer in ranges:
             buffer[:] = memoryview(self.content)[offset : offset + buffer.nbytes]
+
+
+@dataclasses.dataclass(frozen=True)
+class _PartOfFile(File):
+    whole: File
+    start: int
+
+    stream_buffer = 1 << 12
+
+    def read_into(self, ranges: Sequence[Range]) -> None:
+        self.whole.read_into([(self.start + offset, buffer) for offset, buffer in ranges])
 
 
 class _RawStream(io.RawIOBase):
@@ -134,7 +153,8 @@ class _Stream(io.BufferedReader):
 
     def read(self, size: int | None = -1, /) -> bytes:
         # The base class allocates first, whatever size a damaged header asks for.
-        return super().read(self._size if size is None or size < 0 else min(size, self._size))
+        left = max(self._size - self.tell(), 0)
+        return super().read(left if size is None or size < 0 else min(size, left))
 
 
 def read_files(wanted: Sequence[tuple[File, Sequence[Range]]]) -> None:

@@ -4,12 +4,13 @@ import glob
 import itertools
 import os
 import re
+import urllib.parse
 from collections.abc import Iterable
 from typing import TypeAlias
 
 from jaxdata.errors import DataError
 from jaxdata.storage import remote
-from jaxdata.storage.access import DEFAULT_ACCESS, Access, is_url
+from jaxdata.storage.access import DEFAULT_ACCESS, Access, is_http, is_url
 from jaxdata.storage.files import File, unreadable
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -22,7 +23,16 @@ _HELD_OUT_WORDS = {"val", "valid", "validation", "dev", "eval", "test"}
 def as_path(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise DataError(f"Expected a path, not {type(path).__name__}. Pass a string or a Path.")
-    return os.path.expanduser(os.fspath(path).removeprefix("file://"))
+    path = os.fspath(path)
+    if is_http(path):
+        parts = urllib.parse.urlsplit(path)
+        if parts.query or parts.password:  # Messages would show the secret, too.
+            raise DataError(
+                f"The URL of {parts.hostname}{parts.path} has a query or a password. Use the "
+                "bucket's own address, or pass headers in storage_options."
+            )
+        return path if parts.path else f"{path}/"
+    return os.path.expanduser(path.removeprefix("file://"))
 
 
 def as_paths(paths: Paths) -> list[str]:

@@ -26,15 +26,28 @@ AllowList: TypeAlias = Mapping[str, object]
 
 
 class Record:
-    """A stand-in for an object: it only keeps the arguments and the state that it is given."""
+    """A stand-in for an object: it only keeps the arguments, state and items that it is given."""
 
+    name = ""
     arguments: tuple[Any, ...]
     state: Any = None
+    items: dict[Any, Any]
 
     def __new__(cls, *arguments: Any, **_: Any) -> "Record":
         record = super().__new__(cls)
-        record.arguments = arguments
+        record.arguments, record.items = arguments, {}
         return record
+
+    def __call__(self, *arguments: Any) -> "Record":
+        return Record(*arguments)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.items[key] = value
+
+    def append(self, value: Any) -> None:
+        self[len(self.items)] = value
+
+    add = append
 
 
 class _Unsupported(Exception):
@@ -52,12 +65,12 @@ class _Dtype(Record):
 class LazyArray:
     """An array in a pickle."""
 
-    def read(self) -> np.ndarray:
+    def array(self) -> np.ndarray:
         raise NotImplementedError
 
 
 class _PickledArray(Record, LazyArray):
-    def read(self) -> np.ndarray:
+    def array(self) -> np.ndarray:
         shape, dtype, fortran_order, data = self.state[-4:]
         return _from_buffer(data, dtype, shape, "F" if fortran_order else "C")
 
@@ -71,7 +84,10 @@ def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: Any)
 
 
 def _scalar(dtype: _Dtype, data: bytes) -> object:
-    return np.frombuffer(data, dtype.resolve(), 1)[0].item()
+    try:
+        return np.frombuffer(data, dtype.resolve(), 1)[0].item()
+    except _Unsupported:  # A date, say.
+        return Record()
 
 
 def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
@@ -87,6 +103,7 @@ NUMPY: AllowList = {
     "collections.OrderedDict": _dict,
     "_codecs.encode": _latin1,
     "builtins.bytes": _latin1,
+    "builtins.set": lambda items=(): set(items),
     "numpy.ndarray": Record,
     "numpy.dtype": _Dtype,
     "numpy._core.multiarray._reconstruct": _PickledArray,
@@ -109,18 +126,24 @@ class Unpickler(pickle._Unpickler):
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
 
-    def __init__(self, stream: IO[bytes], path: str, allowed: AllowList) -> None:
+    def __init__(
+        self, stream: IO[bytes], path: str, allowed: AllowList, *, tolerant: bool = False
+    ) -> None:
+        """A name that is not allowed is an error; or, if `tolerant`, an inert `Record`."""
         super().__init__(stream)
         self._stream = stream
         self._path = path
         self._allowed = allowed
+        self._tolerant = tolerant
 
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
         found = self._allowed.get(f"{module}.{name}")
-        return self.stand_in_for(f"{module}.{name}") if found is None else found
+        return self._stand_in_for(f"{module}.{name}") if found is None else found
 
-    def stand_in_for(self, name: str) -> Any:
+    def _stand_in_for(self, name: str) -> Any:
+        if self._tolerant:
+            return type("Record", (Record,), {"name": name})
         raise DataError(
             f"{self._path} holds a {name[:200]}, and loading that could run code. Save it again "
             "with only arrays, numbers, strings, lists and dicts."
@@ -132,7 +155,7 @@ class Unpickler(pickle._Unpickler):
             self.stack[-1] = self._read_joblib_array(state)
         elif isinstance(target, Record):
             target.state = state
-        elif not isinstance(target, dict):  # A state dict's attributes are of no use here.
+        elif not isinstance(target, dict | set):  # A state dict's attributes are of no use here.
             raise ValueError("it sets attributes on something that has none")
 
     def _read_joblib_array(self, header: dict[str, Any]) -> np.ndarray:

@@ -11,13 +11,13 @@ from typing import IO, Any, TypeAlias
 
 import fsspec
 
-from jaxdata.errors import DataError
-from jaxdata.storage.access import Access
+from jaxdata.errors import DataError, warn
+from jaxdata.storage.access import Access, is_http
 from jaxdata.storage.block_cache import BLOCK_BYTES, BlockCache
 from jaxdata.storage.cache import cache_folder
 from jaxdata.storage.files import File, Range
 from jaxdata.storage.fingerprint import fingerprint
-from jaxdata.storage.retries import retrying
+from jaxdata.storage.retries import Forbidden, retrying
 
 CONCURRENCY = 64
 _LARGEST_GAP = 1 << 16  # Reading this much for nothing costs less than another request.
@@ -175,7 +175,11 @@ def _ask(
         return None
     except PermissionError as error:
         # A bucket that may be read but not listed says "forbidden" of what is not there.
-        if optional and url.startswith("http"):
+        if optional and isinstance(error, Forbidden) and is_http(url):
+            warn(
+                f"{os.path.dirname(url)} answers 403 for files that may be beside the data, such "
+                "as an index. They are taken to be absent; if they exist, make them readable."
+            )
             return None
         raise _denied(url, error) from error
 
@@ -187,12 +191,30 @@ def _denied(url: str, error: PermissionError) -> DataError:
     )
 
 
+def change(url: str, access: Access, request: Callable[[Any], object]) -> None:
+    """Writes or deletes, with retries."""
+    try:
+        retrying(url, lambda: request(_file_system(url, access)), verb="written")
+    except PermissionError as error:
+        raise _denied(url, error) from error
+
+
 def find(url: str, access: Access, *, optional: bool = False) -> File | None:
-    info = _ask(url, access, lambda system: system.info(url), optional=optional)
+    def describe(system: Any) -> Any:
+        info = system.info(url)
+        if optional and is_http(url) and info["type"] != "file":
+            raise OSError("the server sent a web page")  # Perhaps of an error that will pass.
+        return info
+
+    info = _ask(url, access, describe, optional=optional)
     if info is None or info["type"] != "file":
         return None
     stamps = (info.get(key) for key in ("ETag", "generation", "blob_id", "mtime", "created"))
-    return RemoteFile(url, info["size"], str(next(filter(None, stamps), "")), access)
+    stamp = str(next(filter(None, stamps), ""))
+    if access.cache_bytes and not stamp:
+        warn(f"{os.path.dirname(url)} gives no ETag or date to tell a change by, so is not cached.")
+        access = dataclasses.replace(access, cache_bytes=0)
+    return RemoteFile(url, info["size"], stamp, access)
 
 
 def is_folder(url: str, access: Access) -> bool:
@@ -205,9 +227,9 @@ def list_folder(url: str, access: Access) -> list[str]:
 
 
 def match_glob(url: str, access: Access) -> list[str]:
-    if url.startswith("http"):  # fsspec's own glob skips a listing that fails.
+    if is_http(url):  # fsspec's own glob skips a listing that fails.
         folder, _, pattern = url.rpartition("/")
-        if "*" in folder:
+        if "*" in folder or "**" in pattern:
             raise DataError(f"{url}: over HTTP, only the file's name can be a pattern.")
         listed = list_folder(folder + "/", access)
         return [path for path in listed if fnmatch.fnmatchcase(os.path.basename(path), pattern)]

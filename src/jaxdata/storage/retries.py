@@ -13,7 +13,11 @@ ATTEMPTS = 8
 FIRST_WAIT_SECONDS = 0.15  # Doubled each time, so all attempts span about 20 s.
 
 
-def retrying(url: str, request: Callable[[], T]) -> T:
+class Forbidden(PermissionError):
+    """HTTP 403."""
+
+
+def retrying(url: str, request: Callable[[], T], verb: str = "read") -> T:
     """Raises `FileNotFoundError` and `PermissionError` for the caller to judge, or `DataError`."""
     attempt = 1
     while True:
@@ -25,12 +29,14 @@ def retrying(url: str, request: Callable[[], T]) -> T:
             status = _status(error)
             if status in (404, 410):
                 raise FileNotFoundError(url) from error
-            if status in (401, 403) or "Credential" in type(error).__name__:
+            if status == 403:
+                raise Forbidden(_cause(error)) from error
+            if status == 401 or "Credential" in type(error).__name__:
                 raise PermissionError(_cause(error)) from error
             refused = 400 <= status < 500 and status not in (408, 429)
             if refused or isinstance(error, TypeError | NotImplementedError) or attempt == ATTEMPTS:
                 raise DataError(
-                    f"{url} cannot be read after {attempt} of {ATTEMPTS} attempts: "
+                    f"{url} cannot be {verb} after {attempt} of {ATTEMPTS} attempts: "
                     f"{_cause(error)}. Check the address, the network and storage_options."
                 ) from error
         time.sleep(FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * random.uniform(0.5, 1.5))

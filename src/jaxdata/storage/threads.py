@@ -17,9 +17,17 @@ def map_waiting(function: Callable[[T], R], items: Sequence[T], *, remote: bool)
 
 
 def map_ahead(
-    function: Callable[[T], R], items: Iterable[T], *, ahead: int, threads: int = 1
+    function: Callable[[T], R],
+    items: Iterable[T],
+    *,
+    ahead: int,
+    threads: int = 1,
+    wait: bool = False,
 ) -> Iterator[R]:
-    """Like `map`, with up to `ahead` results being made while the caller uses one."""
+    """Like `map`, with up to `ahead` results being made while the caller uses one.
+
+    With `wait`, no call is still running once the iterator has ended, even by an error.
+    """
     pending: collections.deque[Future[R]] = collections.deque()
     pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxdata")
     try:
@@ -30,4 +38,4 @@ def map_ahead(
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        pool.shutdown(wait=wait, cancel_futures=True)

@@ -8,22 +8,32 @@ import dataclasses
 import functools
 import io
 import math
+import os
 import struct
+import tempfile
+import threading
+import weakref
 import zipfile
 import zlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
 
+from jaxdata.errors import DataError
+from jaxdata.storage.access import DEFAULT_ACCESS
 from jaxdata.storage.columns import Extent
 from jaxdata.storage.files import File
 from jaxdata.storage.pickles import NUMPY, AllowList, LazyArray, Record, Unpickler, parsing
+from jaxdata.storage.tensors import Box, Lazy, read_strided
 
 _KIND = "a PyTorch file"
+_STEP = 1 << 22
+_inflating = threading.Lock()
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_ENTRY = struct.Struct("<4s22xHH")  # Magic, and the lengths of the name and the extra field.
-_STORAGE_DTYPES = {
+STORAGE_DTYPES = {
     "Bool": "bool",
     "Byte": "uint8",
     "Char": "int8",
@@ -40,7 +50,7 @@ _STORAGE_DTYPES = {
 _NEWER_DTYPES = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
 DTYPES: dict[str, np.dtype] = {
     name: np.dtype(getattr(ml_dtypes, name, name))
-    for name in (*_STORAGE_DTYPES.values(), *_NEWER_DTYPES, "float8_e5m2fnuz", "float8_e8m0fnu")
+    for name in (*STORAGE_DTYPES.values(), *_NEWER_DTYPES, "float8_e5m2fnuz", "float8_e8m0fnu")
 }
 """By torch's name."""
 
@@ -54,6 +64,7 @@ class Storage:
     size: int
     entry: zipfile.ZipInfo | None = None
     start: int = -1
+    _inflated: File | None = None
 
     @property
     def is_compressed(self) -> bool:
@@ -67,24 +78,73 @@ class Storage:
         magic, name_length, extra_length = _ZIP_ENTRY.unpack(header)
         if magic != b"PK\x03\x04":
             raise ValueError(f"its entry {self.entry.filename} is not where it should be")
-        return self.entry.header_offset + _ZIP_ENTRY.size + name_length + extra_length
+        offset = self.entry.header_offset + _ZIP_ENTRY.size + name_length + extra_length
+        if (
+            offset + (self.entry.compress_size if self.is_compressed else self.size)
+            > self.file.size
+        ):
+            raise EOFError
+        return offset
 
     @functools.cached_property
-    def data(self) -> bytes | bytearray:
-        """All the bytes, checked against the zip's CRC."""
-        if self.entry is None:
-            return self.file.read(self.offset, self.size)
-        data: bytes | bytearray = self.file.read(self.offset, self.entry.compress_size)
-        if self.is_compressed:
-            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, self.size + 1)
+    def data(self) -> bytearray:
+        return bytearray().join(self._checked_bytes())
+
+    def check(self) -> None:
+        """Compares the bytes with the zip's CRC. A legacy file has none."""
+        with parsing(self.file.path, _KIND):
+            if self.is_compressed:
+                self.plain()
+            elif self.entry is not None and self.entry.CRC:
+                for _ in self._checked_bytes():
+                    pass
+
+    def plain(self) -> tuple[File, int]:
+        """Where the bytes can be read at random: for a compressed entry, in a temporary file."""
+        if not self.is_compressed:
+            return self.file, self.offset
+        with _inflating:
+            if self._inflated is None:
+                handle, path = tempfile.mkstemp(prefix="jaxdata-")
+                weakref.finalize(self, os.remove, path)
+                try:
+                    with open(handle, "wb") as stream:
+                        stream.writelines(self._checked_bytes())
+                except OSError as error:
+                    raise DataError(
+                        f"{self.file.path} is compressed, and cannot be unpacked to {path}: "
+                        f"{error.strerror}. Set TMPDIR to a folder with room."
+                    ) from error
+                self._inflated = File(path, self.size, "", DEFAULT_ACCESS)
+        return self._inflated, 0
+
+    def _checked_bytes(self) -> Iterator[bytes | bytearray]:
+        crc = size = 0
+        for data in self._bytes():
+            crc, size = zlib.crc32(data, crc), size + len(data)
+            if size > self.size:
+                break
+            yield data
         # torch can be told to skip checksums, and then writes 0.
-        if len(data) != self.size or self.entry.CRC not in (0, zlib.crc32(data)):
+        if self.entry and (size != self.size or self.entry.CRC not in (0, crc)):
             raise ValueError(f"its entry {self.entry.filename} fails its checksum")
-        return data
+
+    def _bytes(self) -> Iterator[bytes | bytearray]:
+        stored = self.entry.compress_size if self.entry and self.is_compressed else self.size
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS) if self.is_compressed else None
+        for start in range(0, stored, _STEP):
+            data: bytes | bytearray = self.file.read(
+                self.offset + start, min(_STEP, stored - start)
+            )
+            if inflater is None:
+                yield data
+            while inflater and (more := inflater.decompress(data, _STEP)):
+                yield more
+                data = inflater.unconsumed_tail
 
 
 @dataclasses.dataclass(frozen=True)
-class Tensor(LazyArray):
+class Tensor(Lazy, LazyArray):
     """`first` and `strides` count elements."""
 
     storage: Storage
@@ -101,7 +161,25 @@ class Tensor(LazyArray):
         if all(self.shape) and (last + 1) * self.dtype.itemsize > self.storage.size:
             raise ValueError("a tensor reaches past its storage")
 
-    def read(self) -> np.ndarray:
+    def read_box(self, box: Box) -> np.ndarray:
+        with parsing(self.storage.file.path, _KIND):
+            file, offset = self.storage.plain()
+        offset += self.first * self.dtype.itemsize
+        return read_strided(file, offset, self.dtype, self.strides, box)
+
+    @property
+    def slow_axes(self) -> Sequence[int]:
+        return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+
+    @property
+    def identity(self) -> Hashable:
+        return self
+
+    def checks(self) -> list[Callable[[], None]]:
+        return [self.storage.check]
+
+    def array(self) -> np.ndarray:
+        """Reads the whole storage, and checks it."""
         with parsing(self.storage.file.path, _KIND):
             if not all(self.shape):
                 return np.empty(self.shape, self.dtype)
@@ -120,27 +198,28 @@ class Tensor(LazyArray):
         if self.storage.is_compressed or not in_order:
             return None
         with parsing(self.storage.file.path, _KIND):
-            if self.storage.offset + self.storage.size > self.storage.file.size:
-                raise EOFError
-        offset = self.storage.offset + self.first * self.dtype.itemsize
+            offset = self.storage.offset + self.first * self.dtype.itemsize
         return Extent(self.storage.file, offset, math.prod(self.shape), self.dtype)
 
 
-def _tensor(storage: Storage, first: int, shape: Any, strides: Any, *_: Any) -> Tensor:
-    return Tensor(storage, storage.dtype, first, tuple(shape), tuple(strides))
+def _tensor(storage: Storage, first: int, shape: Any, strides: Any, *rest: Any) -> Tensor:
+    return _tensor_with_dtype(storage, first, shape, strides, None, None, storage.dtype, *rest[2:])
 
 
 def _tensor_with_dtype(
     storage: Storage, first: int, shape: Any, strides: Any, *rest: Any
 ) -> Tensor:
+    if any(flags and any(flags.values()) for flags in rest[3:]):
+        raise ValueError("a tensor is a conjugate or negative view; save its resolve_conj()")
     return Tensor(storage, rest[2], first, tuple(shape), tuple(strides))
 
 
 TORCH: AllowList = {
     **NUMPY,
     **{f"torch.{name}": dtype for name, dtype in DTYPES.items()},
-    **{f"torch.{kind}Storage": DTYPES[name] for kind, name in _STORAGE_DTYPES.items()},
-    **{f"torch.cuda.{kind}Storage": DTYPES[name] for kind, name in _STORAGE_DTYPES.items()},
+    **{f"torch.{kind}Storage": DTYPES[name] for kind, name in STORAGE_DTYPES.items()},
+    **{f"torch.cuda.{kind}Storage": DTYPES[name] for kind, name in STORAGE_DTYPES.items()},
+    **{f"torch.Q{kind}Storage": DTYPES[kind.lower()] for kind in ("Int8", "UInt8", "Int32")},
     "torch.storage.UntypedStorage": DTYPES["uint8"],
     "torch.Size": lambda sizes: tuple(sizes),
     "torch.Tensor": Record,
@@ -154,8 +233,8 @@ TORCH: AllowList = {
 
 
 class _TorchUnpickler(Unpickler):
-    def __init__(self, stream: IO[bytes], file: File) -> None:
-        super().__init__(stream, file.path, TORCH)
+    def __init__(self, stream: IO[bytes], file: File, tolerant: bool) -> None:
+        super().__init__(stream, file.path, TORCH, tolerant=tolerant)
         self._file = file
         self.storages: dict[str, Storage] = {}
 
@@ -166,14 +245,15 @@ class _TorchUnpickler(Unpickler):
         return self.storages.setdefault(key, Storage(self._file, dtype, count * dtype.itemsize))
 
 
-def load_torch(file: File, *, preload: bool = False) -> object:
+def load_torch(file: File, *, preload: bool = False, tolerant: bool = False) -> object:
     """The saved object, with a `Tensor` in place of each tensor.
 
     With `preload`, a file of several storages is read in one go, which suits many small ones.
+    With `tolerant`, other objects become inert `Record`s instead of an error.
     """
     is_zip = file.head(2) == b"PK"
     with parsing(file.path, _KIND), file.stream() as stream:
-        saved, storages = _load_zip(stream, file) if is_zip else _load_legacy(stream, file)
+        saved, storages = (_load_zip if is_zip else _load_legacy)(stream, file, tolerant)
     if preload and len(storages) > 1:
         loaded = file.loaded()
         for storage in storages:
@@ -181,16 +261,18 @@ def load_torch(file: File, *, preload: bool = False) -> object:
     return saved
 
 
-def _load_zip(stream: IO[bytes], file: File) -> tuple[object, list[Storage]]:
+def _load_zip(stream: IO[bytes], file: File, tolerant: bool) -> tuple[object, list[Storage]]:
     with zipfile.ZipFile(stream) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         if "data.pkl" not in entries:
             raise ValueError("it is a zip archive with no data.pkl")
+        if "constants.pkl" in entries:
+            raise DataError(f"{file.path} is TorchScript. Save its state_dict() with torch.save.")
         if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
             raise ValueError("it was written on a big-endian machine")
         pickled = entries["data.pkl"]
         data = Storage(file, DTYPES["uint8"], pickled.file_size, pickled).data
-    unpickler = _TorchUnpickler(io.BytesIO(data), file)
+    unpickler = _TorchUnpickler(io.BytesIO(data), file, tolerant)
     saved = unpickler.load()
     for key, storage in unpickler.storages.items():
         storage.entry = entries.get(f"data/{key}")
@@ -199,9 +281,9 @@ def _load_zip(stream: IO[bytes], file: File) -> tuple[object, list[Storage]]:
     return saved, list(unpickler.storages.values())
 
 
-def _load_legacy(stream: IO[bytes], file: File) -> tuple[object, list[Storage]]:
+def _load_legacy(stream: IO[bytes], file: File, tolerant: bool) -> tuple[object, list[Storage]]:
     """Five pickles (magic, version, system, the object, storage keys), and then the storages."""
-    unpicklers = [_TorchUnpickler(stream, file) for _ in range(5)]
+    unpicklers = [_TorchUnpickler(stream, file, tolerant) for _ in range(5)]
     if unpicklers[0].load() != _LEGACY_MAGIC:
         raise ValueError("torch.save did not write it")
     _, _, saved, keys = (unpickler.load() for unpickler in unpicklers[1:])

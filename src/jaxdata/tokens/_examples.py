@@ -143,8 +143,8 @@ def _field(fields: Mapping[str, Any], key: str, kinds: str, rank: int | None = 1
         raise ValueError(f"it has no {key}, only {', '.join(map(str, fields)) or 'nulls'}")
     value = fields[key]
     if isinstance(value, list) and value and isinstance(value[0], LazyArray):
-        value = [item.read() for item in value]
-    array = value.read() if isinstance(value, LazyArray) else np.asarray(value)
+        value = [item.array() for item in value]
+    array = value.array() if isinstance(value, LazyArray) else np.asarray(value)
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
     if rank not in (None, array.ndim) or (array.size and array.dtype.kind not in kinds):

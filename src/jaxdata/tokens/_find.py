@@ -41,17 +41,12 @@ def find_token_files(paths: Paths, access: Access = DEFAULT_ACCESS) -> list[File
 
 
 def _expand(path: str, access: Access) -> list[File]:
-    if is_url(path) and "?" in path:
-        raise DataError(
-            f"{path.partition('?')[0]} has a query, with which the files beside it cannot be "
-            "found. Use the bucket's own address, or pass headers in storage_options."
-        )
     if is_url(path) and is_glob(path):
         return _matching(path, access)
     if file := find_file(path, access):
         data_path = data_path_of(path)
         return [_data_file(data_path, path, access)] if data_path else [file]
-    if file := find_file(path + ".bin", access, optional=True):
+    if not path.endswith("/") and (file := find_file(path + ".bin", access, optional=True)):
         return [file]
     if is_folder(path, access):
         return _in_folder(path, access)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxdata.errors import DataError, warn, whole_number
-from jaxdata.storage.access import Access
+from jaxdata.storage.access import access_with
 from jaxdata.storage.block_cache import BLOCK_BYTES
 from jaxdata.storage.paths import Paths
 from jaxdata.storage.threads import map_waiting
@@ -47,7 +47,7 @@ def load(
     options = {
         "dtype": None if dtype is None else integer_dtype(dtype),
         "eos_id": None if eos_id is None else whole_number("eos_id", eos_id, 0),
-        "access": Access(bool(mmap), int(cache_bytes), dict(storage_options or {})),
+        "access": access_with(storage_options, mmap=bool(mmap), cache_bytes=int(cache_bytes)),
     }
     return FileCorpus(paths, options)
 

@@ -41,7 +41,7 @@ def _format(file: File) -> str:
 
 
 def _one_array(file: File, saved: LazyArray | np.ndarray) -> Shard:
-    array = saved if isinstance(saved, Tensor | np.ndarray) else saved.read()
+    array = saved if isinstance(saved, Tensor | np.ndarray) else saved.array()
     if array.dtype.kind not in "iu" or len(array.shape) not in (1, 2):
         raise DataError(
             f"{file.path} holds {array.dtype} of shape {array.shape}, which are not tokens. "
@@ -49,6 +49,6 @@ def _one_array(file: File, saved: LazyArray | np.ndarray) -> Shard:
         )
     tokens: Part | None = array.extent() if isinstance(array, Tensor) else None
     if tokens is None:
-        tokens = (array.read() if isinstance(array, Tensor) else array).ravel()
+        tokens = (array.array() if isinstance(array, Tensor) else array).ravel()
     index = RowsIndex(*array.shape) if len(array.shape) == 2 and len(tokens) else None
     return Shard(file.path, _format(file), {"input_ids": tokens}, index)

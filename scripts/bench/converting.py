@@ -1,0 +1,122 @@
+"""Converting a 2 GB torch file to Orbax, beside load-then-save and `cp`. Each ends on the disk."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from harness import print_machine, print_table
+
+LAYERS, WIDTH, ROUNDS = 30, 4096, 3
+
+
+def make_files(folder: Path) -> None:
+    import torch
+
+    weight = torch.randn(WIDTH, WIDTH)
+    torch.save({f"{i}.weight": weight + i for i in range(LAYERS)}, folder / "layers.pt")
+    torch.save({"0.weight": weight.repeat(LAYERS, 1)}, folder / "single.pt")
+
+
+def flax_model(source: Path):
+    from flax import nnx
+
+    sizes = [WIDTH * LAYERS] if source.stem == "single" else [WIDTH] * LAYERS
+    return nnx.eval_shape(
+        lambda: nnx.Sequential(
+            *(nnx.Linear(WIDTH, n, use_bias=False, rngs=nnx.Rngs(0)) for n in sizes)
+        )
+    )
+
+
+def contender(name: str, source: Path, destination: Path):
+    """Imports what it needs, which is not timed, and returns what is."""
+    if name == "cp":
+        return lambda: subprocess.run(["cp", "--reflink=never", source, destination], check=True)
+    if name.startswith("jaxdata"):
+        from jaxdata import checkpoints
+
+        like = flax_model(source) if "transposing" in name else None
+        return lambda: checkpoints.convert(source, destination, like=like)
+
+    import orbax.checkpoint as ocp
+    import torch
+
+    handler = ocp.PyTreeCheckpointHandler(use_compression="uncompressed" not in name)
+
+    def load_then_save() -> None:
+        state = torch.load(source, weights_only=True, mmap=True)
+        tree = {key.split(".")[0]: {"weight": value.numpy()} for key, value in state.items()}
+        ocp.Checkpointer(handler).save(destination, tree)
+
+    return load_then_save
+
+
+def anonymous_bytes() -> int:
+    """All memory that no file backs, whichever library took it."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("RssAnon:")[2].split()[0])
+
+
+def measure(name: str, source: Path, destination: Path) -> None:
+    run, peak = contender(name, source, destination), [0]
+
+    def watch() -> None:
+        while True:
+            peak[0] = max(peak[0], anonymous_bytes())
+            time.sleep(0.02)
+
+    threading.Thread(target=watch, daemon=True).start()
+    began = time.perf_counter()
+    run()
+    os.sync()
+    print(json.dumps([time.perf_counter() - began, peak[0]]))
+
+
+def main() -> None:
+    print_machine("torch", "orbax-checkpoint")
+    names = [
+        "jaxdata",
+        "jaxdata, transposing",
+        "load-then-save",
+        "load-then-save, uncompressed",
+        "cp",
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        make_files(folder)
+        for title, file in (
+            ("30 tensors of 67 MB", "layers.pt"),
+            ("One tensor of 2 GB", "single.pt"),
+        ):
+            results: dict[str, list] = {name: [] for name in names}
+            for name in names * ROUNDS:
+                (folder / "out").mkdir()
+                os.sync()
+                command = [sys.executable, __file__, name, folder / file, folder / "out/result"]
+                done = subprocess.run(command, check=True, capture_output=True)
+                results[name].append(json.loads(done.stdout))
+                shutil.rmtree(folder / "out")
+            seconds = {name: min(time for time, _ in each) for name, each in results.items()}
+            rows = [
+                (
+                    name,
+                    f"{seconds[name]:.2f}",
+                    f"{seconds[name] / seconds['jaxdata']:.2f}x",
+                    "" if name == "cp" else f"{max(peak for _, peak in each) / 1e9:.2f}",
+                )
+                for name, each in results.items()
+            ]
+            print_table(title, ("Way", "Seconds", "Against jaxdata", "Peak heap, GB"), rows)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        measure(sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]))
+    else:
+        main()

@@ -1,0 +1,70 @@
+"""safetensors: a header's length, the header in JSON, and the tensors' bytes."""
+
+import json
+from collections.abc import Mapping
+from typing import BinaryIO
+
+from jaxdata.errors import DataError
+from jaxdata.storage.files import File
+from jaxdata.storage.pickles import parsing
+from jaxdata.storage.tensors import InFile, Lazy, bytes_in_order
+from jaxdata.storage.torch_files import DTYPES
+
+_LARGEST_HEADER = 100_000_000  # The format's own limit.
+_CODES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+def is_safetensors(file: File) -> bool:
+    return file.name.endswith(".safetensors") or file.head(10)[8:] == b'{"'
+
+
+def read(file: File) -> dict[str, Lazy]:
+    length = int.from_bytes(file.head(8), "little")
+    with parsing(file.path, "a safetensors file"):
+        if length > min(_LARGEST_HEADER, file.size - 8):
+            raise EOFError
+        header = json.loads(file.read(8, length))
+        header.pop("__metadata__", None)
+        tensors: dict[str, Lazy] = {}
+        position = 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in _CODES:
+                raise DataError(f"{file.path}: {name!r} is {entry['dtype']!r}, which NumPy lacks.")
+            if not all(type(size) is int and size >= 0 for size in entry["shape"]):
+                raise ValueError(f"{name!r} has an impossible shape")
+            dtype = DTYPES[_CODES[entry["dtype"]]]
+            tensors[name] = InFile(file, 8 + length + position, dtype, entry["shape"])
+            if entry["data_offsets"] != [position, position := position + tensors[name].nbytes]:
+                raise ValueError(f"the bytes of {name!r} do not fit its shape")
+        if 8 + length + position != file.size:
+            raise ValueError(f"it should have {8 + length + position:,} bytes, not {file.size:,}")
+    return tensors
+
+
+def write(tensors: Mapping[str, Lazy], stream: BinaryIO) -> None:
+    codes = {name: code for code, name in _CODES.items()}
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    position = 0
+    for name, tensor in tensors.items():
+        if tensor.dtype.name not in codes or name in header:
+            raise DataError(f"safetensors cannot hold {name!r} as {tensor.dtype}. Write a .pt.")
+        offsets = [position, position := position + tensor.nbytes]
+        code = codes[tensor.dtype.name]
+        header[name] = {"dtype": code, "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    stream.write(len(text).to_bytes(8, "little") + text)
+    for tensor in tensors.values():
+        stream.writelines(bytes_in_order(tensor))

@@ -1,0 +1,81 @@
+"""From the names in a torch checkpoint to those of a Flax model."""
+
+import contextlib
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from jaxdata.errors import DataError
+
+Rename: TypeAlias = Callable[[str], str] | Sequence[tuple[str, str]] | Mapping[str, str]
+"""A function of a module's path, or (pattern, replacement) pairs for `re.sub`, applied in order."""
+
+_RECURRENT = re.compile(r"((?:weight|bias)_[ih]h)_(l[0-9]+(?:_reverse)?)")
+
+
+def renamer(rename: Rename | None) -> Callable[[str], str]:
+    if callable(rename):
+        return rename
+    try:
+        pairs = rename.items() if isinstance(rename, Mapping) else rename or ()
+        rules = [(re.compile(pattern), replacement) for pattern, replacement in pairs]
+        for pattern, replacement in rules:
+            pattern.sub(replacement, "")
+    except (re.error, TypeError, ValueError, IndexError) as error:
+        raise DataError(
+            f"rename must be a function, or (regular expression, replacement) pairs: {error}."
+        ) from error
+
+    def apply(path: str) -> str:
+        for pattern, replacement in rules:
+            path = pattern.sub(replacement, path)
+        return path
+
+    return apply
+
+
+def without_wrappers(names: Iterable[str]) -> dict[str, str]:
+    """Each name, less what `torch.compile` and `DistributedDataParallel` put into it."""
+    clean = {name: re.sub(r"(?<![^.])_orig_mod\.", "", name) for name in names}
+    while clean and all(name.startswith("module.") for name in clean.values()):
+        clean = {name: short.removeprefix("module.") for name, short in clean.items()}
+    return clean
+
+
+def matches(name: str, globs: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, glob) for glob in globs)
+
+
+def join(*keys: str) -> str:
+    return ".".join(key.strip(".") for key in keys if key.strip("."))
+
+
+def renamed(name: str, rename: Callable[[str], str]) -> str:
+    path, _, leaf = name.rpartition(".")
+    return join(rename(path) if path else "", leaf)
+
+
+def other_readings(name: str, rename: Callable[[str], str]) -> Iterator[str]:
+    """What `name` becomes if its module's path does not end at its last dot."""
+    *path, leaf = name.split(".")
+    readings = [
+        (path[:-1], join(*path[-1:], leaf)),
+        ([*path, leaf], ""),
+    ]  # `out_proj`; `cls_token`.
+    if stacked := _RECURRENT.fullmatch(leaf):  # Each layer of an LSTM or GRU is a Flax cell.
+        readings = [([*path, stacked[2]], stacked[1])]
+        if stacked[2] == "l0":
+            readings += [(path, stacked[1]), (path, f"cell.{stacked[1]}")]
+    for module, rest in readings:
+        with contextlib.suppress(KeyError):  # A function that looks its paths up.
+            yield join(rename(join(*module)) if module else "", rest)
+
+
+def unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """The old name for each new one."""
+    found: dict[str, str] = {}
+    for old, new in pairs:
+        if found.setdefault(new, old) != old:
+            raise DataError(f"{found[new]!r} and {old!r} would both become {new!r}. Mend rename.")
+    return found

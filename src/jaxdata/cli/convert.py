@@ -1,0 +1,53 @@
+"""`jaxdata convert`."""
+
+from typing import Annotated
+
+import typer
+
+from jaxdata.cli import mapping_options as shared
+from jaxdata.cli.options import Key
+from jaxdata.cli.output import console, printable, progress_bar, table
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="A checkpoint's file, folder, URL or hub id.")],
+    destination: Annotated[str, typer.Argument(help="The Orbax folder to write.")],
+    like: Annotated[
+        str | None, typer.Option(help=f"Take this model's names and layouts: {shared.MODEL_HELP}")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Cast floats, as to bfloat16.")] = None,
+    rename: shared.Rename = None,
+    layouts: shared.Layouts = None,
+    ignore: shared.Ignore = None,
+    key: Key = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List what becomes of each tensor; write nothing.")
+    ] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Read back and compare.")] = False,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Convert a torch checkpoint to Orbax, at any size."""
+    from jaxdata import checkpoints
+
+    options = shared.mapping(rename, layouts, ignore)
+    options["dtype"] = dtype
+    checkpoint = checkpoints.read(source, key=key)
+    options["like"] = like and shared.model_named(like, checkpoint)
+    if dry_run:
+        steps = checkpoints.plan(checkpoint, **options)
+        rows = [(step.source, step.target or "-", step.transform) for step in steps]
+        print(table([("source", "target", "transform"), *rows]))
+        return
+    with progress_bar("Converting", console(stderr=True)) as progress:
+        checkpoints.convert(
+            checkpoint,
+            destination,
+            overwrite=overwrite,
+            verify=verify,
+            progress=progress,
+            **options,
+        )
+    written = checkpoints.read(destination).tensors.values()
+    size = sum(tensor.nbytes for tensor in written)
+    verb = "Wrote and verified" if verify else "Wrote"
+    print(printable(f"{verb} {len(written):,} tensors, {size / 1e6:,.1f} MB, in {destination}."))

@@ -1,0 +1,41 @@
+"""`jaxdata export`."""
+
+from typing import Annotated
+
+import typer
+
+from jaxdata.cli import mapping_options as shared
+from jaxdata.cli.output import printable
+
+
+def export(
+    source: Annotated[str, typer.Argument(help="An Orbax checkpoint.")],
+    destination: Annotated[str, typer.Argument(help="A folder, or a .safetensors or .pt file.")],
+    like: Annotated[
+        str | None,
+        typer.Option(help="The original checkpoint, for names, dtypes, ties and the files beside."),
+    ] = None,
+    model: Annotated[
+        str, typer.Option(help=f"The model that the weights are of: {shared.MODEL_HELP}")
+    ] = "auto",
+    rename: shared.Rename = None,
+    layouts: shared.Layouts = None,
+    ignore: shared.Ignore = None,
+    key: Annotated[str | None, typer.Option(help="The part of SOURCE with the weights.")] = None,
+    overwrite: shared.Overwrite = False,
+) -> None:
+    """Write an Orbax checkpoint back in torch's names and layouts."""
+    from jaxdata import checkpoints
+
+    options = shared.mapping(rename, layouts, ignore)
+    stored = checkpoints.read(source, key=key)
+    original = checkpoints.read(like) if like else None
+    needs_no_model = stored.layout == "torch" and model == "auto" and not any(options.values())
+    if needs_no_model and not like and destination.endswith(checkpoints.FILE_SUFFIXES):
+        checkpoints.write(stored, destination, overwrite=overwrite)
+    else:
+        target = shared.model_named(model, original or stored)
+        checkpoints.export(
+            target, destination, like=original, variables=stored, overwrite=overwrite, **options
+        )
+    print(printable(f"Wrote {destination}."))

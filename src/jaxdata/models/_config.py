@@ -1,0 +1,57 @@
+"""The choices in which decoders differ."""
+
+import dataclasses
+
+from jaxdata.errors import DataError, check_choice
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    vocab_size: int
+    width: int = 64
+    num_layers: int = 2
+    num_heads: int = 4
+    num_kv_heads: int | None = None
+    """As many as `num_heads` by default."""
+    head_size: int | None = None
+    """`width / num_heads` by default."""
+    mlp_width: int | None = None
+    """Four times `width` by default."""
+    qkv: str = "joined"
+    """One projection, `joined` as (q, k, v) or `by_head`; or three that stand `apart`."""
+    activation: str = "gelu_tanh"
+    gated_mlp: bool = False
+    norm: str = "rms"
+    norm_epsilon: float = 1e-5
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    parallel_residual: bool = False
+    tied_embeddings: bool = True
+    learned_positions: int = 0
+    rotary_share: float = 1.0
+    """The part of each head that is rotated."""
+    rotary_base: float = 10_000.0
+    rotary_scaling: tuple[float, float, float, float] | None = None
+    """Llama 3's factor, low and high frequency factors, and original context length."""
+    family: str | None = None
+    """The `model_type` in transformers whose checkpoints fit, if any."""
+
+    def __post_init__(self) -> None:
+        check_choice("qkv", self.qkv, ("joined", "by_head", "apart"))
+        check_choice("activation", self.activation, ("gelu", "gelu_tanh", "relu", "silu"))
+        check_choice("norm", self.norm, ("layer", "rms"))
+        if (self.head_size is None and self.width % self.num_heads) or self.rotary_size % 2:
+            raise DataError(
+                f"width={self.width} does not give {self.num_heads} heads of an even size. "
+                f"Use a multiple of {2 * self.num_heads}."
+            )
+        if self.num_kv_heads not in (None, self.num_heads) and self.qkv != "apart":
+            raise DataError("Fewer key and value heads need qkv='apart'.")
+
+    @property
+    def size_of_head(self) -> int:
+        return self.head_size or self.width // self.num_heads
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.size_of_head * self.rotary_share)

@@ -1,0 +1,41 @@
+"""The decoder with the weights of a model from transformers."""
+
+import jax
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxdata import checkpoints
+from jaxdata.checkpoints import Checkpoint
+from jaxdata.models._decoder import Decoder
+from jaxdata.models._families import decoder_config
+from jaxdata.storage.paths import PathLike
+
+
+def abstract(name: PathLike | Checkpoint) -> Decoder:
+    """The decoder that a checkpoint's `config.json` describes, with shapes but no weights."""
+    checkpoint = name if isinstance(name, Checkpoint) else checkpoints.read(name)
+    config = decoder_config(checkpoint.config, checkpoint.path)
+    return nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
+
+
+def from_pretrained(name: PathLike | Checkpoint, *, mesh: Mesh | None = None) -> Decoder:
+    """A GPT-2, GPT-NeoX or Llama in float32, from a folder, a hub id, or what `convert` wrote.
+
+    With a `mesh`, each matrix is split over all its devices along its longest axis that they
+    divide, as in FSDP. For another layout, give `checkpoints.restore` a sharded `abstract(name)`.
+    """
+    checkpoint = name if isinstance(name, Checkpoint) else checkpoints.read(name)
+    like = abstract(checkpoint)
+    if mesh is not None:
+        graph, state = nnx.split(like)
+        like = nnx.merge(graph, jax.tree.map(lambda leaf: _split(leaf, mesh), state))
+    return checkpoints.restore(checkpoint, like, mesh=mesh)
+
+
+def _split(leaf: jax.ShapeDtypeStruct, mesh: Mesh) -> jax.ShapeDtypeStruct:
+    even = [axis for axis, size in enumerate(leaf.shape) if leaf.ndim > 1 and size % mesh.size == 0]
+    chosen = max(even, key=lambda axis: leaf.shape[axis], default=None)
+    spec = PartitionSpec(
+        *(mesh.axis_names if axis == chosen else None for axis in range(leaf.ndim))
+    )
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))

@@ -1,0 +1,202 @@
+import argparse
+import contextlib
+import json
+import os
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import safetensors.torch
+import torch
+from flax import nnx
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxdata import DataError, DataWarning, checkpoints
+from jaxdata.checkpoints._views import Reshaped
+from jaxdata.storage.tensors import InMemory
+from tests.checkpoints.oracle import assert_bit_exact, odd_tensors
+from tests.helpers import run_python
+from tests.storage.test_pickles import save_torch
+
+STATE = odd_tensors()
+PLAIN = {name: tensor.contiguous().clone() for name, tensor in STATE.items()}
+
+
+@pytest.mark.parametrize("form", ["zip", "legacy", "deflated"])
+def test_torch_files_in_stored_order(tmp_path, form):
+    save_torch(STATE, tmp_path / "a.ckpt", form)
+    found = checkpoints.read(tmp_path / "a.ckpt")
+    assert list(found) == list(STATE)
+    assert_bit_exact(found, STATE)
+
+
+def test_cuda_tags(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.serialization, "location_tag", lambda storage: "cuda:3")
+    torch.save(STATE, tmp_path / "a.pt")
+    assert b"cuda:3" in (tmp_path / "a.pt").read_bytes()
+    assert_bit_exact(checkpoints.read(tmp_path / "a.pt"), STATE)
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "bin"])
+def test_shards_and_their_index(tmp_path, suffix):
+    places = {name: f"model-{number % 2}.{suffix}" for number, name in enumerate(PLAIN)}
+    for shard in set(places.values()):
+        save = torch.save if suffix == "bin" else safetensors.torch.save_file
+        save({name: PLAIN[name] for name in PLAIN if places[name] == shard}, tmp_path / shard)
+    index = tmp_path / f"model.{suffix}.index.json"
+    index.write_text("\ufeff" + json.dumps({"weight_map": places}, indent=1), newline="\r\n")
+    for path in (index, tmp_path):
+        assert_bit_exact(checkpoints.read(path), STATE)
+    index.write_text(json.dumps({"weight_map": places | {"more": places["fp8"]}}))
+    with pytest.raises(DataError, match="disagree on 'more'"):
+        checkpoints.read(tmp_path)
+    (tmp_path / f"model-0.{suffix}").unlink()
+    with pytest.raises(DataError, match=f"model-0.{suffix} is missing"):
+        checkpoints.read(tmp_path)
+
+
+def test_a_distributed_checkpoint_from_two_ranks(tmp_path):
+    code = """
+import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp, subprocess
+from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+folder, rank = sys.argv[1], int(sys.argv[2])
+other = None if rank else subprocess.Popen([*sys.orig_argv[:-1], "1"])
+dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+whole, mesh = torch.arange(35.0).reshape(5, 7), DeviceMesh("cpu", [0, 1])
+model = {f"by.{axis}": distribute_tensor(whole, mesh, [Shard(axis)]) for axis in (0, 1)}
+state = {"model": model, "optimizer": {"state": {"w": {"exp_avg": whole}}}, "step": 3}
+dcp.save(state, checkpoint_id=f"{folder}/saved")
+dist.destroy_process_group()
+sys.exit(other and other.wait())
+"""
+    run_python(code, tmp_path, 0)
+    found, whole = checkpoints.read(tmp_path / "saved"), torch.arange(35.0).reshape(5, 7)
+    assert_bit_exact(found, {"by.0": whole, "by.1": whole})
+    np.testing.assert_array_equal(
+        found.tensors["by.1"].read([slice(1, 4), slice(2, 6)]), whole[1:4, 2:6]
+    )
+    (tmp_path / "saved/__1_0.distcp").unlink()
+    with pytest.raises(DataError, match="every rank's files"):
+        checkpoints.read(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("version", [0, 1])
+def test_what_stock_orbax_wrote(tmp_path, version):
+    model = nnx.Linear(2, 3, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    if version == 0:
+        with ocp.CheckpointManager(tmp_path / "run") as manager:
+            manager.save(7, args=ocp.args.StandardSave(nnx.state(model)))
+    else:
+        ocp.v1.save(tmp_path / "run", nnx.to_pure_dict(nnx.state(model)))
+    assert_bit_exact(checkpoints.read(tmp_path / "run"), nnx.to_pure_dict(nnx.state(model)))
+    restored = checkpoints.restore(tmp_path / "run", nnx.eval_shape(lambda: model))
+    np.testing.assert_array_equal(restored.kernel[...], model.kernel[...])
+
+
+def test_the_weights_are_found_beside_a_run_and_nothing_runs(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(3, 2)).sum().backward()
+    optimizer.step()
+    run = {
+        "args": argparse.Namespace(rate=np.float32(0.1), out=Path("a"), hook=MakesFolder()),
+        "state_dict": model.state_dict(),
+        "optimizer_states": [optimizer.state_dict()],
+        "loss": torch.tensor(0.5),
+        "rng_state": torch.get_rng_state(),
+        "numpy": {"rng": np.random.RandomState(0).get_state(), "when": np.datetime64("2020")},
+    }
+    for saved in (run, model, {"model": model}):
+        torch.save(saved, tmp_path / "a.pt")
+        assert_bit_exact(checkpoints.read(tmp_path / "a.pt"), model.state_dict())
+    assert not (tmp_path / "ran").exists()
+
+
+def test_several_candidates_ask_for_a_key(tmp_path):
+    torch.save({"model": STATE, "ema": {"net": {"w": torch.ones(2)}}}, tmp_path / "a.pt")
+    with pytest.raises(DataError, match="'model', 'ema.net'. Choose one with key"):
+        checkpoints.read(tmp_path / "a.pt")
+    assert list(checkpoints.read(tmp_path / "a.pt", key="ema")) == ["net.w"]
+    assert len(checkpoints.read(tmp_path / "a.pt", key="")) == len(STATE) + 1
+    with pytest.raises(DataError, match="Its keys are: 'model', 'ema'"):
+        checkpoints.read(tmp_path / "a.pt", key="net")
+
+
+@pytest.mark.filterwarnings("ignore:.*[Ss]parse")
+def test_nothing_in_a_state_dict_is_dropped_silently(tmp_path):
+    torch.save({"w": torch.ones(2), "a._extra_state": "x"}, tmp_path / "a.pt")
+    with pytest.warns(DataWarning, match="a._extra_state"):
+        checkpoints.read(tmp_path / "a.pt")
+    torch.save({"w": torch.ones(2), "s": torch.eye(2).to_sparse()}, tmp_path / "a.pt")
+    with pytest.raises(DataError, match="'s' is a sparse"):
+        checkpoints.read(tmp_path / "a.pt")
+
+
+def test_converting_imports_neither_torch_nor_jax(tmp_path):
+    torch.save(STATE, tmp_path / "a.pt")
+    code = "import sys; from jaxdata import checkpoints; checkpoints.convert(*sys.argv[1:])\n"
+    run_python(
+        code + "assert not {'torch', 'jax'} & set(sys.modules)", tmp_path / "a.pt", tmp_path / "out"
+    )
+
+
+def boxes(data, shape):
+    ends = [sorted(data.draw(st.tuples(*[st.integers(0, size)] * 2))) for size in shape]
+    return tuple(slice(*each) for each in ends)
+
+
+@given(data=st.data(), axes=st.permutations(range(3)), step=st.integers(1, 3))
+def test_any_box_of_any_view(tmp_path_factory, data, axes, step):
+    view = torch.arange(6 * 5 * 1300).reshape(6, 5, 1300)[1:, ::step].permute(*axes)
+    path = tmp_path_factory.mktemp("view") / "a.pt"
+    torch.save({"x": view}, path)
+    box = boxes(data, view.shape)
+    np.testing.assert_array_equal(checkpoints.read(path).tensors["x"].read(box), view[box])
+
+
+SHAPES = st.sampled_from([(24,), (4, 6), (6, 4), (2, 2, 6), (4, 2, 3), (1, 24, 1), (4, 1, 6)])
+
+
+@given(data=st.data(), old=SHAPES, new=SHAPES)
+def test_any_box_of_any_reshape(data, old, new):
+    values, box = np.arange(24), boxes(data, new)
+    found = Reshaped(InMemory(values.reshape(old)), new).read(box)
+    np.testing.assert_array_equal(found, values.reshape(new)[box])
+
+
+@pytest.mark.filterwarnings("ignore::jaxdata.DataWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["a.safetensors", "a.pt", "a/_METADATA", "a/z.weight/.zarray"])
+def test_mutated_files_raise_nothing_but_data_errors(tmp_path, name):
+    top, path = tmp_path / name.split("/")[0], tmp_path / name
+    checkpoints.write({"z.weight": np.ones((2, 3)), "b": np.arange(3)}, top)
+    original, rng, refused = path.read_bytes(), np.random.default_rng(0), 300
+    for trial in range(300):
+        damaged, place = bytearray(original), rng.integers(len(original))
+        damaged[place] = rng.choice([rng.integers(256), rng.integers(48, 58)])
+        path.write_bytes(damaged if trial % 4 else original[:place])
+        with contextlib.suppress(DataError):
+            dict(checkpoints.read(top))
+            assert trial % 4
+            refused -= 1
+    assert refused > 100
+
+
+def test_paths_that_are_no_checkpoint(tmp_path):
+    with pytest.raises(DataError, match="does not exist"):
+        checkpoints.read(tmp_path / "a.pt")
+    with pytest.raises(DataError, match="holds no checkpoint"):
+        checkpoints.read(tmp_path)
+    for name in ("a.safetensors", "b.pt"):
+        (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\n")
+        with pytest.raises(DataError, match="Git LFS"):
+            checkpoints.read(tmp_path / name)
+    with pytest.raises(DataError, match="several checkpoints: a.safetensors, b.pt"):
+        checkpoints.read(tmp_path)

@@ -1,0 +1,114 @@
+import jax
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from flax import nnx
+from huggingface_hub import snapshot_download
+from jax.sharding import AxisType
+
+from jaxdata import DataError, checkpoints, models
+from tests.checkpoints.oracle import assert_bit_exact, randomized
+from tests.helpers import from_hub, make_mesh
+
+SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"intermediate_size": 32, "bos_token_id": 0, "eos_token_id": 0}
+LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "original_max_position_embeddings": 16}
+LLAMA_3 |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+TINY = {
+    "gpt2": ("gpt2", {"n_positions": 32, "n_inner": 32}),
+    "neox": ("gpt_neox", {"rotary_pct": 0.5}),
+    "serial neox": ("gpt_neox", {"use_parallel_residual": False, "hidden_act": "relu"}),
+    "llama": ("llama", {"num_key_value_heads": 2, "tie_word_embeddings": True}),
+    "llama 3": ("llama", {"head_dim": 16, "attention_bias": True, "rope_parameters": LLAMA_3}),
+}
+IDS = np.random.default_rng(0).integers(64, size=(2, 24))
+call = nnx.jit(lambda model, ids: model(ids))
+
+
+def tiny(name, folder):
+    family, options = TINY[name]
+    config = transformers.AutoConfig.for_model(family, **SIZES, **options)
+    model = randomized(transformers.AutoModelForCausalLM.from_config(config))
+    model.save_pretrained(folder)
+    return model
+
+
+def logits_of(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor(ids)).logits.numpy()
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_logits_agree_and_the_commands_go_there_and_back(tmp_path, command, name):
+    original, out, back = tmp_path / "original", tmp_path / "out", tmp_path / "back"
+    expected = logits_of(tiny(name, original), IDS)
+    assert command("convert", original, out, "--like", "auto", "--verify")[0] == 0
+    for path in (original, out):
+        np.testing.assert_allclose(call(models.from_pretrained(path), IDS), expected, atol=2e-5)
+    assert command("export", out, back, "--like", original)[0] == 0
+    assert_bit_exact(
+        *(safetensors.torch.load_file(x / "model.safetensors") for x in (back, original))
+    )
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained(back)
+    np.testing.assert_array_equal(logits_of(reloaded, IDS), expected)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_tied_head_follows_the_trained_embedding(tmp_path, copied):
+    reference = tiny("llama", tmp_path)
+    state = {k: v.clone() if copied else v for k, v in reference.state_dict().items()}
+    torch.save(state, original := tmp_path / "pytorch_model.bin")
+    model = models.from_pretrained(original)
+    model.embed.embedding[...] += 1
+    checkpoints.export(model, tmp_path / "new.pt", like=original)
+    exported = torch.load(tmp_path / "new.pt")
+    np.testing.assert_array_equal(exported["lm_head.weight"], model.embed.embedding[...])
+    reference.load_state_dict(exported, strict=True)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_on_a_mesh(tmp_path, axis_type):
+    expected, mesh = logits_of(tiny("neox", tmp_path), IDS), make_mesh((4, 2), axis_type)
+    model = models.from_pretrained(tmp_path, mesh=mesh)
+    assert model.embed.embedding[...].addressable_shards[0].data.shape == (8, 32)
+    with jax.set_mesh(mesh):
+        np.testing.assert_allclose(call(model, IDS), expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [('"llama"', '"bert"', "model_type 'bert'"), ('"default"', '"yarn"', "type 'yarn'")],
+)
+def test_what_the_decoder_cannot_be(tmp_path, old, new, message):
+    tiny("llama", tmp_path)
+    (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text().replace(old, new))
+    with pytest.raises(DataError, match=message):
+        models.from_pretrained(tmp_path)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "name",
+    ["distilbert/distilgpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"],
+)
+def test_real_models_agree_as_well_as_torch_does_with_itself(name):
+    from_hub(
+        snapshot_download,
+        name,
+        allow_patterns=["*.json", "model.safetensors"],
+        ignore_patterns="*/*",
+    )
+    text = "The ferry left the harbour at dawn, and by noon the island was a line on the sea. " * 4
+    ids = np.array([transformers.AutoTokenizer.from_pretrained(name)(text).input_ids])
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    single, double = logits_of(reference, ids), logits_of(reference.double(), ids)
+    ours = np.asarray(call(models.from_pretrained(name), ids))
+    errors = [np.abs(a - b).max() for a, b in ((ours, single), (ours, double), (single, double))]
+    print(
+        name,
+        "against float32, against float64, torch against itself:",
+        *(f"{e:.1e}" for e in errors),
+    )
+    assert errors[1] < 2 * errors[2]
