@@ -23,3 +23,9 @@ def test_dpo_learns_its_preference():
 
 def test_dpo_takes_stored_references():
     assert figures("dpo.py", "--data", DATA / "allamo/dpo.alm", "--steps", 1)[0] in (0, 1)
+
+
+def test_generated_classifiers_are_nearly_as_good_as_their_zoo():
+    zoo, samples = figures("generate_weights.py", "--zoo-size", 2, "--steps", 400)
+    assert zoo > 0.95
+    assert samples > zoo - 0.03

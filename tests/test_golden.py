@@ -102,3 +102,9 @@ def test_block_shuffle():
     positions = np.array([0, 1, 2, 320, 9999, 10_006, 10_007, 10**12])
     expected = [2622, 4186, 3482, 5534, 2704, 2404, 9517, 5865]
     assert Order(10_007, 5, 10).indices(positions).tolist() == expected
+
+
+def test_zoo_fingerprint():
+    tokenizer = jaxdata.weights.load_tokenizer(DATA / "weight_tokenizer_v1.json")
+    source = jaxdata.weights.zoo(DATA / "rpg/zoo", tokenizer, window=5)
+    assert source.fingerprint == "c512b625264977f9cb335374bb0d0341"

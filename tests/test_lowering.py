@@ -4,7 +4,6 @@ To cover a new transform, add it to `CASES`.
 """
 
 import functools
-import inspect
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,10 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxdata import tokens
+from jaxdata import tokens, weights
 from jaxdata.demo.training import Trainer
 from jaxdata.models import DecoderConfig
+from tests.helpers import DATA
 
 ROWS, LENGTH, VOCABULARY = 512, 256, 1024
 
@@ -32,6 +32,12 @@ def training_step(array):
     return trainer.step, state, batch | {"target_weights": array(dtype=jnp.float32)}
 
 
+def weight_tokens(array):
+    tokenizer = weights.fit(DATA / "rpg/zoo", token_size=16, granularity="row")
+    given = array((ROWS, tokenizer.num_tokens, 16), jnp.float32, P("data", None, "model"))
+    return jax.grad(lambda tokens: tokenizer.encode(tokenizer.decode(tokens)).sum()), given
+
+
 # Each is given a maker of abstract arrays, and returns a function and its arguments.
 CASES = {
     "segment_ids": lambda array: (functools.partial(tokens.segment_ids, eos_id=0), array()),
@@ -43,14 +49,21 @@ CASES = {
         array(spec=P("data")),
     ),
     "pack_batch": lambda array: (pack_and_unpack, array(), array((ROWS,), spec=P("data"))),
+    "sincos_1d": lambda array: (functools.partial(weights.sincos_1d, width=8), array()),
+    "sincos_2d": lambda array: (
+        functools.partial(weights.sincos_2d, width=8),
+        array((ROWS, LENGTH, 2)),
+    ),
+    "weight tokens": weight_tokens,
     "training step": training_step,
 }
 
 
 def test_every_jitted_transform_is_a_case():
-    jitted = {name for name, value in inspect.getmembers(tokens) if hasattr(value, "lower")}
+    public = [(name, getattr(each, name)) for each in (tokens, weights) for name in each.__all__]
+    jitted = {name for name, value in public if hasattr(value, "lower")}
     assert "positions" in jitted
-    assert jitted & set(tokens.__all__) <= CASES.keys()
+    assert jitted <= CASES.keys()
 
 
 @pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxdata.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
-    from jaxdata import checkpoints, models, tokens
+    from jaxdata import checkpoints, models, tokens, weights
     from jaxdata.loading.loader import loader
     from jaxdata.loading.mix import mix
     from jaxdata.loading.source import Source
@@ -24,10 +24,11 @@ __all__ = [
     "select",
     "split",
     "tokens",
+    "weights",
 ]
 
 # Importing JAX and Grain takes seconds, which `jaxdata --help` should not pay.
-_SUBPACKAGES = {"checkpoints", "models", "tokens"}
+_SUBPACKAGES = {"checkpoints", "models", "tokens", "weights"}
 _MODULE_OF = {
     "Source": "source",
     "attach": "views",

@@ -14,11 +14,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdata
-from jaxdata import checkpoints, tokens
+from jaxdata import checkpoints, tokens, weights
 from jaxdata.demo.hosts import join_hosts
 from jaxdata.storage.files import File
 from jaxdata.storage.fingerprint import fingerprint
-from tests.helpers import Numbers
+from tests.helpers import DATA, Numbers
 
 BATCH, LENGTH, STEPS = 8, 16, 3
 
@@ -26,6 +26,11 @@ BATCH, LENGTH, STEPS = 8, 16, 3
 def packed_mixture(corpus):
     parts = {"a": tokens.pack(corpus, LENGTH), "b": tokens.blocks(corpus, LENGTH, segments=True)}
     return jaxdata.mix(parts, {"a": 2, "b": 1}, size=20)
+
+
+def zoo_windows():
+    tokenizer = weights.load_tokenizer(DATA / "weight_tokenizer_v1.json", fill_value=0)
+    return weights.zoo(DATA / "rpg/zoo", tokenizer, window=2)
 
 
 # Each gives a source and the loader's options.
@@ -36,6 +41,7 @@ SOURCES = {
         {"seed": 0, "shuffle_block": 2},
     ),
     "microbatches": lambda corpus: (tokens.pack(corpus, LENGTH), {"seed": 0, "microbatches": 2}),
+    "zoo": lambda _: (zoo_windows(), {"seed": 0}),
     "packed mixture": lambda corpus: (packed_mixture(corpus), {}),
 }
 # The devices, by (data, model), and the spec. On two hosts, the first has devices 0 and 1.

@@ -8,13 +8,17 @@ import typer
 
 from jaxdata.cli.options import Dtype, EosId, Key
 from jaxdata.cli.output import console, progress_bar, table
+from jaxdata.cli.weights import describe_layout, list_layout
 
 _BAR_WIDTH = 40
 
 
 def inspect(
     paths: Annotated[
-        list[str], typer.Argument(help="Token files, a folder or a glob; or a checkpoint.")
+        list[str],
+        typer.Argument(
+            help="Token files, a folder or a glob; or a checkpoint or weight tokenizer."
+        ),
     ],
     dtype: Dtype = None,
     eos_id: EosId = None,
@@ -25,8 +29,12 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
 ) -> None:
     """Show the format, size, ids and document lengths of token files; or a checkpoint's tensors."""
-    from jaxdata import checkpoints
+    from jaxdata import checkpoints, weights
 
+    if len(paths) == 1 and weights.is_tokenizer(paths[0]):
+        listing = list_layout(paths[0])
+        print(json.dumps(listing, indent=2) if as_json else describe_layout(listing))
+        return
     if len(paths) == 1 and (key is not None or (not dtype and checkpoints.is_checkpoint(paths[0]))):
         listing = _list_tensors(checkpoints.read(paths[0], key=key))
         print(json.dumps(listing, indent=2) if as_json else _describe_tensors(listing))

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import IO, Any, ClassVar, TypeAlias
 
 from jaxdata.errors import DataError
@@ -46,12 +47,27 @@ class File:
         """Fills each buffer with the bytes at its offset."""
         with self.opened() as stream:
             for offset, buffer in ranges:
-                stream.seek(offset)
-                while buffer.nbytes:
-                    count = stream.readinto(buffer)
-                    if not count:
-                        raise self._changed()
-                    buffer = buffer[count:]
+                self._fill(stream, offset, buffer)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Callable[[int, memoryview], None]]:
+        """For many reads, one after another, from a file that was indexed some time ago."""
+        if type(self) is not File:
+            with self.stream() as stream:
+                yield functools.partial(self._fill, stream)
+            return
+        with self.opened() as stream:
+            if str(os.fstat(stream.fileno()).st_mtime_ns) != self.stamp:
+                raise DataError(f"{self.path} was rewritten after it was indexed. Open it again.")
+            yield functools.partial(self._fill, stream)
+
+    def _fill(self, stream: Any, offset: int, buffer: memoryview) -> None:
+        stream.seek(offset)
+        while buffer.nbytes:
+            count = stream.readinto(buffer)
+            if not count:
+                raise self._changed()
+            buffer = buffer[count:]
 
     def head(self, count: int) -> bytes:
         """The first bytes, for telling formats apart. Refuses a Git LFS pointer."""
@@ -81,7 +97,11 @@ class File:
 
     def loaded(self) -> "File":
         """The same file, with its content in memory."""
-        return _LoadedFile(self.path, self.size, self.stamp, self.access, self.read())
+        return self.holding(self.read())
+
+    def holding(self, content: bytes | bytearray) -> "File":
+        """Bytes in memory, which errors attribute to this file."""
+        return _LoadedFile(self.path, len(content), self.stamp, self.access, content)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
@@ -102,7 +122,7 @@ class File:
 
 @dataclasses.dataclass(frozen=True)
 class _LoadedFile(File):
-    content: bytearray = dataclasses.field(repr=False)
+    content: bytes | bytearray = dataclasses.field(repr=False)
 
     def read_into(self, ranges: Sequence[Range]) -> None:
         for offset, buffer in ranges:

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jaxdata.storage.columns import Extent
 from jaxdata.storage.files import File
 
 Box: TypeAlias = tuple[slice, ...]
@@ -44,6 +45,10 @@ class Lazy(abc.ABC):
     def identity(self) -> Hashable:
         """Equal for tensors that are the same memory, such as tied weights."""
         return id(self)
+
+    def extent(self) -> Extent | None:
+        """Where the values lie in a file, if they lie there plainly and in order."""
+        return None
 
     def checks(self) -> list[Callable[[], None]]:
         """Calls that compare the stored bytes with their stored checksums."""
@@ -135,6 +140,9 @@ class InFile(Lazy):
     def read_box(self, box: Box) -> np.ndarray:
         strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
         return read_strided(self._file, self._offset, self.dtype, strides, box)
+
+    def extent(self) -> Extent:
+        return Extent(self._file, self._offset, math.prod(self.shape), self.dtype)
 
 
 class InMemory(Lazy):

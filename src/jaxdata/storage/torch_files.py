@@ -190,7 +190,6 @@ class Tensor(Lazy, LazyArray):
             )
 
     def extent(self) -> Extent | None:
-        """Where the values lie in the file, if they lie there plainly and in order."""
         in_order = all(
             size == 1 or self.strides[axis] == math.prod(self.shape[axis + 1 :])
             for axis, size in enumerate(self.shape)

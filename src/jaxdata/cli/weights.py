@@ -1,0 +1,126 @@
+"""`jaxdata weights fit | encode | decode`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from jaxdata.cli.mapping_options import Overwrite
+from jaxdata.cli.options import Key
+from jaxdata.cli.output import console, printable, progress_bar, table
+from jaxdata.errors import DataError
+
+app = typer.Typer(help="Turn models' weights into tokens, and back.", no_args_is_help=True)
+TokenizerPath = Annotated[str, typer.Argument(help="The file that fit wrote.")]
+Globs = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Of tensors' names.")]
+
+
+@app.command()
+def fit(
+    zoo: Annotated[list[str], typer.Argument(help="Checkpoints, or a folder or glob of them.")],
+    tokenizer: Annotated[str, typer.Argument(help="The .json file to write.")],
+    token_size: Annotated[int, typer.Option(help="Values in a token.")] = 8192,
+    granularity: Annotated[str, typer.Option(help="flat, layer or row.")] = "layer",
+    fill_value: Annotated[float, typer.Option(help="The padding in tokens.")] = 0.0,
+    variance_floor: Annotated[float, typer.Option(help="For decoded variances.")] = 0.0,
+    include: Globs = None,
+    exclude: Globs = None,
+    key: Key = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Measure a zoo of checkpoints, and save a tokenizer for them."""
+    from jaxdata import checkpoints, weights
+
+    if tokenizer.endswith(checkpoints.FILE_SUFFIXES):
+        raise DataError(f"{tokenizer} is named like a checkpoint. Give the file to write last.")
+    with progress_bar("Fitting", console(stderr=True)) as progress:
+        fitted = weights.fit(
+            zoo if len(zoo) > 1 else zoo[0],
+            token_size=token_size,
+            granularity=int(granularity) if granularity.isdecimal() else granularity,
+            fill_value=fill_value,
+            variance_floor=variance_floor,
+            include=include or "*",
+            exclude=exclude or (),
+            key=key,
+            progress=progress,
+        )
+    fitted.save(tokenizer, overwrite=overwrite)
+    print(printable(f"Wrote {fitted} to {tokenizer}."))
+
+
+@app.command()
+def encode(
+    tokenizer: TokenizerPath,
+    checkpoint: Annotated[str, typer.Argument(help="A model like those of the zoo.")],
+    destination: Annotated[str, typer.Argument(help="The .npy file to write.")],
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a checkpoint's tokens as a NumPy file."""
+    import numpy as np
+
+    from jaxdata import weights
+    from jaxdata.storage.destinations import new_file
+
+    tokens = weights.load_tokenizer(tokenizer).encode(checkpoint)
+    with new_file(destination, overwrite=overwrite) as stream:
+        np.save(stream, tokens)
+    print(printable(f"Wrote {len(tokens):,} tokens to {destination}."))
+
+
+@app.command()
+def decode(
+    tokenizer: TokenizerPath,
+    tokens: Annotated[str, typer.Argument(help="A .npy file with one model's tokens.")],
+    destination: Annotated[str, typer.Argument(help="A .pth or .safetensors, or an Orbax folder.")],
+    overwrite: Overwrite = False,
+) -> None:
+    """Write tokens back as a checkpoint, in the zoo's dtypes."""
+    import numpy as np
+
+    from jaxdata import checkpoints, weights
+    from jaxdata.storage.files import find_file
+    from jaxdata.storage.pickles import parsing
+
+    if (file := find_file(tokens)) is None:
+        raise DataError(f"{tokens} does not exist. Give the .npy file of tokens.")
+    with parsing(file.path, "a NumPy file of floats"), file.stream() as stream:
+        values = np.lib.format.read_array(stream, allow_pickle=False).astype(np.float32)
+    if values.ndim != 2:
+        raise DataError(f"{file.path} has the shape {values.shape}. Save one model's tokens.")
+    decoded = weights.load_tokenizer(tokenizer).decode(values, restore_dtypes=True)
+    checkpoints.write(decoded, destination, overwrite=overwrite)
+    print(printable(f"Wrote {destination}."))
+
+
+def list_layout(path: str) -> dict[str, Any]:
+    """What `jaxdata inspect` says of a tokenizer."""
+    import numpy as np
+
+    from jaxdata import weights
+
+    tokenizer = weights.load_tokenizer(path)
+    counts = np.bincount(tokenizer.coordinates[:, 0], minlength=len(tokenizer.entries)).tolist()
+    values = sum(entry.size for entry in tokenizer.entries)
+    return {
+        "tokens": tokenizer.num_tokens,
+        "token_size": tokenizer.token_size,
+        "granularity": tokenizer.granularity,
+        "padding": 1 - values / (tokenizer.num_tokens * tokenizer.token_size),
+        "constants": list(tokenizer.constants),
+        "tensors": [
+            {"name": e.name, "shape": list(e.shape), "tokens": count, "mean": e.mean, "std": e.std}
+            for e, count in zip(tokenizer.entries, counts, strict=True)
+        ],
+    }
+
+
+def describe_layout(listing: dict[str, Any]) -> str:
+    rows = [
+        (t["name"], str(t["shape"]), f"{t['tokens']:,}", f"{t['mean']:.3g}", f"{t['std']:.3g}")
+        for t in listing["tensors"]
+    ]
+    return (
+        f"{table([('name', 'shape', 'tokens', 'mean', 'std'), *rows])}\n\n{listing['tokens']:,} "
+        f"tokens of {listing['token_size']:,}, by {listing['granularity']}; "
+        f"{listing['padding']:.1%} padding; {len(listing['constants']):,} constants"
+    )

@@ -1,0 +1,18 @@
+"""Neural network weights as data: parameter tokens, position embeddings and model zoos."""
+
+from jaxdata.weights._embeddings import sincos_1d, sincos_2d
+from jaxdata.weights._fit import fit
+from jaxdata.weights._load import is_tokenizer, load_tokenizer
+from jaxdata.weights._tokenizer import Tokenizer
+from jaxdata.weights._zoo import from_name, zoo
+
+__all__ = [
+    "Tokenizer",
+    "fit",
+    "from_name",
+    "is_tokenizer",
+    "load_tokenizer",
+    "sincos_1d",
+    "sincos_2d",
+    "zoo",
+]

@@ -1,0 +1,185 @@
+"""The statistics of a zoo, in one pass."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata.errors import DataError, warn, whole_number
+from jaxdata.storage.tensors import Lazy
+from jaxdata.storage.threads import map_ahead
+from jaxdata.weights._layout import VARIANCE_SHIFT, Entry, granularity_named
+from jaxdata.weights._models import (
+    CHUNK,
+    Fill,
+    Reader,
+    Selection,
+    check_alike,
+    find_members,
+    name_of,
+    open_member,
+)
+from jaxdata.weights._tokenizer import Tokenizer
+
+_ONES = np.ones(CHUNK, np.float32)
+_SMALLEST_STD = 1e-5  # Of the values' size. Below it, tokens would be rounding noise.
+
+
+def fit(
+    checkpoints: Any,
+    *,
+    token_size: int = 8192,
+    granularity: str | int = "layer",
+    fill_value: float = 0.0,
+    variance_floor: float = 0.0,
+    include: str | Sequence[str] = "*",
+    exclude: str | Sequence[str] = (),
+    key: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Tokenizer:
+    """A tokenizer for models like those of a zoo.
+
+    Args:
+        checkpoints: A folder, a glob, or a list of paths or of NNX or Linen parameter trees.
+        token_size: Values in a token.
+        granularity: `flat` joins all values; `layer` gives each tensor whole tokens; `row` also
+            keeps rows whole. RPG's 0, 1 and 2 work too.
+        fill_value: The padding in tokens.
+        variance_floor: The least that a BatchNorm variance decodes to, as a share of its mean.
+        include, exclude: Globs that choose tensors by name.
+        key: The part of each checkpoint to read, as for `checkpoints.read`.
+        progress: Is called with the models done and the total.
+
+    >>> tokenizer = fit([{"w": np.arange(6.0)}], token_size=4)
+    >>> tokenizer.encode({"w": np.arange(6.0)}).shape
+    (2, 4)
+    """
+    members, granularity = find_members(checkpoints), granularity_named(granularity)
+    whole_number("token_size", token_size)
+    selection = Selection(_globs(include), _globs(exclude), key)
+    first, structure = open_member(members[0], selection)
+    shapes = {name: tensor.shape for name, tensor in first.items()}
+    names = [name for name, tensor in first.items() if _may_be_tokenized(name, tensor)]
+    variances = {name for name in names if _is_variance(name, shapes)}
+
+    def measure(number: int) -> np.ndarray:
+        where = name_of(members[number], number)
+        tensors = open_member(members[number], selection)[0] if number else first
+        check_alike(where, tensors, shapes)
+        with Reader(where, [tensors[name] for name in names]).opened() as fill:
+            return _statistics(where, fill, {name: shapes[name] for name in names}, variances)
+
+    found = []
+    for each in map_ahead(measure, range(len(members)), ahead=4, threads=2):
+        found.append(each)
+        if progress:
+            progress(len(found), len(members))
+
+    entries = []
+    for name, (means, stds, scales) in zip(names, np.transpose(found, (1, 2, 0)), strict=True):
+        if math.prod(shapes[name]) == 1:
+            if np.ptp(means) == 0:
+                continue
+            stds = np.std(means, ddof=1)
+        scale = float(scales.mean()) if name in variances else None
+        entries.append(
+            make_entry(name, shapes[name], first[name].dtype.name, means.mean(), stds.mean(), scale)
+        )
+    tokenized = {entry.name for entry in entries}
+    if not entries:
+        raise DataError(
+            f"{name_of(members[0], 0)} has no floats to tokenize among the {len(first)} tensors "
+            "that include and exclude leave. Check those globs."
+        )
+    constants = {
+        name: np.array(each.read()) for name, each in first.items() if name not in tokenized
+    }
+    tokenizer = Tokenizer(
+        tuple(entries),
+        constants,
+        tuple(first),
+        structure,
+        selection,
+        token_size,
+        granularity,
+        float(fill_value),
+        float(variance_floor),
+    )
+    if granularity == "row":
+        _warn_of_waste(tokenizer)
+    return tokenizer
+
+
+def make_entry(
+    name: str, shape: tuple[int, ...], dtype: str, mean: float, std: float, scale: float | None
+) -> Entry:
+    size = abs(mean) if scale is None else max(abs(mean), 1)
+    std = max(float(std), _SMALLEST_STD * float(size))
+    return Entry(name, shape, dtype, float(mean), std if std > 1e-30 else 1.0, scale)
+
+
+def _globs(globs: str | Sequence[str]) -> tuple[str, ...]:
+    return (globs,) if isinstance(globs, str) else tuple(globs)
+
+
+def _may_be_tokenized(name: str, tensor: Lazy) -> bool:
+    return "float" in tensor.dtype.name and all(tensor.shape) and "num_batches_tracked" not in name
+
+
+def _is_variance(name: str, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+    of_flax = name.rpartition(".")[2] == "var" and f"{name[:-3]}mean" in shapes
+    return ("running_var" in name or of_flax) and math.prod(shapes[name]) > 1
+
+
+def _statistics(
+    where: str, fill: Fill, shapes: Mapping[str, tuple[int, ...]], variances: set[str]
+) -> np.ndarray:
+    """Each tensor's mean, standard deviation and variance scale."""
+    result, buffer = np.zeros((len(shapes), 3)), np.empty(CHUNK, np.float32)
+    with np.errstate(all="ignore"):
+        for number, (name, shape) in enumerate(shapes.items()):
+            size = math.prod(shape)
+            if name in variances:
+                fill(number, 0, values := np.empty(size, np.float32))
+                scale = (1 - VARIANCE_SHIFT) * values.mean(dtype=np.float64) or 1.0
+                logs = np.log(values / scale + VARIANCE_SHIFT, dtype=np.float64)
+                result[number] = logs.mean(), logs.std(ddof=1), scale if scale > 0 else np.nan
+            else:
+                result[number, :2] = _moments(fill, number, size, buffer)
+    if bad := [
+        name for name, row in zip(shapes, np.isfinite(result), strict=True) if not row.all()
+    ]:
+        raise DataError(
+            f"{where}: {bad[0]!r} holds NaN, infinity or a negative variance. Remove that model."
+        )
+    return result
+
+
+def _moments(fill: Fill, number: int, size: int, buffer: np.ndarray) -> tuple[float, float]:
+    """Float32 dot products for each chunk, joined in float64 (Chan et al.'s update)."""
+    mean = squares = 0.0
+    for done in range(0, size, CHUNK):
+        values = buffer[: min(CHUNK, size - done)]
+        fill(number, done, values)
+        count = len(values)
+        own_mean, raw = float(values @ _ONES[:count]) / count, float(values @ values)
+        own_squares = raw - count * own_mean**2
+        if not raw / 2 < own_squares < math.inf or raw < 1e-20:  # Cancellation, or out of range.
+            own_mean, own_squares = (
+                float(values.mean(dtype="f8")),
+                float(values.var(dtype="f8")) * count,
+            )
+        step = own_mean - mean
+        mean += step * count / (done + count)
+        squares += own_squares + step**2 * done * count / (done + count)
+    return mean, math.sqrt(squares / max(size - 1, 1))
+
+
+def _warn_of_waste(tokenizer: Tokenizer) -> None:
+    for entry, fill in zip(tokenizer.entries, tokenizer.layout.fills, strict=True):
+        if entry.size > tokenizer.token_size and fill < tokenizer.token_size / 8:
+            warn(
+                f"{entry.name} {entry.shape} fills {fill:,} of {tokenizer.token_size:,} values in "
+                f"each of {entry.size // fill:,} tokens. granularity='layer' wastes less."
+            )

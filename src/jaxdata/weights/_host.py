@@ -1,0 +1,60 @@
+"""Encoding in NumPy: in place, a cache-sized chunk at a time, and only the tokens asked for."""
+
+import bisect
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.weights._layout import VARIANCE_SHIFT, Entry
+from jaxdata.weights._models import CHUNK, Reader
+
+if TYPE_CHECKING:
+    from jaxdata.weights._tokenizer import Tokenizer
+
+
+def encode_into(tokenizer: "Tokenizer", reader: Reader, first_token: int, out: np.ndarray) -> None:
+    """Fills contiguous `[tokens, token_size]` from `first_token` on. Past the last is padding."""
+    layout, size, flat = tokenizer.layout, tokenizer.token_size, out.reshape(-1)
+    begin, end = first_token * size, first_token * size + out.size
+    flat[max(layout.stops[-1] - begin, 0) :] = tokenizer.fill_value
+    numbers = range(
+        bisect.bisect_right(layout.stops, begin), bisect.bisect_left(layout.starts, end)
+    )
+    with reader.opened() as fill, np.errstate(all="ignore"):
+        for number in numbers:
+            entry, start, used = (
+                tokenizer.entries[number],
+                layout.starts[number],
+                layout.fills[number],
+            )
+            low, high = max(start, begin), min(layout.stops[number], end)
+            room = flat[low - begin : high - begin]
+            if used == size:
+                real = min(max(start + entry.size - low, 0), len(room))
+                room[real:] = tokenizer.fill_value
+                for done in range(0, real, CHUNK):
+                    values = room[done : min(done + CHUNK, real)]
+                    fill(number, low - start + done, values)
+                    _normalize(values, entry, reader.where)
+                continue
+            rows, step = room.reshape(-1, size), max(CHUNK // used, 1)
+            for done in range(0, len(rows), step):
+                tokens = rows[done : done + step]
+                values = np.empty(len(tokens) * used, np.float32)
+                fill(number, ((low - start) // size + done) * used, values)
+                _normalize(values, entry, reader.where)
+                tokens[:, :used], tokens[:, used:] = values.reshape(-1, used), tokenizer.fill_value
+
+
+def _normalize(values: np.ndarray, entry: Entry, where: str) -> None:
+    if entry.variance_scale is not None:
+        np.log(values / entry.variance_scale + VARIANCE_SHIFT, out=values)
+    values -= entry.mean
+    values *= 1 / entry.std
+    # The dot product is the quickest pass that notices; it can also overflow on sound values.
+    if not math.isfinite(values @ values) and not np.isfinite(values).all():
+        raise DataError(
+            f"{where}: {entry.name!r} holds NaN, infinity or a negative variance. Leave it out."
+        )

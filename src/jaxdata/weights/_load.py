@@ -1,0 +1,111 @@
+"""Opens a saved tokenizer, or the `structure.cache` of RPG."""
+
+import base64
+import dataclasses
+import io
+import json
+from typing import Any
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.storage.files import File, find_file
+from jaxdata.storage.paths import PathLike, as_path
+from jaxdata.storage.pickles import Unpickler, parsing
+from jaxdata.storage.torch_files import DTYPES, TORCH, load_torch
+from jaxdata.weights._fit import make_entry
+from jaxdata.weights._layout import Entry, granularity_named
+from jaxdata.weights._models import Selection
+from jaxdata.weights._tokenizer import FORMAT, VERSION, Tokenizer
+
+
+def is_tokenizer(path: PathLike) -> bool:
+    """Whether `Tokenizer.save` wrote this file."""
+    file = find_file(as_path(path))
+    return file is not None and FORMAT.encode() in file.head(64)
+
+
+def load_tokenizer(
+    path: PathLike,
+    *,
+    token_size: int | None = None,
+    granularity: str | int | None = None,
+    fill_value: float | None = None,
+    variance_floor: float | None = None,
+) -> Tokenizer:
+    """Opens a tokenizer. The options replace the saved ones; the statistics do not depend on them.
+
+    RPG's `structure.cache` stores no `token_size` or `granularity`, so it needs both.
+    """
+    if (file := find_file(as_path(path))) is None:
+        raise DataError(f"{path} does not exist. Give the file that Tokenizer.save wrote.")
+    is_pickle = file.head(1) == b"\x80"
+    if is_pickle and (token_size is None or granularity is None):
+        raise DataError(
+            f"{file.path} is RPG's, and does not say how it was cut. Give token_size and "
+            "granularity; RPG mostly uses 8192 and 'layer'."
+        )
+    with parsing(file.path, "a weight tokenizer"):
+        tokenizer = _from_rpg(file) if is_pickle else _from_json(file)
+    options: dict[str, Any] = {
+        "token_size": token_size,
+        "granularity": None if granularity is None else granularity_named(granularity),
+        "fill_value": None if fill_value is None else float(fill_value),
+        "variance_floor": None if variance_floor is None else float(variance_floor),
+    }
+    tokenizer = dataclasses.replace(
+        tokenizer, **{k: v for k, v in options.items() if v is not None}
+    )
+    _ = tokenizer.layout  # Checks the token size now.
+    return tokenizer
+
+
+def _from_json(file: File) -> Tokenizer:
+    saved = json.loads(file.read())
+    if saved["format"] != FORMAT:
+        raise ValueError(f"its format is {saved['format']!r}")
+    if saved["version"] != VERSION:
+        raise DataError(f"{file.path} has format version {saved['version']!r}. Upgrade jaxdata.")
+    selection = saved["selection"]
+    tokenizer = Tokenizer(
+        tuple(Entry(**entry | {"shape": tuple(entry["shape"])}) for entry in saved["entries"]),
+        {
+            name: np.frombuffer(base64.b64decode(data), DTYPES[dtype]).reshape(shape)
+            for name, (dtype, shape, data) in saved["constants"].items()
+        },
+        tuple(saved["names"]),
+        saved["structure"],
+        Selection(tuple(selection["include"]), tuple(selection["exclude"]), selection["key"]),
+        saved["token_size"],
+        saved["granularity"],
+        float(saved["fill_value"]),
+        saved["variance_floor"],
+    )
+    if tokenizer.fingerprint != saved["fingerprint"]:
+        raise ValueError("it does not match its checksum")
+    return tokenizer
+
+
+def _from_rpg(file: File) -> Tokenizer:
+    def storage(data: bytes) -> object:
+        """Each storage is a whole torch file inside the pickle, and meets the same allow-list."""
+        return load_torch(file.holding(data))
+
+    allowed = {**TORCH, "torch.storage._load_from_bytes": storage}
+    structure = Unpickler(io.BytesIO(file.read()), file.path, allowed).load()["structure"]
+    entries, constants = [], {}
+    for name, (shape, *values) in structure.items():
+        if values[-1] is None:
+            constants[name] = np.array(values[0].array())
+            continue
+        *scale, mean, std = (float(v if isinstance(v, float) else v.array()) for v in values)
+        if not np.isfinite([*scale, mean, std]).all() or not all(size > 0 for size in shape):
+            raise ValueError(f"the statistics or the shape of {name!r} are not valid")
+        entries.append(
+            make_entry(name, tuple(shape), "float32", mean, std, scale[0] if scale else None)
+        )
+    if not entries:
+        raise ValueError("it has no tensors")
+    return Tokenizer(
+        tuple(entries), constants, tuple(structure), None, Selection(), 1, "layer", 0.0, 0.0
+    )

@@ -1,0 +1,188 @@
+"""Turns a model's parameters into tokens, and back."""
+
+import base64
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata.checkpoints import Checkpoint
+from jaxdata.errors import DataError, check_choice
+from jaxdata.storage.destinations import new_file
+from jaxdata.storage.fingerprint import fingerprint
+from jaxdata.storage.paths import PathLike, as_path
+from jaxdata.storage.tensors import InMemory
+from jaxdata.storage.torch_files import DTYPES
+from jaxdata.weights import _arrays, _embeddings
+from jaxdata.weights._host import encode_into
+from jaxdata.weights._layout import Entry, Layout
+from jaxdata.weights._models import Reader, Selection, check_alike, open_member
+from jaxdata.weights._trees import Structure, flatten, unflatten
+
+FORMAT, VERSION = "jaxdata-weight-tokenizer", 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Tokenizer:
+    """What `fit` and `load_tokenizer` return. It is immutable, and may be a static argument.
+
+    Attributes:
+        entries: The tokenized tensors in order, each with its shape and statistics.
+        constants: The other tensors, as in the first model.
+    """
+
+    entries: tuple[Entry, ...]
+    constants: Mapping[str, np.ndarray]
+    names: tuple[str, ...]
+    structure: Structure
+    selection: Selection
+    token_size: int
+    granularity: str
+    fill_value: float
+    variance_floor: float
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return Layout(self.entries, self.token_size, self.granularity)
+
+    @property
+    def num_tokens(self) -> int:
+        return self.layout.num_tokens
+
+    @property
+    def mask(self) -> np.ndarray:
+        """Bool `[num_tokens, token_size]`, true on real values."""
+        return self.layout.mask
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        """Int32 `[num_tokens, 2]`: the tensor, and the token within it."""
+        return self.layout.coordinates
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return fingerprint(json.dumps(self._content()))
+
+    def position_embedding(self, width: int | None = None, kind: str = "2d") -> np.ndarray:
+        """Float32 `[num_tokens, width]`; `width` is half the token size by default."""
+        check_choice("kind", kind, ("2d", "1d", "none"))
+        width = max(self.token_size // 4, 1) * 2 if width is None else width
+        return _embeddings.on_host(self.coordinates, width, kind)
+
+    def encode(self, params: Any) -> Any:
+        """Float32 `[..., num_tokens, token_size]`, from a tree or a checkpoint, by name.
+
+        NumPy arrays give NumPy, and JAX arrays JAX. Leaves may have leading batch axes.
+        """
+        if isinstance(params, str | os.PathLike | Checkpoint):
+            tokens = np.empty((self.num_tokens, self.token_size), np.float32)
+            where = params.path if isinstance(params, Checkpoint) else as_path(params)
+            encode_into(self, self.reader(params, where), 0, tokens)
+            return tokens
+        leaves = {
+            name: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            for name, leaf in flatten(params)[0].items()
+            if self.selection.takes(name)
+        }
+        first = leaves.get(self.entries[0].name, np.empty(0))
+        outer = first.shape[: max(first.ndim - len(self.entries[0].shape), 0)]
+        check_alike("The parameters", leaves, self._shapes, outer)
+        arrays = [leaves[entry.name] for entry in self.entries]
+        if any(isinstance(array, jax.Array) for array in arrays):
+            return _arrays.encode_on_device(self, outer, arrays)
+        arrays = [
+            np.broadcast_to(a, outer + e.shape) for a, e in zip(arrays, self.entries, strict=True)
+        ]
+        batch = np.empty((*outer, self.num_tokens, self.token_size), np.float32)
+        for index in np.ndindex(outer):
+            reader = Reader("The parameters", [InMemory(array[index]) for array in arrays])
+            encode_into(self, reader, 0, batch[index])
+        return batch
+
+    def decode(self, tokens: Any, *, restore_dtypes: bool = False) -> Any:
+        """The parameters, under the files' flat names or in the trees' nesting.
+
+        They are float32, or with `restore_dtypes` of the first model's dtypes.
+        """
+        on_device = isinstance(tokens, jax.Array)
+        tokens = tokens if on_device else np.asarray(tokens)
+        if tokens.shape[-2:] != (self.num_tokens, self.token_size):
+            raise DataError(
+                f"The tokens have the shape {tokens.shape}, and this tokenizer's end in "
+                f"{(self.num_tokens, self.token_size)}. Join all the windows of one model, and "
+                "cut them to num_tokens."
+            )
+        arrays = (
+            _arrays.decode_on_device(self, tokens)
+            if on_device
+            else _arrays.decode(self, np, tokens)
+        )
+        leaves = {}
+        for entry, array in zip(self.entries, arrays, strict=True):
+            dtype = (
+                jax.dtypes.canonicalize_dtype(DTYPES[entry.dtype])
+                if on_device
+                else DTYPES[entry.dtype]
+            )
+            leaves[entry.name] = array.astype(dtype) if restore_dtypes else array
+        for name, value in self.constants.items():
+            value = np.broadcast_to(value, (*tokens.shape[:-2], *value.shape))
+            leaves[name] = _to_device(name, value) if on_device else value.copy()
+        leaves = {name: leaves[name] for name in self.names}
+        return leaves if self.structure is None else unflatten(self.structure, leaves)
+
+    def reader(self, member: Any, where: str) -> Reader:
+        tensors, _ = open_member(member, self.selection)
+        check_alike(where, tensors, self._shapes)
+        return Reader(where, [tensors[entry.name] for entry in self.entries])
+
+    def save(self, path: PathLike, *, overwrite: bool = True) -> None:
+        """One JSON file, which decodes without the zoo."""
+        content = {"format": FORMAT, "version": VERSION, **self._content()}
+        with new_file(as_path(path), overwrite=overwrite) as stream:
+            stream.write(json.dumps(content | {"fingerprint": self.fingerprint}).encode() + b"\n")
+
+    def _content(self) -> dict[str, Any]:
+        return {
+            "token_size": int(self.token_size),
+            "granularity": self.granularity,
+            "fill_value": repr(self.fill_value),  # JSON has no NaN.
+            "variance_floor": self.variance_floor,
+            "selection": dataclasses.asdict(self.selection),
+            "names": self.names,
+            "structure": self.structure,
+            "entries": [dataclasses.asdict(entry) for entry in self.entries],
+            "constants": {
+                name: [value.dtype.name, value.shape, base64.b64encode(value.tobytes()).decode()]
+                for name, value in self.constants.items()
+            },
+        }
+
+    @functools.cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = {entry.name: entry.shape for entry in self.entries}
+        return shapes | {name: value.shape for name, value in self.constants.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, tuple(getattr(self, field.name) for field in dataclasses.fields(self))
+
+    def __repr__(self) -> str:
+        return (
+            f"Tokenizer({self.num_tokens:,} tokens of {self.token_size:,}, by {self.granularity})"
+        )
+
+
+def _to_device(name: str, value: np.ndarray) -> jax.Array:
+    narrow = value.astype(jax.dtypes.canonicalize_dtype(value.dtype))
+    if value.dtype.kind in "iu" and (narrow != value).any():
+        raise DataError(
+            f"The constant {name!r} does not fit JAX's {narrow.dtype}. Decode NumPy tokens, turn "
+            "on jax_enable_x64, or exclude it when fitting."
+        )
+    return jnp.asarray(narrow)

@@ -1,0 +1,145 @@
+"""A zoo of models as a source of tokens."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdata.errors import DataError, whole_number
+from jaxdata.loading.source import Arrays, BaseSource, Source
+from jaxdata.storage import buffers
+from jaxdata.storage.files import find_file
+from jaxdata.storage.fingerprint import fingerprint, spread
+from jaxdata.storage.threads import map_waiting
+from jaxdata.weights._host import encode_into
+from jaxdata.weights._models import Reader, find_members, name_of
+from jaxdata.weights._tokenizer import Tokenizer
+
+_FLOAT32 = np.dtype(np.float32)
+_SAMPLES, _SAMPLE_BYTES, _SAMPLE_VALUES = 8, 2048, 64
+
+
+def zoo(
+    checkpoints: Any,
+    tokenizer: Tokenizer,
+    *,
+    window: int | None = None,
+    condition: ArrayLike | Callable[[Any], ArrayLike] | None = None,
+) -> Source:
+    """Rows of `tokens`, `mask`, `coordinates`, `token_index` and `checkpoint_id`.
+
+    Args:
+        checkpoints: What `fit` takes. They need not be the ones that it was given.
+        tokenizer: From `fit` or `load_tokenizer`.
+        window: Cuts each model into rows of this many consecutive tokens, the last one masked
+            past the end. A window reads only its own bytes.
+        condition: Adds the key `condition`: an array with a row for each model, or a function of
+            the path (or tree), which is called once for each.
+    """
+    if not isinstance(tokenizer, Tokenizer):
+        raise DataError("zoo needs a tokenizer from weights.fit or weights.load_tokenizer.")
+    members = find_members(checkpoints)
+    conditions = None
+    if condition is not None:
+        given = [condition(member) for member in members] if callable(condition) else condition
+        try:
+            conditions = np.array(given)
+        except ValueError:
+            raise DataError("The conditions differ in shape. Give each model the same.") from None
+        if conditions.shape[:1] != (len(members),) or conditions.dtype.kind not in "biuf":
+            raise DataError(
+                f"condition is {conditions.dtype} of shape {conditions.shape}. Give numbers, with "
+                f"a row for each of the {len(members):,} models."
+            )
+    length = tokenizer.num_tokens if window is None else whole_number("window", window)
+    return Zoo(members, tokenizer, length, conditions)
+
+
+def from_name(*fields: str) -> Callable[[str], np.ndarray]:
+    """A `condition` that reads numbers from file names as RPG writes them.
+
+    >>> from_name("class")("zoo/0012_acc0.9310_class0314_vit.pth").item()
+    314
+    """
+
+    def condition(path: str) -> np.ndarray:
+        name, numbers = os.path.basename(str(path)), []
+        for field in fields:
+            found = re.search(rf"(?:^|_){re.escape(field)}(-?\d+(\.\d+)?(e-?\d+)?)(?=[_.]|$)", name)
+            if not found:
+                raise DataError(f"{path} has no part such as _{field}12 in its name. Rename it.")
+            numbers.append(float(found[1]) if found[2] or found[3] else int(found[1]))
+        return np.array(numbers[0] if len(fields) == 1 else numbers)
+
+    return condition
+
+
+class Zoo(BaseSource):
+    def __init__(
+        self, members: list[Any], tokenizer: Tokenizer, length: int, conditions: np.ndarray | None
+    ) -> None:
+        self._members = members
+        self._tokenizer = tokenizer
+        self._length = length
+        self._conditions = conditions
+        self._windows = -(-tokenizer.num_tokens // length)
+        self._readers: dict[int, Reader] = {}
+        super().__init__(len(members) * self._windows)
+        self.blank = {
+            key: np.broadcast_to(np.zeros((), value.dtype), value.shape[1:])
+            for key, value in self.read([]).items()
+        }
+
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        tokenizer, layout = self._tokenizer, self._tokenizer.layout
+        for batch in indices:
+            models, windows = np.divmod(batch, self._windows)
+            tokens = buffers.empty((len(batch), self._length, tokenizer.token_size), _FLOAT32)
+            for model, window, out in zip(models.tolist(), windows.tolist(), tokens, strict=True):
+                encode_into(tokenizer, self._reader(model), window * self._length, out)
+            places = windows[:, None] * self._length + np.arange(self._length)
+            real = places < layout.num_tokens
+            places *= real
+            whole = self._length == layout.num_tokens
+            rows = {
+                "tokens": tokens,
+                # Whole models share one read-only mask, which is a quarter of their size.
+                "mask": np.broadcast_to(layout.mask, tokens.shape)
+                if whole
+                else layout.mask_of(layout.counts[places] * real),
+                "coordinates": layout.coordinates[places] * real[..., None],
+                "token_index": places.astype(np.int32),
+                "checkpoint_id": models.astype(np.int32),
+            }
+            if self._conditions is not None:
+                rows["condition"] = self._conditions[models]
+            yield rows
+
+    def _reader(self, model: int) -> Reader:
+        if model not in self._readers:
+            member = self._members[model]
+            self._readers[model] = self._tokenizer.reader(member, name_of(member, model))
+        return self._readers[model]
+
+    def _identity(self) -> tuple[object, ...]:
+        remote = any(isinstance(member, str) and "://" in member for member in self._members)
+        samples = map_waiting(self._sample, range(len(self._members)), remote=remote)
+        return "zoo", self._tokenizer.fingerprint, self._length, self._conditions, samples
+
+    def _sample(self, model: int) -> str:
+        member = self._members[model]
+        if isinstance(member, str) and not member.endswith(".json") and (file := find_file(member)):
+            starts = spread(max(file.size - _SAMPLE_BYTES, 0) + 1, _SAMPLES).tolist()
+            return fingerprint(file.size, [file.read(start, _SAMPLE_BYTES) for start in starts])
+        entries = self._tokenizer.entries
+        values = [np.empty(min(entry.size, _SAMPLE_VALUES), np.float32) for entry in entries]
+        with self._reader(model).opened() as fill:
+            for number in (sampled := spread(len(entries), _SAMPLES).tolist()):
+                fill(number, 0, values[number])
+        return fingerprint([values[number] for number in sampled])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Zoo, (self._members, self._tokenizer, self._length, self._conditions)

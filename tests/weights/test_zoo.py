@@ -1,0 +1,95 @@
+import os
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jaxdata
+from jaxdata import DataError, checkpoints, weights
+from jaxdata.storage.files import File
+from tests.helpers import DATA, assert_good_source, every_row, run_python
+
+ZOO = DATA / "rpg/zoo"
+
+
+@given(window=st.integers(1, 30), granularity=st.integers(0, 2), in_memory=st.booleans())
+def test_windows_cover_every_token_once(window, granularity, in_memory):
+    tokenizer = weights.fit(ZOO, token_size=16, granularity=granularity, fill_value=-7)
+    paths, count = sorted(ZOO.iterdir()), tokenizer.num_tokens
+    source = weights.zoo(
+        [dict(checkpoints.read(p)) for p in paths] if in_memory else ZOO, tokenizer, window=window
+    )
+    assert len(source) == 3 * -(-count // window)
+    assert_good_source(source)
+    rows = every_row(source)
+    assert rows.pop("checkpoint_id").tolist() == sorted([0, 1, 2] * (len(source) // 3))
+    for number, path in enumerate(paths):
+        own = {key: value.reshape(3, -1, *value.shape[2:])[number] for key, value in rows.items()}
+        np.testing.assert_array_equal(own["tokens"][:count], tokenizer.encode(path))
+        np.testing.assert_array_equal(own["mask"][:count], tokenizer.mask)
+        np.testing.assert_array_equal(own["coordinates"][:count], tokenizer.coordinates)
+        assert own["token_index"][:count].tolist() == list(range(count))
+        assert not own["mask"][count:].any()
+        assert (own["tokens"][count:] == -7).all()
+
+
+def test_a_window_reads_only_its_own_bytes_and_a_file_is_indexed_once(tmp_path):
+    checkpoints.write(
+        {"a": np.arange(9e4, dtype="f4"), "b": np.arange(9e4, dtype="f4")}, tmp_path / "a.pt"
+    )
+    source = weights.zoo(tmp_path, weights.fit(tmp_path, token_size=100), window=8)
+    source[0]
+    with mock.patch.object(File, "_fill", autospec=True, side_effect=File._fill) as reads:
+        source[112]
+    assert [call.args[3].nbytes for call in reads.call_args_list] == [1600, 1600]
+
+
+def test_conditions_and_filler():
+    tokenizer = weights.fit(ZOO, token_size=16)
+    (batch,) = jaxdata.loader(weights.zoo(ZOO, tokenizer, condition=weights.from_name("class")), 4)
+    assert batch["condition"].tolist() == [7, 8, 9, 0]
+    assert not batch["mask"][3].any()
+    both = weights.zoo(ZOO, tokenizer, condition=weights.from_name("acc", "class"))
+    assert both[1]["condition"].tolist() == [0.91, 8]
+    with pytest.raises(DataError, match="no part such as _seed12"):
+        weights.zoo(ZOO, tokenizer, condition=weights.from_name("seed"))
+    with pytest.raises(DataError, match="each of the 3 models"):
+        weights.zoo(ZOO, tokenizer, condition=[1, 2])
+
+
+def test_a_folder_is_sorted_whatever_its_formats_and_strangers(tmp_path):
+    for name, value in {"10.safetensors": 3, "2.pt": 2, "1": 1}.items():
+        checkpoints.write({"w": np.array([0.0, value])}, tmp_path / name)
+    (tmp_path / "README.md").write_text("notes")
+    (tmp_path / "logs").mkdir()
+    tokenizer = weights.fit(tmp_path, token_size=2)
+    decoded = tokenizer.decode(every_row(weights.zoo(tmp_path, tokenizer))["tokens"])
+    np.testing.assert_allclose(decoded["w"][:, 1], [1, 2, 3], atol=1e-6)
+
+
+def test_a_file_that_is_overwritten_is_noticed(tmp_path):
+    folder, tokenizer = shutil.copytree(ZOO, tmp_path / "zoo"), weights.fit(ZOO, token_size=16)
+    source = weights.zoo(folder, tokenizer)
+    assert source.fingerprint == weights.zoo(ZOO, tokenizer).fingerprint
+    source[0]
+    first, second, _ = sorted(folder.iterdir())
+    os.utime(shutil.copy(second, first), (0, 0))
+    assert weights.zoo(folder, tokenizer).fingerprint != source.fingerprint
+    with pytest.raises(DataError, match="rewritten"):
+        source[0]
+
+
+def test_ten_thousand_files_under_the_usual_file_limit(tmp_path):
+    checkpoints.write({"w": np.arange(4.0)}, tmp_path / "0.safetensors")
+    for number in range(1, 10_000):
+        os.link(tmp_path / "0.safetensors", tmp_path / f"{number}.safetensors")
+    code = """
+import resource, sys, jaxdata
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+zoo = jaxdata.weights.zoo(sys.argv[1], jaxdata.weights.fit(sys.argv[1], token_size=4))
+assert sum(batch["valid"].sum() for batch in jaxdata.loader(zoo, 500, seed=0)) == 10_000
+"""
+    run_python(code, tmp_path)
