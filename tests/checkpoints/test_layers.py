@@ -267,3 +267,49 @@ def test_export_needs_names_and_values(tmp_path):
         checkpoints.export(Net(), tmp_path / "a.pt", rename=[("a", "b")])
     with pytest.raises(DataError, match="has no values"):
         checkpoints.export(nnx.eval_shape(Net), tmp_path / "a.pt")
+
+
+class Pair(nnx.Module):
+    def __init__(self, shared=False):
+        self.a = nnx.Linear(D, D, use_bias=False, rngs=nnx.Rngs(0))
+        if shared:
+            self.b = self.a
+
+
+def test_a_tie_is_shared_memory_even_if_ignored_and_a_copy_is_none(tmp_path):
+    weight, path = torch.randn(D, D), tmp_path / "a.pt"
+    torch.save({"a.weight": weight, "tied.weight": weight, "teacher.weight": weight.clone()}, path)
+    with pytest.raises(DataError, match="Unused by the model:\n  teacher.weight\n"):
+        checkpoints.restore(path, Pair())
+    checkpoints.export(model := Pair(), tmp_path / "b.pt", like=path, ignore=["t*"])
+    new = model.a.kernel[...].T
+    expected = {"a.weight": new, "tied.weight": new, "teacher.weight": weight}
+    assert_bit_exact(torch.load(tmp_path / "b.pt"), expected)
+    with pytest.raises(DataError, match="shares weights"):
+        checkpoints.export(Pair(shared=True), tmp_path / "c.pt")
+
+
+def test_a_rule_that_would_do_nothing_is_an_error(tmp_path):
+    class Own(nnx.Module):
+        def __init__(self):
+            self.weight = nnx.Param(jnp.zeros((D, D)))
+
+    weight = inputs(2)
+    checkpoints.write({"a.weight": weight}, tmp_path / "a")
+    with pytest.raises(DataError, match="match no layer"):
+        checkpoints.restore(tmp_path / "a", Pair(), layouts={"": "conv1d"})
+    checkpoints.register(Own, {"kernel": Layout("weight", axes=(1, 0))})
+    with pytest.raises(DataError, match=r"names \['kernel'\], but that layer has \['weight'\]"):
+        checkpoints.restore(tmp_path / "a", Own(), key="a")
+    checkpoints.register(Own, {"weight": Layout("weight", axes=(1, 0))})
+    np.testing.assert_array_equal(
+        checkpoints.restore(tmp_path / "a", Own(), key="a").weight[...], weight.T
+    )
+
+
+def test_export_replaces_only_what_it_writes_again(tmp_path):
+    checkpoints.export(Pair(), tmp_path / "run")
+    checkpoints.export(Pair(), tmp_path / "run", overwrite=True)
+    (tmp_path / "run/train.py").touch()
+    with pytest.raises(DataError, match="holds other files"):
+        checkpoints.export(Pair(), tmp_path / "run", overwrite=True)

@@ -50,6 +50,8 @@ def test_shards_and_their_index(tmp_path, suffix):
     index.write_text("\ufeff" + json.dumps({"weight_map": places}, indent=1), newline="\r\n")
     for path in (index, tmp_path):
         assert_bit_exact(checkpoints.read(path), STATE)
+    with pytest.raises(DataError, match="holds the checkpoint being read"):
+        checkpoints.write(checkpoints.read(index), tmp_path / f"model-0.{suffix}", overwrite=True)
     index.write_text(json.dumps({"weight_map": places | {"more": places["fp8"]}}))
     with pytest.raises(DataError, match="disagree on 'more'"):
         checkpoints.read(tmp_path)
@@ -128,6 +130,9 @@ def test_several_candidates_ask_for_a_key(tmp_path):
     assert len(checkpoints.read(tmp_path / "a.pt", key="")) == len(STATE) + 1
     with pytest.raises(DataError, match="Its keys are: 'model', 'ema'"):
         checkpoints.read(tmp_path / "a.pt", key="net")
+    torch.save(dict.fromkeys(("upscaler", "optimized", "optimizer_G"), STATE), tmp_path / "a.pt")
+    with pytest.raises(DataError, match="tensors: 'upscaler', 'optimized'. "):
+        checkpoints.read(tmp_path / "a.pt")
 
 
 @pytest.mark.filterwarnings("ignore:.*[Ss]parse")

@@ -40,7 +40,11 @@ def test_a_model_of_ones_own_there_and_back(command, state, tmp_path):
 
 
 def test_without_a_model_names_stay(command, state):
-    assert command("convert", "a.pt", "out")[0] == command("export", "out", "b.pt")[0] == 0
+    assert (
+        command("convert", "a.pt", "out")[0]
+        == command("export", "out", "b.pt", "--like", "a.pt")[0]
+        == 0
+    )
     assert_bit_exact(torch.load("b.pt"), state)
 
 
@@ -60,6 +64,7 @@ def test_inspect_tells_weights_from_tokens(command, state):
         (["--like", "auto"], "no config.json"),
         (["--like", "nowhere:make"], "cannot be found"),
         (["--like", "my_net:make"], "does not fit the model"),
+        (["--like", "flax.nnx:Linear"], "with no arguments"),
         (["--rename", "fc"], "OLD=NEW"),
     ],
 )

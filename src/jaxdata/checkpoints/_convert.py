@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 
 from jaxdata.checkpoints import _names
 from jaxdata.checkpoints._layouts import Rule
+from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES
 from jaxdata.checkpoints._match import Conventions, match
 from jaxdata.checkpoints._names import Rename
 from jaxdata.checkpoints._read import Checkpoint, opened
@@ -102,6 +103,8 @@ def convert(
     """
     checkpoint = opened(source, key=key, storage_options=storage_options)
     spare(checkpoint, path := as_path(destination))
+    if path.endswith(WEIGHT_SUFFIXES):
+        raise DataError(f"convert writes an Orbax folder. For a file such as {path}, use export.")
     steps = plan(checkpoint, like=like, rename=rename, layouts=layouts, ignore=ignore, dtype=dtype)
     tensors = {step.target: step.tensor for step in steps if step.target and step.tensor}
     notes = {"layout": checkpoint.layout if like is None else "flax", "config": None}

@@ -105,6 +105,8 @@ def _values(target: "Target", variables: Any) -> dict[str, Lazy]:
 def _by_own_names(target: "Target", values: dict[str, Lazy], given: Conventions) -> dict[str, Lazy]:
     if given.rename is not None or getattr(target.model, "torch_conventions", given).rename:
         raise DataError("Renamed weights need the original checkpoint, for its names. Give like.")
+    if target.has_shared_weights:
+        raise DataError("The model shares weights among layers. For all their names, give like.")
     links = unmatched_links(target, given.over(target.model).layouts or {}, {})
     counters: dict[str, Lazy] = {}
     for name, link in links.items():
@@ -169,8 +171,10 @@ def _write(
     if path.endswith(WEIGHT_SUFFIXES):
         write_file(tensors, path, overwrite, access)
         return
-    with new_folder(path, overwrite=overwrite, mark=_WEIGHTS, access=access) as folder:
-        for name, source in _beside(original):
+    beside = dict(_beside(original))
+    is_result = {_WEIGHTS, *beside}.issuperset  # Nothing is lost that is not written again.
+    with new_folder(path, overwrite=overwrite, is_result=is_result, access=access) as folder:
+        for name, source in beside.items():
             with folder.create(name) as stream, source.opened() as content:
                 shutil.copyfileobj(content, stream)
         with folder.create(_WEIGHTS) as stream, checking(checks_of(tensors.values())):

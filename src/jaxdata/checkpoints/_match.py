@@ -10,12 +10,16 @@ import numpy as np
 from jaxdata.checkpoints import _names
 from jaxdata.checkpoints._layouts import Layout, Rule, rule_for
 from jaxdata.checkpoints._names import Rename, join
-from jaxdata.checkpoints._read import Checkpoint
+from jaxdata.checkpoints._read import Checkpoint, layout_by_names
 from jaxdata.errors import DataError, check_choice
 from jaxdata.storage.tensors import Lazy, box_shape, raw_bytes, tiles
 
 if TYPE_CHECKING:
     from jaxdata.checkpoints._target import Target
+
+_OUTPUT_HEADS = ("lm_head.weight", "embed_out.weight")
+_FIX = "Map names with rename, set a layer's rule with layouts, or leave tensors out with ignore."
+_FIX_FOR_FLAX = "It is in Flax's layout, so its names must be the model's. Choose a part with key."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +76,6 @@ def unmatched_links(
     for path in sorted(inside, key=len):
         spellings = join(*path), target.torch_path(path), torch_paths.get(join(*path), join(*path))
         globs = [g for g in layouts if any(_names.matches(each, [g]) for each in spellings)]
-        unused = {glob: rule for glob, rule in unused.items() if glob not in globs}
         rule = layouts[globs[0]] if globs else rule_for(target.layers.get(path))
         if isinstance(rule, str):
             check_choice("A named layout", rule, NAMED)
@@ -80,11 +83,22 @@ def unmatched_links(
         if callable(rule) and not links.keys() >= set(inside[path].values()):
             shapes = {key: tuple(target.leaves[n].value.shape) for key, n in inside[path].items()}
             rule = rule(target.layers.get(path), shapes)
-        for key, layout in rule.items() if isinstance(rule, Mapping) else ():
-            if key in inside[path]:
-                links.setdefault(inside[path][key], Link(layout, path))
+        if not isinstance(rule, Mapping):
+            continue
+        named = [key for key in rule if key in inside[path]]
+        for key in named:
+            links.setdefault(inside[path][key], Link(rule[key], path))
+        if named:
+            unused = {glob: each for glob, each in unused.items() if glob not in globs}
+        elif rule and not globs and not links.keys() >= set(inside[path].values()):
+            raise DataError(
+                f"The rule for {type(target.layers[path]).__name__} names {list(rule)}, but that "
+                f"layer has {list(inside[path])}. Register a rule with its parameters' names."
+            )
     if unused:  # A typo here would leave a square kernel transposed, and nothing would tell.
-        raise DataError(f"layouts {list(unused)} match no layer of the model. Mend the glob.")
+        raise DataError(
+            f"layouts {list(unused)} match no layer with the parameters that they name. Mend the glob."
+        )
     return {
         name: links.get(name) or Link(Layout(leaf.place[-1]), leaf.place[:-1])
         for name, leaf in target.leaves.items()
@@ -94,8 +108,7 @@ def unmatched_links(
 def is_in_flax_layout(checkpoint: Checkpoint, target: "Target") -> bool:
     if checkpoint.layout is not None:
         return checkpoint.layout == "flax"
-    telling = [name for name in checkpoint if name.endswith(("kernel", "embedding", "scale"))]
-    return bool(telling) or target.leaves.keys() <= checkpoint.keys()
+    return layout_by_names(checkpoint) == "flax" or target.leaves.keys() <= checkpoint.keys()
 
 
 def match(checkpoint: Checkpoint, target: "Target", given: Conventions) -> Match:
@@ -138,27 +151,33 @@ def match(checkpoint: Checkpoint, target: "Target", given: Conventions) -> Match
         links[name] = Link(link.layout, link.layer, *sources)
 
     spare = [name for name in shown if name not in used]
-    twins = {name: twin for name in spare if (twin := _twin(checkpoint, name, used))}
+    twins = _twins(checkpoint, used)
     unused = {shown[name]: name for name in spare if name not in twins}
     if missing or unused or misshapen:
-        raise DataError(_report(checkpoint.path, missing, unused, misshapen))
+        fix = _FIX_FOR_FLAX if is_in_flax_layout(checkpoint, target) else _FIX
+        raise DataError(f"{_report(checkpoint.path, missing, unused, misshapen)}\n{fix}")
     return Match(links, twins)
 
 
-def _twin(checkpoint: Checkpoint, name: str, used: Iterable[str]) -> str | None:
-    """A tensor that is the same memory; or, as some formats store ties twice, the same matrix."""
-    tensor = checkpoint.tensors[name]
-    for other_name in sorted(used):
-        other = checkpoint.tensors[other_name]
-        if other.identity == tensor.identity:
-            return other_name
-        if len(tensor.shape) == 2 and (other.shape, other.dtype) == (tensor.shape, tensor.dtype):
-            row = (slice(0, 1), slice(None))
-            boxes = row, *tiles(tensor.shape, box_shape(tensor))
-            same = (raw_bytes(tensor.read(box)) == raw_bytes(other.read(box)) for box in boxes)
-            if all(same) and len(np.unique(tensor.read(row))) > 1:
-                return other_name
-    return None
+def _twins(checkpoint: Checkpoint, used: set[str]) -> dict[str, str]:
+    """Ties are shared memory. A language model's head is also often stored as a copy."""
+    tensors = checkpoint.tensors
+    by_identity = {tensors[name].identity: name for name in sorted(used)}
+    twins = {}
+    for name, short in _names.without_wrappers(tensors).items():
+        twin = by_identity.get(tensors[name].identity)
+        if twin is None and short in _OUTPUT_HEADS:
+            twin = next((n for n in sorted(used) if _equal(tensors[name], tensors[n])), None)
+        if twin and name not in used:
+            twins[name] = twin
+    return twins
+
+
+def _equal(one: Lazy, other: Lazy) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype) and all(
+        np.array_equal(raw_bytes(one.read(box)), raw_bytes(other.read(box)))
+        for box in tiles(one.shape, box_shape(one))
+    )
 
 
 def _report(
@@ -180,7 +199,4 @@ def _report(
         "Of another shape": misshapen,
     }
     lines = [line for title, each in sections.items() if each for line in (f"{title}:", *each)]
-    fix = (
-        "Map names with rename, set a layer's rule with layouts, or leave tensors out with ignore."
-    )
-    return "\n".join([f"{path} does not fit the model.", *lines, fix])
+    return "\n".join([f"{path} does not fit the model.", *lines])

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,7 @@ class Checkpoint(Mapping[str, np.ndarray]):
     layout: str | None
     file: File
     stored_config: dict[str, Any] | None = None
+    shards: tuple[str, ...] = ()
 
     @property
     def path(self) -> str:
@@ -86,14 +87,17 @@ def read(
         tensors, notes = orbax.read(file)
         tensors = state_dict_in(tensors, file.path, key or "")
         return Checkpoint(tensors, "orbax", notes.get("layout"), file, notes.get("config"))
+    shards: list[str] = []
     if file.name == ".metadata":
         format, saved = "torch.distributed", distributed.read(file)
     elif file.name.endswith(".json"):
-        format, saved = _read_shards(file)
+        format, saved = _read_shards(file, shards)
     else:
         format, saved = _read_file(file)
     with parsing(file.path, "a checkpoint"):
-        return Checkpoint(state_dict_in(saved, file.path, key), format, "torch", file)
+        return Checkpoint(
+            state_dict_in(saved, file.path, key), format, "torch", file, None, tuple(shards)
+        )
 
 
 def is_checkpoint(path: PathLike) -> bool:
@@ -114,6 +118,11 @@ def is_checkpoint(path: PathLike) -> bool:
     return not isinstance(load_torch(file, tolerant=True), list | tuple | Lazy)
 
 
+def layout_by_names(names: Iterable[str]) -> str:
+    is_flax = any(name.rpartition(".")[2] in ("kernel", "embedding") for name in names)
+    return "flax" if is_flax else "torch"
+
+
 def opened(source: PathLike | Checkpoint, **options: Any) -> Checkpoint:
     return source if isinstance(source, Checkpoint) else read(source, **options)
 
@@ -124,7 +133,7 @@ def _read_file(file: File) -> tuple[str, Any]:
     return "torch", load_torch(file, tolerant=True)
 
 
-def _read_shards(index: File) -> tuple[str, dict[str, Lazy]]:
+def _read_shards(index: File, paths: list[str]) -> tuple[str, dict[str, Lazy]]:
     index.head(0)
     tensors: dict[str, Lazy] = {}
     with parsing(index.path, "an index of shards"):
@@ -133,6 +142,7 @@ def _read_shards(index: File) -> tuple[str, dict[str, Lazy]]:
             path = f"{os.path.dirname(index.path)}/{os.path.basename(name)}"
             if (file := index.sidecar(path)) is None:
                 raise DataError(f"{path} is missing, though {index.name} lists it. Copy it again.")
+            paths.append(path)
             format, saved = _read_file(file)
             found = state_dict_in(saved, path, "")
             if odd := found.keys() ^ {key for key, place in places.items() if place == name}:

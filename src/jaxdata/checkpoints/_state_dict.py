@@ -10,7 +10,10 @@ from jaxdata.errors import DataError, warn
 from jaxdata.storage.pickles import LazyArray, Record
 from jaxdata.storage.tensors import InMemory, Lazy
 
-_NOT_WEIGHTS = re.compile(r"optim|^opt$|sched|scaler|rng|random|callback|^loops$", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile(
+    r"(?<![a-z])(optimizer|(opt|optims?|schedulers?|scaler|rng|random|callbacks|loops)(?![a-z]))",
+    re.IGNORECASE,
+)
 _OTHER_TENSOR = re.compile(r"torch\.(_utils\._rebuild|.*Tensor$)")
 _DEEPEST, _MOST_ITEMS = 64, 10_000_000
 
@@ -71,7 +74,7 @@ def _is_weight(keys: tuple[str, ...], value: object) -> bool:
 def _only_key(weights: list[tuple[str, ...]], path: str) -> str:
     parents = list(dict.fromkeys(".".join(keys[:-1]) for keys in weights))
     if len(parents) > 1:
-        listed = ", ".join(repr(parent) for parent in parents[:20] if parent)
+        listed = ", ".join(repr(parent) if parent else "its top level" for parent in parents[:20])
         raise DataError(
             f"{path} holds several sets of tensors: {listed}. Choose one with key (--key), or all "
             "of them with key=''."

@@ -34,6 +34,17 @@ class Target:
     build: Callable[[dict[str, Any]], Any]
     """Makes the result from an array for each leaf."""
 
+    @property
+    def has_shared_weights(self) -> bool:
+        if not isinstance(self.model, nnx.Module):
+            return False
+        shared = [
+            ".".join(map(str, path)) + "."
+            for group in nnx.find_duplicates(self.model)
+            for path in group
+        ]
+        return any(f"{name}.".startswith(tuple(shared)) for name in self.leaves)
+
     def torch_path(self, path: tuple[str, ...]) -> str:
         """A Sequential's child is `layers.0` in NNX and `layers_0` in Linen, but `0` in torch."""
         keys = []

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxdata.checkpoints._formats import orbax, safetensors, torch_writer
 from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES
-from jaxdata.checkpoints._read import Checkpoint
+from jaxdata.checkpoints._read import Checkpoint, layout_by_names
 from jaxdata.errors import DataError, warn
 from jaxdata.storage.access import Access, access_with, is_url
 from jaxdata.storage.destinations import Folder, new_file, new_folder
@@ -42,7 +42,13 @@ def write(
     if destination.endswith(WEIGHT_SUFFIXES):
         write_file(lazy, destination, overwrite, access)
     else:
-        write_orbax(lazy, destination, {"layout": source and source.layout}, overwrite, access)
+        write_orbax(
+            lazy,
+            destination,
+            {"layout": source.layout if source else layout_by_names(lazy)},
+            overwrite,
+            access,
+        )
 
 
 def as_lazy(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Lazy]:
@@ -52,9 +58,7 @@ def as_lazy(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Lazy]:
         if isinstance(value, Mapping):
             found = as_lazy(value, f"{name}.")
         else:
-            array = (
-                value if isinstance(getattr(value, "dtype", None), np.dtype) else np.asarray(value)
-            )
+            array = _as_array(name, value)
             if array.dtype.name not in DTYPES:
                 raise DataError(f"{name!r} is {array.dtype}, not numbers. Leave it out.")
             found = {name: InMemory(array)}
@@ -64,12 +68,22 @@ def as_lazy(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Lazy]:
     return tensors
 
 
+def _as_array(name: str, value: Any) -> Any:
+    """A JAX array stays on its device until it is written."""
+    try:
+        return value if isinstance(getattr(value, "dtype", None), np.dtype) else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DataError(
+            f"{name!r} is no array that NumPy can take: {error}. Convert it."
+        ) from error
+
+
 def spare(source: Checkpoint | None, destination: str) -> None:
     """Refuses a destination that is, or holds, the checkpoint being read."""
     if source is not None:
         parent, name = os.path.split(source.file.path)
         resolve = (lambda url: url.rstrip("/")) if is_url(parent) else os.path.realpath
-        paths = resolve(source.file.path), f"{resolve(parent)}/{name}"
+        paths = resolve(source.file.path), f"{resolve(parent)}/{name}", *map(resolve, source.shards)
         if any(f"{path}/".startswith(f"{resolve(destination)}/") for path in paths):
             raise DataError(f"{destination} holds the checkpoint being read. Write elsewhere.")
 
@@ -135,7 +149,9 @@ def write_orbax(
         if progress:
             progress(done, total)
 
-    with new_folder(path, overwrite=overwrite, mark=orbax.MARK, access=access) as folder:
+    with new_folder(
+        path, overwrite=overwrite, is_result=lambda names: orbax.MARK in names, access=access
+    ) as folder:
         with checking(checks_of(tensors.values())):
             orbax.write_arrays(tensors, folder, advance)
         if verify:

@@ -1,6 +1,6 @@
 """`jaxdata export`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -31,7 +31,8 @@ def export(
     stored = checkpoints.read(source, key=key)
     original = checkpoints.read(like) if like else None
     needs_no_model = stored.layout == "torch" and model == "auto" and not any(options.values())
-    if needs_no_model and not like and destination.endswith(checkpoints.FILE_SUFFIXES):
+    same = original is None or _layout(original) == _layout(stored)
+    if needs_no_model and same and destination.endswith(checkpoints.FILE_SUFFIXES):
         checkpoints.write(stored, destination, overwrite=overwrite)
     else:
         target = shared.model_named(model, original or stored)
@@ -39,3 +40,7 @@ def export(
             target, destination, like=original, variables=stored, overwrite=overwrite, **options
         )
     print(printable(f"Wrote {destination}."))
+
+
+def _layout(checkpoint: Any) -> dict[str, Any]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in checkpoint.tensors.items()}

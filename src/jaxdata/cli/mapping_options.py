@@ -1,5 +1,6 @@
 """The options with which `convert` and `export` map a checkpoint to a model."""
 
+import inspect
 import pkgutil
 import sys
 from typing import Annotated, Any
@@ -53,8 +54,10 @@ def model_named(name: str, checkpoint: Any) -> Any:
         raise DataError(
             f"The model {name!r} cannot be found: {error}. Give {MODEL_HELP}"
         ) from error
-    if ":" not in name or not callable(make):
-        raise DataError(f"{name!r} is no function. Give {MODEL_HELP}")
+    try:
+        inspect.signature(make).bind()
+    except (TypeError, ValueError):
+        raise DataError(f"{name!r} cannot be called with no arguments. Give {MODEL_HELP}") from None
     made = []
 
     def traced() -> nnx.Module | None:

@@ -92,7 +92,7 @@ def decoder_config(stored: Mapping[str, Any] | None, path: str) -> DecoderConfig
         found = "no config.json beside it" if stored is None else f"the model_type {family!r}"
         raise DataError(
             f"{path} has {found}, and the reference decoder is {', '.join(CONVENTIONS)}. For "
-            "another, write the Flax model and give it as like."
+            "another, write the Flax model and name that in place of auto."
         )
     given = {key: value for key, value in stored.items() if value is not None}
     try:

@@ -5,7 +5,7 @@ import ctypes
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 import filelock
@@ -64,9 +64,13 @@ def new_file(path: str, *, overwrite: bool, access: Access = DEFAULT_ACCESS) -> 
 
 @contextlib.contextmanager
 def new_folder(
-    path: str, *, overwrite: bool, mark: str, access: Access = DEFAULT_ACCESS
+    path: str,
+    *,
+    overwrite: bool,
+    is_result: Callable[[set[str]], bool],
+    access: Access = DEFAULT_ACCESS,
 ) -> Iterator[Folder]:
-    """Only a folder that holds the file `mark` is ever replaced. Write that file last."""
+    """A folder is only ever replaced if `is_result` says so of the names in it."""
     path = path.rstrip("/") if is_url(path) else os.path.realpath(path)
     if find_file(path, access):
         raise DataError(f"{path} is a file, and a folder is needed. Give another name.")
@@ -74,10 +78,10 @@ def new_folder(
         if is_url(path):
             yield from _in_bucket(path, access)
         else:
-            yield from _on_disk(path, overwrite, mark)
+            yield from _on_disk(path, overwrite, is_result)
 
 
-def _on_disk(path: str, overwrite: bool, mark: str) -> Iterator[Folder]:
+def _on_disk(path: str, overwrite: bool, is_result: Callable[[set[str]], bool]) -> Iterator[Folder]:
     parent, name = os.path.split(path)
     os.makedirs(parent, exist_ok=True)
     partial = os.path.join(parent, f".{name}.partial")
@@ -88,7 +92,7 @@ def _on_disk(path: str, overwrite: bool, mark: str) -> Iterator[Folder]:
     with held:
         try:
             replaces = os.path.isdir(path) and bool(os.listdir(path))
-            if replaces and not os.path.exists(os.path.join(path, mark)):
+            if replaces and not is_result(set(os.listdir(path))):
                 raise DataError(f"{path} holds other files, so it is kept. Give a new folder.")
             if replaces and not overwrite:
                 raise _exists(path)
