@@ -93,3 +93,12 @@ zoo = jaxdata.weights.zoo(sys.argv[1], jaxdata.weights.fit(sys.argv[1], token_si
 assert sum(batch["valid"].sum() for batch in jaxdata.loader(zoo, 500, seed=0)) == 10_000
 """
     run_python(code, tmp_path)
+
+
+@pytest.mark.parametrize("granularity", range(3))
+def test_threads_and_chunks_change_nothing(monkeypatch, granularity):
+    tokenizer = weights.fit(ZOO, token_size=16, granularity=granularity)
+    expected = every_row(weights.zoo(ZOO, tokenizer))["tokens"]
+    monkeypatch.setattr("jaxdata.weights._host._VALUES_FOR_A_THREAD", 1)
+    monkeypatch.setattr("jaxdata.weights._host.CHUNK", 7)
+    np.testing.assert_array_equal(every_row(weights.zoo(ZOO, tokenizer))["tokens"], expected)

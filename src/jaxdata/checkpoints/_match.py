@@ -97,7 +97,7 @@ def unmatched_links(
             )
     if unused:  # A typo here would leave a square kernel transposed, and nothing would tell.
         raise DataError(
-            f"layouts {list(unused)} match no layer with the parameters that they name. Mend the glob."
+            f"layouts {list(unused)} match no layer with such parameters. Mend the glob."
         )
     return {
         name: links.get(name) or Link(Layout(leaf.place[-1]), leaf.place[:-1])

@@ -55,7 +55,9 @@ def model_named(name: str, checkpoint: Any) -> Any:
             f"The model {name!r} cannot be found: {error}. Give {MODEL_HELP}"
         ) from error
     try:
-        inspect.signature(make).bind()
+        inspect.signature(make.__init__ if inspect.isclass(make) else make).bind(
+            *[None] * inspect.isclass(make)
+        )
     except (TypeError, ValueError):
         raise DataError(f"{name!r} cannot be called with no arguments. Give {MODEL_HELP}") from None
     made = []

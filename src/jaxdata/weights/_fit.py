@@ -1,7 +1,7 @@
 """The statistics of a zoo, in one pass."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from jaxdata.storage.threads import map_ahead
 from jaxdata.weights._layout import VARIANCE_SHIFT, Entry, granularity_named
 from jaxdata.weights._models import (
     CHUNK,
-    Fill,
     Reader,
     Selection,
     check_alike,
@@ -67,8 +66,8 @@ def fit(
         where = name_of(members[number], number)
         tensors = open_member(members[number], selection)[0] if number else first
         check_alike(where, tensors, shapes)
-        with Reader(where, [tensors[name] for name in names]).opened() as fill:
-            return _statistics(where, fill, {name: shapes[name] for name in names}, variances)
+        reader = Reader(where, [tensors[name] for name in names])
+        return _statistics(reader, {name: shapes[name] for name in names}, variances)
 
     found = []
     for each in map_ahead(measure, range(len(members)), ahead=4, threads=2):
@@ -133,11 +132,24 @@ def _is_variance(name: str, shapes: Mapping[str, tuple[int, ...]]) -> bool:
 
 
 def _statistics(
-    where: str, fill: Fill, shapes: Mapping[str, tuple[int, ...]], variances: set[str]
+    reader: Reader, shapes: Mapping[str, tuple[int, ...]], variances: set[str]
 ) -> np.ndarray:
     """Each tensor's mean, standard deviation and variance scale."""
-    result, buffer = np.zeros((len(shapes), 3)), np.empty(CHUNK, np.float32)
-    with np.errstate(all="ignore"):
+    result, buffer, mapped = (
+        np.zeros((len(shapes), 3)),
+        np.empty(CHUNK, np.float32),
+        reader.mapped(),
+    )
+
+    def chunks(number: int, size: int) -> Iterator[np.ndarray]:
+        for done in range(0, size, CHUNK):
+            if number in mapped:
+                yield mapped[number][done : min(done + CHUNK, size)]
+            else:
+                fill(number, done, values := buffer[: size - done])
+                yield values
+
+    with reader.opened() as fill, np.errstate(all="ignore"):
         for number, (name, shape) in enumerate(shapes.items()):
             size = math.prod(shape)
             if name in variances:
@@ -146,24 +158,23 @@ def _statistics(
                 logs = np.log(values / scale + VARIANCE_SHIFT, dtype=np.float64)
                 result[number] = logs.mean(), logs.std(ddof=1), scale if scale > 0 else np.nan
             else:
-                result[number, :2] = _moments(fill, number, size, buffer)
+                result[number, :2] = _moments(chunks(number, size))
     if bad := [
         name for name, row in zip(shapes, np.isfinite(result), strict=True) if not row.all()
     ]:
         raise DataError(
-            f"{where}: {bad[0]!r} holds NaN, infinity or a negative variance. Remove that model."
+            f"{reader.where}: {bad[0]!r} holds NaN, infinity or a negative variance. Leave it out."
         )
     return result
 
 
-def _moments(fill: Fill, number: int, size: int, buffer: np.ndarray) -> tuple[float, float]:
+def _moments(chunks: Iterator[np.ndarray]) -> tuple[float, float]:
     """Float32 dot products for each chunk, joined in float64 (Chan et al.'s update)."""
     mean = squares = 0.0
-    for done in range(0, size, CHUNK):
-        values = buffer[: min(CHUNK, size - done)]
-        fill(number, done, values)
+    done = 0
+    for values in chunks:
         count = len(values)
-        own_mean, raw = float(values @ _ONES[:count]) / count, float(values @ values)
+        own_mean, raw = float(values.dot(_ONES[:count])) / count, float(values.dot(values))
         own_squares = raw - count * own_mean**2
         if not raw / 2 < own_squares < math.inf or raw < 1e-20:  # Cancellation, or out of range.
             own_mean, own_squares = (
@@ -173,7 +184,8 @@ def _moments(fill: Fill, number: int, size: int, buffer: np.ndarray) -> tuple[fl
         step = own_mean - mean
         mean += step * count / (done + count)
         squares += own_squares + step**2 * done * count / (done + count)
-    return mean, math.sqrt(squares / max(size - 1, 1))
+        done += count
+    return mean, math.sqrt(squares / max(done - 1, 1))
 
 
 def _warn_of_waste(tokenizer: Tokenizer) -> None:

@@ -2,20 +2,37 @@
 
 import bisect
 import math
+import os
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.storage.threads import map_ahead
 from jaxdata.weights._layout import VARIANCE_SHIFT, Entry
 from jaxdata.weights._models import CHUNK, Reader
 
 if TYPE_CHECKING:
     from jaxdata.weights._tokenizer import Tokenizer
 
+_VALUES_FOR_A_THREAD, _MOST_THREADS = 1 << 21, 8
+
 
 def encode_into(tokenizer: "Tokenizer", reader: Reader, first_token: int, out: np.ndarray) -> None:
     """Fills contiguous `[tokens, token_size]` from `first_token` on. Past the last is padding."""
+    threads = min(out.size // _VALUES_FOR_A_THREAD, os.cpu_count() or 1, _MOST_THREADS)
+    if threads < 2:
+        _encode(tokenizer, reader, first_token, out)
+        return
+    step = -(-len(out) // threads)
+
+    def encode_part(start: int) -> None:
+        _encode(tokenizer, reader, first_token + start, out[start : start + step])
+
+    list(map_ahead(encode_part, range(0, len(out), step), ahead=threads, threads=threads))
+
+
+def _encode(tokenizer: "Tokenizer", reader: Reader, first_token: int, out: np.ndarray) -> None:
     layout, size, flat = tokenizer.layout, tokenizer.token_size, out.reshape(-1)
     begin, end = first_token * size, first_token * size + out.size
     flat[max(layout.stops[-1] - begin, 0) :] = tokenizer.fill_value
@@ -54,7 +71,7 @@ def _normalize(values: np.ndarray, entry: Entry, where: str) -> None:
     values -= entry.mean
     values *= 1 / entry.std
     # The dot product is the quickest pass that notices; it can also overflow on sound values.
-    if not math.isfinite(values @ values) and not np.isfinite(values).all():
+    if not math.isfinite(values.dot(values)) and not np.isfinite(values).all():
         raise DataError(
             f"{where}: {entry.name!r} holds NaN, infinity or a negative variance. Leave it out."
         )

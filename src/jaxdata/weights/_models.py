@@ -14,6 +14,7 @@ from jaxdata import checkpoints
 from jaxdata.errors import DataError
 from jaxdata.storage.access import is_url
 from jaxdata.storage.files import File, find_file
+from jaxdata.storage.mapping import map_files
 from jaxdata.storage.paths import (
     as_path,
     is_folder,
@@ -25,7 +26,7 @@ from jaxdata.storage.paths import (
 from jaxdata.storage.tensors import InMemory, Lazy, in_c_order
 from jaxdata.weights._trees import Structure, flatten
 
-CHUNK = 1 << 16
+CHUNK = 1 << 17
 """Values that are worked on at a time, so that they stay in the processor's cache."""
 
 Fill: TypeAlias = Callable[[int, int, np.ndarray], None]
@@ -152,6 +153,16 @@ class Reader:
                     out[:] = stored
 
             yield fill
+
+    def mapped(self) -> dict[int, np.ndarray]:
+        """For each float32 tensor that can be used where it lies: the file's values from it on."""
+        mapping = self._file and map_files([self._file])
+        if not mapping:
+            return {}
+        memory = mapping[0]
+        values = memory[: len(memory) // 4 * 4].view(np.float32)
+        places = enumerate(zip(self._offsets.tolist(), self._dtypes, strict=True))
+        return {n: values[at // 4 :] for n, (at, dtype) in places if dtype == "f4" and at % 4 == 0}
 
     def _fill_from_tensors(self) -> Fill:
         held: list[Any] = [None, 0, np.empty(0)]  # A tensor, a place in it, the values from there.
