@@ -1,15 +1,18 @@
+import json
 import os
 import shutil
 from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxdata
 from jaxdata import DataError, checkpoints, weights
 from jaxdata.storage.files import File
+from jaxdata.storage.tensors import Lazy
 from tests.helpers import DATA, assert_good_source, every_row, run_python
 
 ZOO = DATA / "rpg/zoo"
@@ -101,4 +104,90 @@ def test_threads_and_chunks_change_nothing(monkeypatch, granularity):
     expected = every_row(weights.zoo(ZOO, tokenizer))["tokens"]
     monkeypatch.setattr("jaxdata.weights._host._VALUES_FOR_A_THREAD", 1)
     monkeypatch.setattr("jaxdata.weights._host.CHUNK", 7)
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    # In recycled memory, a stretch that no thread wrote could hold the right values already.
+    monkeypatch.setattr("jaxdata.storage.buffers.empty", lambda s, dtype: np.full(s, np.nan, dtype))
     np.testing.assert_array_equal(every_row(weights.zoo(ZOO, tokenizer))["tokens"], expected)
+
+
+def save_in_shards(state, path):
+    path.mkdir(exist_ok=True)
+    for name, value in state.items():
+        checkpoints.write({name: value}, path / f"{name}.safetensors", overwrite=True)
+    places = {name: f"{name}.safetensors" for name in state}
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+
+
+def save_beside_a_transposed(state, path):
+    torch.save(state | {"t": torch.arange(6.0).reshape(2, 3).T}, path)
+
+
+def save_transposed(state, path):
+    torch.save({name: value.T.contiguous().T for name, value in state.items()}, path)
+
+
+def large_state(shift=0):
+    values = torch.arange(200_000.0) + shift
+    return {"a": values.reshape(2, -1), "b": -values.reshape(500, -1)}
+
+
+@pytest.mark.parametrize("save", [save_in_shards, save_beside_a_transposed])
+def test_a_window_reads_only_its_own_bytes_however_the_rest_is_stored(tmp_path, save):
+    save(large_state(), tmp_path / "model")
+    tokenizer = weights.fit([tmp_path / "model"], token_size=100)
+    source = weights.zoo([tmp_path / "model"], tokenizer, window=6)
+    source[0]
+    with mock.patch.object(File, "_fill", autospec=True, side_effect=File._fill) as reads:
+        tokens = source[333]["tokens"]
+    assert [call.args[3].nbytes for call in reads.call_args_list] == [800, 1600]
+    np.testing.assert_array_equal(tokens, tokenizer.encode(tmp_path / "model")[1998:2004])
+
+
+@pytest.mark.parametrize("granularity", range(3))
+def test_a_window_of_a_strided_tensor_asks_only_for_its_own_rows(tmp_path, granularity):
+    state = {"b": large_state()["b"]}
+    save_transposed(state, tmp_path / "a.pt")
+    tokenizer = weights.fit(tmp_path, token_size=900, granularity=granularity)
+    source = weights.zoo(tmp_path, tokenizer, window=2)
+    with mock.patch.object(Lazy, "read", autospec=True, side_effect=Lazy.read) as reads:
+        tokens = source[1]["tokens"]
+    ((_, (rows, _)),) = (call.args for call in reads.call_args_list)
+    assert (rows.start, rows.stop) == (4, 8 if granularity == 2 else 9)
+    np.testing.assert_array_equal(tokens, tokenizer.encode(state)[2:4])
+
+
+@pytest.mark.parametrize("save", [save_in_shards, save_beside_a_transposed, save_transposed])
+def test_a_rewrite_is_noticed_however_the_tensors_are_stored(tmp_path, save):
+    save(large_state(), tmp_path / "model")
+    source = weights.zoo([tmp_path / "model"], weights.fit([tmp_path / "model"]))
+    source[0]
+    save(large_state(1), tmp_path / "model")
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (0, 0))
+    with pytest.raises(DataError, match="rewritten"):
+        source[0]
+
+
+def test_the_fingerprint_tells_adapters_on_one_backbone_apart(tmp_path):
+    backbone = np.arange(1e5, dtype="f4")
+    paths = [tmp_path / f"{number}.safetensors" for number in range(2)]
+    for number, path in enumerate(paths):
+        adapter = np.arange(4, dtype="f4") + number
+        checkpoints.write({"a": backbone, "lora": adapter, "z": backbone + 1}, path)
+    tokenizer = weights.fit(paths, include="lora")
+    first, second = (weights.zoo(order, tokenizer) for order in (paths, paths[::-1]))
+    assert first.fingerprint != second.fingerprint
+
+
+def test_a_model_in_shards_is_one_member(tmp_path):
+    save_in_shards(large_state(), tmp_path / "model")
+    tokenizer = weights.fit([tmp_path / "model"])
+    for zoo in (tmp_path, tmp_path / "model", f"{tmp_path}/*/*", f"{tmp_path}/**"):
+        assert len(every_row(weights.zoo(zoo, tokenizer))["tokens"]) == 1
+
+
+def test_a_deep_glob_finds_finished_orbax_folders(tmp_path):
+    for name in ("a/0.pt", "a/1", "b/c/2", "b/3.orbax-checkpoint-tmp/default"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        checkpoints.write({"w": np.arange(3.0)}, tmp_path / name)
+    assert len(weights.zoo(f"{tmp_path}/**", weights.fit([tmp_path / "a/1"]))) == 3

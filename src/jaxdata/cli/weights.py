@@ -1,6 +1,7 @@
 """`jaxdata weights fit | encode | decode`."""
 
-from typing import Annotated, Any
+import dataclasses
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -9,8 +10,13 @@ from jaxdata.cli.options import Key
 from jaxdata.cli.output import console, printable, progress_bar, table
 from jaxdata.errors import DataError
 
+if TYPE_CHECKING:
+    from jaxdata.weights import Tokenizer
+
 app = typer.Typer(help="Turn models' weights into tokens, and back.", no_args_is_help=True)
-TokenizerPath = Annotated[str, typer.Argument(help="The file that fit wrote.")]
+TokenizerPath = Annotated[str, typer.Argument(help="What fit wrote, or RPG's structure.cache.")]
+TokenSize = Annotated[int | None, typer.Option(help="Replaces the saved one; RPG's needs it.")]
+Granularity = Annotated[str | None, typer.Option(help="Replaces the saved one; RPG's needs it.")]
 Globs = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Of tensors' names.")]
 
 
@@ -29,14 +35,21 @@ def fit(
 ) -> None:
     """Measure a zoo of checkpoints, and save a tokenizer for them."""
     from jaxdata import checkpoints, weights
+    from jaxdata.storage.files import find_file
+    from jaxdata.storage.paths import as_path, is_folder
 
     if tokenizer.endswith(checkpoints.FILE_SUFFIXES):
         raise DataError(f"{tokenizer} is named like a checkpoint. Give the file to write last.")
+    # Saving checks these too, but only after the whole zoo has been read.
+    if is_folder(as_path(tokenizer)):
+        raise DataError(f"{tokenizer} is a folder. Give the file to write last.")
+    if not overwrite and find_file(as_path(tokenizer)):
+        raise DataError(f"{tokenizer} exists. Give another name, or --overwrite.")
     with progress_bar("Fitting", console(stderr=True)) as progress:
         fitted = weights.fit(
             zoo if len(zoo) > 1 else zoo[0],
             token_size=token_size,
-            granularity=int(granularity) if granularity.isdecimal() else granularity,
+            granularity=_named_or_numbered(granularity),
             fill_value=fill_value,
             variance_floor=variance_floor,
             include=include or "*",
@@ -53,15 +66,16 @@ def encode(
     tokenizer: TokenizerPath,
     checkpoint: Annotated[str, typer.Argument(help="A model like those of the zoo.")],
     destination: Annotated[str, typer.Argument(help="The .npy file to write.")],
+    token_size: TokenSize = None,
+    granularity: Granularity = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a checkpoint's tokens as a NumPy file."""
     import numpy as np
 
-    from jaxdata import weights
     from jaxdata.storage.destinations import new_file
 
-    tokens = weights.load_tokenizer(tokenizer).encode(checkpoint)
+    tokens = _load(tokenizer, token_size, granularity).encode(checkpoint)
     with new_file(destination, overwrite=overwrite) as stream:
         np.save(stream, tokens)
     print(printable(f"Wrote {len(tokens):,} tokens to {destination}."))
@@ -72,12 +86,14 @@ def decode(
     tokenizer: TokenizerPath,
     tokens: Annotated[str, typer.Argument(help="A .npy file with one model's tokens.")],
     destination: Annotated[str, typer.Argument(help="A .pth or .safetensors, or an Orbax folder.")],
+    token_size: TokenSize = None,
+    granularity: Granularity = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write tokens back as a checkpoint, in the zoo's dtypes."""
     import numpy as np
 
-    from jaxdata import checkpoints, weights
+    from jaxdata import checkpoints
     from jaxdata.storage.files import find_file
     from jaxdata.storage.pickles import parsing
 
@@ -87,9 +103,29 @@ def decode(
         values = np.lib.format.read_array(stream, allow_pickle=False).astype(np.float32)
     if values.ndim != 2:
         raise DataError(f"{file.path} has the shape {values.shape}. Save one model's tokens.")
-    decoded = weights.load_tokenizer(tokenizer).decode(values, restore_dtypes=True)
+    # A file holds flat names, whatever the nesting of the trees that were fitted.
+    flat = dataclasses.replace(_load(tokenizer, token_size, granularity), structure=None)
+    with np.errstate(all="ignore"):
+        decoded = flat.decode(values, restore_dtypes=True)
+    for entry in flat.entries:
+        if not np.isfinite(decoded[entry.name]).all():
+            raise DataError(
+                f"{file.path}: {entry.name!r} decodes to NaN, or beyond the range of "
+                f"{entry.dtype}. Check what made the tokens."
+            )
     checkpoints.write(decoded, destination, overwrite=overwrite)
     print(printable(f"Wrote {destination}."))
+
+
+def _named_or_numbered(granularity: str) -> str | int:
+    return int(granularity) if granularity.isdecimal() else granularity
+
+
+def _load(path: str, token_size: int | None, granularity: str | None) -> "Tokenizer":
+    from jaxdata import weights
+
+    chosen = None if granularity is None else _named_or_numbered(granularity)
+    return weights.load_tokenizer(path, token_size=token_size, granularity=chosen)
 
 
 def list_layout(path: str) -> dict[str, Any]:

@@ -1,25 +1,19 @@
 """The statistics of a zoo, in one pass."""
 
+import fnmatch
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata.errors import DataError, warn, whole_number
-from jaxdata.storage.tensors import Lazy
+from jaxdata.errors import DataError, warn
+from jaxdata.storage.tensors import Lazy, raw_bytes
 from jaxdata.storage.threads import map_ahead
-from jaxdata.weights._layout import VARIANCE_SHIFT, Entry, granularity_named
-from jaxdata.weights._models import (
-    CHUNK,
-    Reader,
-    Selection,
-    check_alike,
-    find_members,
-    name_of,
-    open_member,
-)
-from jaxdata.weights._tokenizer import Tokenizer
+from jaxdata.weights._layout import VARIANCE_SHIFT, Entry
+from jaxdata.weights._models import Selection, check_alike, find_members, name_of, open_member
+from jaxdata.weights._reader import CHUNK, Reader
+from jaxdata.weights._tokenizer import Tokenizer, checked_options
 
 _ONES = np.ones(CHUNK, np.float32)
 _SMALLEST_STD = 1e-5  # Of the values' size. Below it, tokens would be rounding noise.
@@ -54,24 +48,44 @@ def fit(
     >>> tokenizer.encode({"w": np.arange(6.0)}).shape
     (2, 4)
     """
-    members, granularity = find_members(checkpoints), granularity_named(granularity)
-    whole_number("token_size", token_size)
-    selection = Selection(_globs(include), _globs(exclude), key)
-    first, structure = open_member(members[0], selection)
+    options = checked_options(
+        token_size=token_size,
+        granularity=granularity,
+        fill_value=fill_value,
+        variance_floor=variance_floor,
+    )
+    members = find_members(checkpoints)
+    if key and not any(isinstance(member, str) for member in members):
+        raise DataError(f"key chooses a part of a file. For trees, pass each one's [{key!r}].")
+    selection = Selection(_globs("include", include), _globs("exclude", exclude), key)
+    model = open_member(members[0], selection, name_of(members[0], 0))
+    first, all_names = model.tensors, set(model.all_names)
     shapes = {name: tensor.shape for name, tensor in first.items()}
     names = [name for name, tensor in first.items() if _may_be_tokenized(name, tensor)]
-    variances = {name for name in names if _is_variance(name, shapes)}
+    variances = {n for n in names if _is_variance(n, all_names) and math.prod(shapes[n]) > 1}
+    # Single integers are counters, which are expected to differ.
+    watched = {
+        name: raw_bytes(tensor.read())
+        for name, tensor in first.items()
+        if not _may_be_tokenized(name, tensor) and math.prod(tensor.shape) > 1
+    }
 
-    def measure(number: int) -> np.ndarray:
+    def measure(number: int) -> tuple[np.ndarray, list[str]]:
         where = name_of(members[number], number)
-        tensors = open_member(members[number], selection)[0] if number else first
-        check_alike(where, tensors, shapes)
-        reader = Reader(where, [tensors[name] for name in names])
-        return _statistics(reader, {name: shapes[name] for name in names}, variances)
+        own = open_member(members[number], selection, where) if number else model
+        check_alike(where, own.tensors, shapes)
+        reader = Reader(where, [own.tensors[name] for name in names], own.origin)
+        return _statistics(reader, {name: shapes[name] for name in names}, variances), [
+            f"{where}: {name!r}"
+            for name, data in watched.items()
+            if number and not np.array_equal(raw_bytes(own.tensors[name].read()), data)
+        ]
 
-    found = []
-    for each in map_ahead(measure, range(len(members)), ahead=4, threads=2):
-        found.append(each)
+    found: list[np.ndarray] = []
+    lost: list[str] = []
+    for statistics, differing in map_ahead(measure, range(len(members)), ahead=4, threads=2):
+        found.append(statistics)
+        lost = lost or differing
         if progress:
             progress(len(found), len(members))
 
@@ -95,17 +109,15 @@ def fit(
         name: np.array(each.read()) for name, each in first.items() if name not in tokenized
     }
     tokenizer = Tokenizer(
-        tuple(entries),
-        constants,
-        tuple(first),
-        structure,
-        selection,
-        token_size,
-        granularity,
-        float(fill_value),
-        float(variance_floor),
+        tuple(entries), constants, tuple(first), model.structure, selection, **options
     )
-    if granularity == "row":
+    _warn_of_idle_globs(selection, all_names)
+    if lost:
+        warn(
+            f"{lost[0]} differs from the first model's. It holds no floats, so every model will "
+            "decode with the first one's. Store it as floats, or exclude it."
+        )
+    if tokenizer.granularity == "row":
         _warn_of_waste(tokenizer)
     return tokenizer
 
@@ -118,17 +130,22 @@ def make_entry(
     return Entry(name, shape, dtype, float(mean), std if std > 1e-30 else 1.0, scale)
 
 
-def _globs(globs: str | Sequence[str]) -> tuple[str, ...]:
-    return (globs,) if isinstance(globs, str) else tuple(globs)
+def _globs(option: str, globs: str | Sequence[str]) -> tuple[str, ...]:
+    listed = (
+        tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
+    )
+    if not all(isinstance(each, str) for each in listed):
+        raise DataError(f"{option} must be a glob or a list of globs, not {globs!r}.")
+    return tuple(map(str, listed))
 
 
 def _may_be_tokenized(name: str, tensor: Lazy) -> bool:
     return "float" in tensor.dtype.name and all(tensor.shape) and "num_batches_tracked" not in name
 
 
-def _is_variance(name: str, shapes: Mapping[str, tuple[int, ...]]) -> bool:
-    of_flax = name.rpartition(".")[2] == "var" and f"{name[:-3]}mean" in shapes
-    return ("running_var" in name or of_flax) and math.prod(shapes[name]) > 1
+def _is_variance(name: str, all_names: Collection[str]) -> bool:
+    of_flax = name.rpartition(".")[2] == "var" and f"{name[:-3]}mean" in all_names
+    return "running_var" in name or of_flax
 
 
 def _statistics(
@@ -146,17 +163,21 @@ def _statistics(
             if number in mapped:
                 yield mapped[number][done : min(done + CHUNK, size)]
             else:
-                fill(number, done, values := buffer[: size - done])
+                fill(number, done, values := buffer[: size - done], size)
                 yield values
 
     with reader.opened() as fill, np.errstate(all="ignore"):
         for number, (name, shape) in enumerate(shapes.items()):
             size = math.prod(shape)
             if name in variances:
-                fill(number, 0, values := np.empty(size, np.float32))
+                fill(number, 0, values := np.empty(size, np.float32), size)
                 scale = (1 - VARIANCE_SHIFT) * values.mean(dtype=np.float64) or 1.0
                 logs = np.log(values / scale + VARIANCE_SHIFT, dtype=np.float64)
-                result[number] = logs.mean(), logs.std(ddof=1), scale if scale > 0 else np.nan
+                result[number] = (
+                    logs.mean(),
+                    logs.std(ddof=1),
+                    scale if values.min() >= 0 else np.nan,
+                )
             else:
                 result[number, :2] = _moments(chunks(number, size))
     if bad := [
@@ -186,6 +207,16 @@ def _moments(chunks: Iterator[np.ndarray]) -> tuple[float, float]:
         squares += own_squares + step**2 * done * count / (done + count)
         done += count
     return mean, math.sqrt(squares / max(done - 1, 1))
+
+
+def _warn_of_idle_globs(selection: Selection, names: Collection[str]) -> None:
+    for option, globs in (("include", selection.include), ("exclude", selection.exclude)):
+        for glob in globs:
+            if not any(fnmatch.fnmatchcase(name, glob) for name in names):
+                warn(
+                    f"{option} has {glob!r}, which matches no tensor. A glob must match a whole "
+                    f"name, such as {min(names)!r}."
+                )
 
 
 def _warn_of_waste(tokenizer: Tokenizer) -> None:

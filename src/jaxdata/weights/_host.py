@@ -10,7 +10,7 @@ import numpy as np
 from jaxdata.errors import DataError
 from jaxdata.storage.threads import map_ahead
 from jaxdata.weights._layout import VARIANCE_SHIFT, Entry
-from jaxdata.weights._models import CHUNK, Reader
+from jaxdata.weights._reader import CHUNK, Reader
 
 if TYPE_CHECKING:
     from jaxdata.weights._tokenizer import Tokenizer
@@ -53,20 +53,22 @@ def _encode(tokenizer: "Tokenizer", reader: Reader, first_token: int, out: np.nd
                 room[real:] = tokenizer.fill_value
                 for done in range(0, real, CHUNK):
                     values = room[done : min(done + CHUNK, real)]
-                    fill(number, low - start + done, values)
+                    fill(number, low - start + done, values, low - start + real)
                     _normalize(values, entry, reader.where)
                 continue
             rows, step = room.reshape(-1, size), max(CHUNK // used, 1)
+            skipped = (low - start) // size
             for done in range(0, len(rows), step):
                 tokens = rows[done : done + step]
                 values = np.empty(len(tokens) * used, np.float32)
-                fill(number, ((low - start) // size + done) * used, values)
+                fill(number, (skipped + done) * used, values, (skipped + len(rows)) * used)
                 _normalize(values, entry, reader.where)
                 tokens[:, :used], tokens[:, used:] = values.reshape(-1, used), tokenizer.fill_value
 
 
 def _normalize(values: np.ndarray, entry: Entry, where: str) -> None:
     if entry.variance_scale is not None:
+        values[values < 0] = np.nan  # The shift would hide a small one, to decode as 0.
         np.log(values / entry.variance_scale + VARIANCE_SHIFT, out=values)
     values -= entry.mean
     values *= 1 / entry.std

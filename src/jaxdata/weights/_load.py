@@ -4,7 +4,6 @@ import base64
 import dataclasses
 import io
 import json
-from typing import Any
 
 import numpy as np
 
@@ -14,9 +13,9 @@ from jaxdata.storage.paths import PathLike, as_path
 from jaxdata.storage.pickles import Unpickler, parsing
 from jaxdata.storage.torch_files import DTYPES, TORCH, load_torch
 from jaxdata.weights._fit import make_entry
-from jaxdata.weights._layout import Entry, granularity_named
+from jaxdata.weights._layout import Entry
 from jaxdata.weights._models import Selection
-from jaxdata.weights._tokenizer import FORMAT, VERSION, Tokenizer
+from jaxdata.weights._tokenizer import FORMAT, VERSION, Tokenizer, checked_options
 
 
 def is_tokenizer(path: PathLike) -> bool:
@@ -43,21 +42,18 @@ def load_tokenizer(
     if is_pickle and (token_size is None or granularity is None):
         raise DataError(
             f"{file.path} is RPG's, and does not say how it was cut. Give token_size and "
-            "granularity; RPG mostly uses 8192 and 'layer'."
+            "granularity (--token-size, --granularity); RPG mostly uses 8192 and 'layer'."
         )
     with parsing(file.path, "a weight tokenizer"):
         tokenizer = _from_rpg(file) if is_pickle else _from_json(file)
-    options: dict[str, Any] = {
+    options = {
         "token_size": token_size,
-        "granularity": None if granularity is None else granularity_named(granularity),
-        "fill_value": None if fill_value is None else float(fill_value),
-        "variance_floor": None if variance_floor is None else float(variance_floor),
+        "granularity": granularity,
+        "fill_value": fill_value,
+        "variance_floor": variance_floor,
     }
-    tokenizer = dataclasses.replace(
-        tokenizer, **{k: v for k, v in options.items() if v is not None}
-    )
-    _ = tokenizer.layout  # Checks the token size now.
-    return tokenizer
+    given = {name: value for name, value in options.items() if value is not None}
+    return dataclasses.replace(tokenizer, **checked_options(**given))
 
 
 def _from_json(file: File) -> Tokenizer:

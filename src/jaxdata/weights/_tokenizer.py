@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import functools
 import json
+import math
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.checkpoints import Checkpoint
-from jaxdata.errors import DataError, check_choice
+from jaxdata.errors import DataError, check_choice, whole_number
 from jaxdata.storage.destinations import new_file
 from jaxdata.storage.fingerprint import fingerprint
 from jaxdata.storage.paths import PathLike, as_path
@@ -21,9 +22,10 @@ from jaxdata.storage.tensors import InMemory
 from jaxdata.storage.torch_files import DTYPES
 from jaxdata.weights import _arrays, _embeddings
 from jaxdata.weights._host import encode_into
-from jaxdata.weights._layout import Entry, Layout
-from jaxdata.weights._models import Reader, Selection, check_alike, open_member
-from jaxdata.weights._trees import Structure, flatten, unflatten
+from jaxdata.weights._layout import Entry, Layout, granularity_named
+from jaxdata.weights._models import Selection, check_alike, open_member
+from jaxdata.weights._reader import Reader
+from jaxdata.weights._trees import Structure, as_array, flatten, unflatten
 
 FORMAT, VERSION = "jaxdata-weight-tokenizer", 1
 
@@ -86,7 +88,7 @@ class Tokenizer:
             encode_into(self, self.reader(params, where), 0, tokens)
             return tokens
         leaves = {
-            name: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            name: as_array(leaf, name, "The parameters")
             for name, leaf in flatten(params)[0].items()
             if self.selection.takes(name)
         }
@@ -111,7 +113,7 @@ class Tokenizer:
         They are float32, or with `restore_dtypes` of the first model's dtypes.
         """
         on_device = isinstance(tokens, jax.Array)
-        tokens = tokens if on_device else np.asarray(tokens)
+        tokens = as_array(tokens, "tokens", "decode")
         if tokens.shape[-2:] != (self.num_tokens, self.token_size):
             raise DataError(
                 f"The tokens have the shape {tokens.shape}, and this tokenizer's end in "
@@ -138,9 +140,9 @@ class Tokenizer:
         return leaves if self.structure is None else unflatten(self.structure, leaves)
 
     def reader(self, member: Any, where: str) -> Reader:
-        tensors, _ = open_member(member, self.selection)
-        check_alike(where, tensors, self._shapes)
-        return Reader(where, [tensors[entry.name] for entry in self.entries])
+        model = open_member(member, self.selection, where)
+        check_alike(where, model.tensors, self._shapes)
+        return Reader(where, [model.tensors[entry.name] for entry in self.entries], model.origin)
 
     def save(self, path: PathLike, *, overwrite: bool = True) -> None:
         """One JSON file, which decodes without the zoo."""
@@ -176,6 +178,23 @@ class Tokenizer:
         return (
             f"Tokenizer({self.num_tokens:,} tokens of {self.token_size:,}, by {self.granularity})"
         )
+
+
+def checked_options(**options: Any) -> dict[str, Any]:
+    """Any of the four options that `fit` and `load_tokenizer` share, as plain values."""
+    for name, value in options.items():
+        if name == "token_size":
+            options[name] = whole_number(name, value)
+        elif name == "granularity":
+            options[name] = granularity_named(value)
+        else:
+            try:
+                options[name] = float(value)
+            except (TypeError, ValueError):
+                raise DataError(f"{name} must be a number, not {value!r}.") from None
+    if not 0 <= (floor := options.get("variance_floor", 0)) < math.inf:
+        raise DataError(f"variance_floor must be finite and at least 0, not {floor!r}.")
+    return options
 
 
 def _to_device(name: str, value: np.ndarray) -> jax.Array:

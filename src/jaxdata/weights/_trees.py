@@ -4,48 +4,96 @@ import sys
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import jax
+import numpy as np
+
 from jaxdata.errors import DataError
+from jaxdata.storage.torch_files import DTYPES
 
 Structure: TypeAlias = Any
-"""A leaf's name, or `[kind, [[key, structure], ...]]` with kind `dict`, `list` or `tuple`."""
+"""A leaf's name, None, or `[kind, [[key, structure], ...]]` for a `dict`, `list` or `tuple`."""
 
 
 def flatten(tree: Any) -> tuple[dict[str, Any], Structure]:
     """Takes dicts, lists and tuples of arrays, Linen variables, and NNX modules and states."""
-    if nnx := sys.modules.get("flax.nnx"):
-        if isinstance(tree, nnx.Module):
-            tree = nnx.state(tree)
-        if isinstance(tree, nnx.State):
-            tree = nnx.to_pure_dict(nnx.filter_state(tree, nnx.Not(nnx.RngState)))
+    nnx = sys.modules.get("flax.nnx")
     leaves: dict[str, Any] = {}
 
     def walk(node: Any, name: str) -> Structure:
+        if nnx and isinstance(node, nnx.Module | nnx.State):
+            state = nnx.state(node) if isinstance(node, nnx.Module) else node
+            node = nnx.to_pure_dict(nnx.filter_state(state, nnx.Not(nnx.RngState)))
         if isinstance(node, Mapping):
-            kind, items = "dict", list(node.items())
+            kind, items = "dict", [(_checked_key(key), child) for key, child in node.items()]
         elif isinstance(node, list | tuple):
             kind, items = "list" if isinstance(node, list) else "tuple", list(enumerate(node))
-        elif name in leaves or not name:
+        elif not name:
             raise DataError(
-                f"Expected a tree of arrays with distinct names, but found {name or node!r}."
+                f"A {type(node).__name__} is no tree of arrays. Give a dict of them, such as a "
+                "state_dict() or a train state's params, or an NNX module."
             )
+        elif node is None:
+            return None
+        elif name in leaves:
+            raise DataError(f"Two arrays are named {name!r}. Rename one.")
         else:
             leaves[name] = node.unbox() if hasattr(node, "unbox") else node
             return name
         below = f"{name}." if name else ""
-        return [
-            kind,
-            [[key, walk(child, f"{below}{key}")] for key, child in items if child is not None],
-        ]
+        return [kind, [[key, walk(child, f"{below}{key}")] for key, child in items]]
 
     return leaves, walk(tree, "")
 
 
+def _checked_key(key: Any) -> Any:
+    """A saved tokenizer must hold it. Tuples are what Flax's `flatten_dict` makes."""
+    if not all(isinstance(part, str | int) for part in (key if type(key) is tuple else [key])):
+        raise DataError(f"A tree has the key {key!r}. Make its keys strings or ints.")
+    return key
+
+
+def as_array(leaf: Any, name: str, where: str) -> Any:
+    """A JAX array as it is, and any other numbers as NumPy."""
+    try:
+        if (torch := sys.modules.get("torch")) and isinstance(leaf, torch.Tensor):
+            # By way of integers, since torch gives NumPy no bfloat16 or float8.
+            bits = {1: torch.uint8, 2: torch.int16}.get(leaf.element_size(), leaf.dtype)
+            dtype = DTYPES[str(leaf.dtype).removeprefix("torch.")]
+            array = leaf.detach().view(bits).numpy(force=True).view(dtype)
+        else:
+            array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    except (TypeError, ValueError, RuntimeError, KeyError) as error:
+        cause = str(error)[:200]
+    else:
+        if array.dtype.name in DTYPES:
+            return array
+        cause = f"a {type(leaf).__name__} of {array.dtype}"
+    raise DataError(
+        f"{where}: {name!r} is no array of numbers that can be stored ({cause}). Convert it, or "
+        "leave it out."
+    )
+
+
 def unflatten(structure: Structure, leaves: Mapping[str, Any]) -> Any:
-    """What is not among `leaves` is left out of a dict, and is None in a list."""
+    """A part with none of its arrays among `leaves` is left out of a dict, and None in a list."""
+    return _rebuilt(structure, leaves)[0]
+
+
+def _rebuilt(structure: Structure, leaves: Mapping[str, Any]) -> tuple[Any, set[bool]]:
+    """The tree, and whether each of its arrays is among `leaves`."""
+    if structure is None:
+        return None, set()
     if isinstance(structure, str):
-        return leaves.get(structure)
+        return leaves.get(structure), {structure in leaves}
     kind, items = structure
-    children = {key: unflatten(child, leaves) for key, child in items}
+    children, found = {}, set()
+    for key, below in items:
+        child, own = _rebuilt(below, leaves)
+        found |= own
+        if own != {False} or kind != "dict":
+            children[tuple(key) if isinstance(key, list) else key] = child
+    if found == {False}:
+        return None, found
     if kind == "dict":
-        return {key: child for key, child in children.items() if child is not None} or None
-    return list(children.values()) if kind == "list" else tuple(children.values())
+        return children, found
+    return (list if kind == "list" else tuple)(children.values()), found

@@ -15,7 +15,8 @@ from jaxdata.storage.files import find_file
 from jaxdata.storage.fingerprint import fingerprint, spread
 from jaxdata.storage.threads import map_waiting
 from jaxdata.weights._host import encode_into
-from jaxdata.weights._models import Reader, find_members, name_of
+from jaxdata.weights._models import Selection, find_members, name_of
+from jaxdata.weights._reader import Reader
 from jaxdata.weights._tokenizer import Tokenizer
 
 _FLOAT32 = np.dtype(np.float32)
@@ -131,14 +132,16 @@ class Zoo(BaseSource):
 
     def _sample(self, model: int) -> str:
         member = self._members[model]
-        if isinstance(member, str) and not member.endswith(".json") and (file := find_file(member)):
+        # Blocks from all over a file would miss a few chosen tensors, such as adapters.
+        whole = self._tokenizer.selection == Selection() and isinstance(member, str)
+        if whole and not member.endswith(".json") and (file := find_file(member)):
             starts = spread(max(file.size - _SAMPLE_BYTES, 0) + 1, _SAMPLES).tolist()
             return fingerprint(file.size, [file.read(start, _SAMPLE_BYTES) for start in starts])
         entries = self._tokenizer.entries
         values = [np.empty(min(entry.size, _SAMPLE_VALUES), np.float32) for entry in entries]
         with self._reader(model).opened() as fill:
             for number in (sampled := spread(len(entries), _SAMPLES).tolist()):
-                fill(number, 0, values[number])
+                fill(number, 0, values[number], len(values[number]))
         return fingerprint([values[number] for number in sampled])
 
     def __reduce__(self) -> tuple[Any, ...]:
