@@ -27,9 +27,10 @@ def make_mesh(shape, axis_type=AxisType.Auto):
     return Mesh(devices, ("data", "model"), axis_types=(axis_type,) * 2)
 
 
-def run_python(code, *arguments):
+def run_python(code, *arguments, **environment):
+    environment = CPU_ONLY | environment
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, env=CPU_ONLY, timeout=300)
+    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert result.returncode == 0, result.stderr
     return result
 

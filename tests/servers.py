@@ -13,8 +13,8 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, folder, latency=0.0):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, folder, latency, handler):
+        super().__init__(("127.0.0.1", 0), handler)
         self.folder, self.latency = folder, latency
         self.fault = lambda path, number: None
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -68,7 +68,8 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         with self.server.lock:
             self.server.sent += len(body)
-        self.wfile.write(body[: len(body) // 2] if hang_up else body)
+        if self.command != "HEAD":
+            self.wfile.write(body[: len(body) // 2] if hang_up else body)
         self.close_connection = hang_up
 
     def log_message(self, *_):
@@ -76,8 +77,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextlib.contextmanager
-def serving(folder, latency=0.0):
-    with Server(folder, latency) as server:
+def serving(folder, latency=0.0, handler=Handler):
+    with Server(folder, latency, handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

@@ -1,11 +1,14 @@
 """Runs the Python blocks of each page, in order, in a folder with the files that they name."""
 
+import json
 import re
 
 import numpy as np
 import pytest
 
+from jaxdata import calibration
 from tests.helpers import ROOT, write_raw
+from tests.tiny_tokenizer import sentences, tiny_tokenizer
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", ROOT / "tpu/README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,6 +26,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
             [[*rng.integers(50256, size=n), 50256] for n in rng.integers(1, 200, 999)]
         )
         write_raw(tmp_path / f"data/train.{number}.bin", ids)
+    tiny_tokenizer().save_pretrained("my/tokenizer")
+    records = [json.dumps({"title": "A", "text": text}) for text in sentences(rng, 999, 40)]
+    (tmp_path / "texts.jsonl").write_text("\n".join(records))
+    monkeypatch.setattr(calibration._registry, "_entries", calibration.registered())
     names = {}
     for block in BLOCK.findall(page.read_text()):
         exec(compile(block, page.name, "exec"), names)

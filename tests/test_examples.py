@@ -2,6 +2,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.helpers import CPU_ONLY, DATA, ROOT
 
 
@@ -29,3 +31,17 @@ def test_generated_classifiers_are_nearly_as_good_as_their_zoo():
     zoo, samples = figures("generate_weights.py", "--zoo-size", 2, "--steps", 400)
     assert zoo > 0.95
     assert samples > zoo - 0.03
+
+
+def test_calibrated_int8_keeps_the_perplexity(tmp_path):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from tests.tiny_tokenizer import tiny_tokenizer
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 330, "n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}
+    transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(**sizes, bos_token_id=1, eos_token_id=0)
+    ).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    before, after = figures("quantize.py", "--model", tmp_path, "--num-samples", 8, "--length", 64)
+    assert 0 < abs(after - before) < 0.03 * before

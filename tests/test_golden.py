@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxdata
-from jaxdata import tokens
+from jaxdata import calibration, tokens
 from jaxdata.loading.order import Order
 from jaxdata.storage.fingerprint import fingerprint
 from tests.helpers import DATA, Numbers, every_row, write_raw
@@ -108,3 +108,42 @@ def test_zoo_fingerprint():
     tokenizer = jaxdata.weights.load_tokenizer(DATA / "weight_tokenizer_v1.json")
     source = jaxdata.weights.zoo(DATA / "rpg/zoo", tokenizer, window=5)
     assert source.fingerprint == "c512b625264977f9cb335374bb0d0341"
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options", "expected"),
+    [
+        ("concat", {}, [[2463, 2464, 2465, 3108, 3109, 3110], [963, 964, 965, 7020, 7021, 7022]]),
+        (
+            "windows",
+            {},
+            [[5955, 5956, 7730, 7731, 1708, 1709], [4122, 4123, 7535, 7536, 1546, 1547]],
+        ),
+        (
+            "windows",
+            {"min_length": 2},
+            [[2464, 2465, 3109, 3110, 3382, 3383], [964, 965, 7021, 7022, 5350, 5351]],
+        ),
+        (
+            "documents",
+            {},
+            [[2463, 2464, 3108, 3109, 3381, 3382], [963, 964, 7020, 7021, 5349, 5350]],
+        ),
+    ],
+)
+def test_calibration_samples(strategy, options, expected):
+    library = pytest.importorskip("tokenizers")
+    numbers = library.Tokenizer(library.models.WordLevel({str(n): n for n in range(9000)}, "0"))
+    numbers.pre_tokenizer = library.pre_tokenizers.Whitespace()
+    texts = [f"{n} {n + 1} {n + 2}" for n in range(0, 9000, 3)]
+    for data, ids in zip([texts, iter(texts)], expected, strict=True):
+        rows = calibration.build(
+            data, numbers, num_samples=3, length=2, strategy=strategy, **options
+        )
+        assert every_row(rows)["input_ids"].ravel().tolist() == ids
+
+
+def test_a_calibration_set_of_version_1_opens():
+    rows = calibration.load(DATA / "calibration_v1.safetensors")
+    assert rows.checksum == "5217bda01b3fc5cdbda6f3e22811be16d28f96fef640936845c6ed03fc5bb2a8"
+    assert (len(rows), rows.fingerprint) == (10, "da0bc37d93662c39bd10a20193adc303")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxdata.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
-    from jaxdata import checkpoints, models, tokens, weights
+    from jaxdata import calibration, checkpoints, models, tokens, weights
     from jaxdata.loading.loader import loader
     from jaxdata.loading.mix import mix
     from jaxdata.loading.source import Source
@@ -17,6 +17,7 @@ __all__ = [
     "DataWarning",
     "Source",
     "attach",
+    "calibration",
     "checkpoints",
     "loader",
     "mix",
@@ -28,7 +29,7 @@ __all__ = [
 ]
 
 # Importing JAX and Grain takes seconds, which `jaxdata --help` should not pay.
-_SUBPACKAGES = {"checkpoints", "models", "tokens", "weights"}
+_SUBPACKAGES = {"calibration", "checkpoints", "models", "tokens", "weights"}
 _MODULE_OF = {
     "Source": "source",
     "attach": "views",

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxdata
-from jaxdata import checkpoints, tokens, weights
+from jaxdata import calibration, checkpoints, tokens, weights
 from jaxdata.demo.hosts import join_hosts
 from jaxdata.storage.files import File
 from jaxdata.storage.fingerprint import fingerprint
@@ -41,6 +41,7 @@ SOURCES = {
         {"seed": 0, "shuffle_block": 2},
     ),
     "microbatches": lambda corpus: (tokens.pack(corpus, LENGTH), {"seed": 0, "microbatches": 2}),
+    "calibration": lambda _: (calibration.load(DATA / "calibration_v1.safetensors"), {"seed": 0}),
     "zoo": lambda _: (zoo_windows(), {"seed": 0}),
     "packed mixture": lambda corpus: (packed_mixture(corpus), {}),
 }

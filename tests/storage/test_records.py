@@ -106,7 +106,7 @@ def test_any_text_comes_back(tmp_path_factory, texts, indent, chunk, delimiter):
     rows = [{"n": -1.5e-9, "text": text, "ok": False} for text in texts]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jaxdata.storage.records._json._READ_CHARACTERS", chunk)
-        patch.setattr("jaxdata.storage.records._pieces._BLOCK", chunk)
+        patch.setattr("jaxdata.storage.records._files._BLOCK", chunk)
         assert texts_of(saved(folder, "a.json", json.dumps(rows, indent=indent))) == texts
         assert texts_of(saved(folder, "a.jsonl", jsonl(rows))) == texts
     assert texts_of(saved(folder, "a.csv", table(delimiter, rows)), quoting=True) == texts

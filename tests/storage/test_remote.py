@@ -59,6 +59,7 @@ def bucket(folder):
         files = [path for path in folder.rglob("*") if path.is_file()]
         system.pipe({f"bucket/{path.relative_to(folder)}": path.read_bytes() for path in files})
         yield options
+        system.rm("bucket", recursive=True)  # Its buckets would outlive the server.
         server.stop()
 
 

@@ -15,10 +15,11 @@ from jaxdata.checkpoints._match import Conventions, match
 from jaxdata.checkpoints._names import Rename
 from jaxdata.checkpoints._read import Checkpoint, opened
 from jaxdata.checkpoints._views import cast, is_float
-from jaxdata.checkpoints._write import Progress, spare, write_orbax
+from jaxdata.checkpoints._write import spare, write_orbax
 from jaxdata.errors import DataError
 from jaxdata.storage.access import access_with
 from jaxdata.storage.paths import PathLike, as_path
+from jaxdata.storage.progress import Progress
 from jaxdata.storage.tensors import Lazy
 from jaxdata.storage.torch_files import DTYPES
 

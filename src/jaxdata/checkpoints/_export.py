@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxdata.checkpoints._formats import safetensors
 from jaxdata.checkpoints._layouts import Rule
 from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES
 from jaxdata.checkpoints._match import Conventions, Link, is_in_flax_layout, match, unmatched_links
@@ -18,6 +17,7 @@ from jaxdata.checkpoints._read import Checkpoint, opened
 from jaxdata.checkpoints._views import cast
 from jaxdata.checkpoints._write import checking, checks_of, spare, write_file
 from jaxdata.errors import DataError
+from jaxdata.storage import safetensors
 from jaxdata.storage.access import Access, access_with
 from jaxdata.storage.destinations import new_folder
 from jaxdata.storage.paths import PathLike, as_path, list_folder

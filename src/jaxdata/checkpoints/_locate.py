@@ -7,6 +7,7 @@ from jaxdata.checkpoints._formats import orbax
 from jaxdata.errors import DataError, require
 from jaxdata.storage.access import Access
 from jaxdata.storage.files import File, find_file
+from jaxdata.storage.hub import is_hub_id
 from jaxdata.storage.paths import is_folder, list_folder, match_glob
 
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
@@ -18,7 +19,6 @@ _USUAL_NAMES = (
     "pytorch_model.bin.index.json",
     "pytorch_model.bin",
 )
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 
@@ -26,12 +26,6 @@ class SeveralCheckpoints(DataError):
     def __init__(self, folder: str, names: list[str]) -> None:
         super().__init__(f"{folder} holds several checkpoints: {', '.join(names)}. Name one.")
         self.names = names
-
-
-def is_hub_id(path: str) -> bool:
-    """A mistyped path should be reported as one, and not be sent to the hub."""
-    local = path.endswith(WEIGHT_SUFFIXES) or os.path.lexists(path.split("/")[0])
-    return bool(_HUB_ID.fullmatch(path)) and not local
 
 
 def locate(path: str, access: Access) -> File:

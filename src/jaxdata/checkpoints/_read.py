@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.checkpoints._formats import distributed, orbax, safetensors
-from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES, SeveralCheckpoints, is_hub_id, locate
+from jaxdata.checkpoints._formats import distributed, orbax
+from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES, SeveralCheckpoints, locate
 from jaxdata.checkpoints._state_dict import state_dict_in
 from jaxdata.errors import DataError
+from jaxdata.storage import safetensors
 from jaxdata.storage.access import Access, access_with
 from jaxdata.storage.files import File, find_file
+from jaxdata.storage.hub import is_hub_id
 from jaxdata.storage.paths import PathLike, as_path, is_glob
 from jaxdata.storage.pickles import parsing
 from jaxdata.storage.tensors import Lazy

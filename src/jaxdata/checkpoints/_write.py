@@ -5,22 +5,21 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from jaxdata.checkpoints._formats import orbax, safetensors, torch_writer
+from jaxdata.checkpoints._formats import orbax, torch_writer
 from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES
 from jaxdata.checkpoints._read import Checkpoint, layout_by_names
 from jaxdata.errors import DataError, warn
+from jaxdata.storage import safetensors
 from jaxdata.storage.access import Access, access_with, is_url
 from jaxdata.storage.destinations import Folder, new_file, new_folder
 from jaxdata.storage.paths import PathLike, as_path
+from jaxdata.storage.progress import Progress
 from jaxdata.storage.tensors import InMemory, Lazy, box_shape, raw_bytes, tiles
 from jaxdata.storage.torch_files import DTYPES
-
-Progress: TypeAlias = Callable[[int, int], None]
-"""Is given the bytes done, and the total."""
 
 
 def write(

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from jaxdata.cli import convert, demo, export, inspect, tokenize, weights
+from jaxdata.cli import calibration, convert, demo, export, inspect, tokenize, weights
 from jaxdata.cli.output import complain
 from jaxdata.errors import DataError
 
@@ -16,11 +16,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(convert.convert)
-app.add_typer(weights.app, name="weights")
 app.command()(demo.demo)
 app.command()(export.export)
 app.command()(inspect.inspect)
 app.command()(tokenize.tokenize)
+app.add_typer(calibration.app, name="calibration")
+app.add_typer(weights.app, name="weights")
 
 
 def main(arguments: list[str] | None = None) -> None:

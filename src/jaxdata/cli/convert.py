@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from jaxdata.cli import mapping_options as shared
-from jaxdata.cli.options import Key
-from jaxdata.cli.output import console, printable, progress_bar, table
+from jaxdata.cli.options import Key, Overwrite
+from jaxdata.cli.output import printable, progress_bar, table
 
 
 def convert(
@@ -24,7 +24,7 @@ def convert(
         bool, typer.Option("--dry-run", help="List what becomes of each tensor; write nothing.")
     ] = False,
     verify: Annotated[bool, typer.Option("--verify", help="Read back and compare.")] = False,
-    overwrite: shared.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Convert a torch checkpoint to Orbax, at any size."""
     from jaxdata import checkpoints
@@ -38,7 +38,7 @@ def convert(
         rows = [(step.source, step.target or "-", step.transform) for step in steps]
         print(table([("source", "target", "transform"), *rows]))
         return
-    with progress_bar("Converting", console(stderr=True)) as progress:
+    with progress_bar("Converting") as progress:
         checkpoints.convert(
             checkpoint,
             destination,

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 import typer
 
 from jaxdata.cli import mapping_options as shared
+from jaxdata.cli.options import Overwrite
 from jaxdata.cli.output import printable
 
 
@@ -22,7 +23,7 @@ def export(
     layouts: shared.Layouts = None,
     ignore: shared.Ignore = None,
     key: Annotated[str | None, typer.Option(help="The part of SOURCE with the weights.")] = None,
-    overwrite: shared.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write an Orbax checkpoint back in torch's names and layouts."""
     from jaxdata import checkpoints

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxdata.cli.options import Dtype, EosId, Key
-from jaxdata.cli.output import console, progress_bar, table
+from jaxdata.cli.calibration import describe_recipe
+from jaxdata.cli.options import Dtype, EosId, Json, Key
+from jaxdata.cli.output import progress_bar, table
 from jaxdata.cli.weights import describe_layout, list_layout
 
 _BAR_WIDTH = 40
@@ -16,9 +17,7 @@ _BAR_WIDTH = 40
 def inspect(
     paths: Annotated[
         list[str],
-        typer.Argument(
-            help="Token files, a folder or a glob; or a checkpoint or weight tokenizer."
-        ),
+        typer.Argument(help="Token files, a checkpoint, a weight tokenizer or a calibration set."),
     ],
     dtype: Dtype = None,
     eos_id: EosId = None,
@@ -26,11 +25,15 @@ def inspect(
     full: Annotated[
         bool, typer.Option("--full", help="Scan every id, even beyond a billion tokens.")
     ] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show the format, size, ids and document lengths of token files; or a checkpoint's tensors."""
-    from jaxdata import checkpoints, weights
+    from jaxdata import calibration, checkpoints, weights
 
+    if len(paths) == 1 and calibration.is_saved_set(paths[0]):
+        recipe = calibration.load(paths[0]).recipe
+        print(json.dumps(recipe, indent=2) if as_json else describe_recipe(recipe))
+        return
     if len(paths) == 1 and weights.is_tokenizer(paths[0]):
         listing = list_layout(paths[0])
         print(json.dumps(listing, indent=2) if as_json else describe_layout(listing))
@@ -42,7 +45,7 @@ def inspect(
 
     from jaxdata import tokens
 
-    with progress_bar("Reading", console(stderr=True)) as progress:
+    with progress_bar("Reading") as progress:
         corpus = tokens.load(paths, dtype=dtype, eos_id=eos_id)
         summary = tokens.summarize(corpus, full=full, progress=progress)
     print(json.dumps(summary, indent=2) if as_json else _describe(summary))

@@ -18,7 +18,6 @@ Layouts = Annotated[
     typer.Option("--layout", metavar="GLOB=RULE", help="conv1d or linear, for these layers."),
 ]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Tensors to leave out.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
 MODEL_HELP = "auto for GPT-2, GPT-NeoX and Llama; or MODULE:FUNCTION, which returns your model."
 
 

@@ -1,11 +1,14 @@
 """How commands print. Nothing is read as markup, so users' text stays text."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
+import rich.progress
 from rich.console import Console
-from rich.progress import Progress
+from rich.markup import escape
 from rich.text import Text
+
+from jaxdata.storage.progress import Progress
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -30,8 +33,11 @@ def complain(level: str, message: str) -> None:
 
 
 @contextlib.contextmanager
-def progress_bar(description: str, output: Console) -> Iterator[Callable[[int, int | None], None]]:
-    """Yields a function of (done, total). The bar shows only on a terminal."""
-    with Progress(console=output, transient=True, disable=not output.is_terminal) as progress:
-        task = progress.add_task(description, total=None)
+def progress_bar(description: str, output: Console | None = None) -> Iterator[Progress]:
+    """The bar shows only on a terminal."""
+    output = output or console(stderr=True)
+    with rich.progress.Progress(
+        console=output, transient=True, disable=not output.is_terminal
+    ) as progress:
+        task = progress.add_task(escape(printable(description)), total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total)

@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jaxdata.cli.mapping_options import Overwrite
-from jaxdata.cli.options import Key
-from jaxdata.cli.output import console, printable, progress_bar, table
+from jaxdata.cli.options import Key, Overwrite
+from jaxdata.cli.output import printable, progress_bar, table
 from jaxdata.errors import DataError
 
 if TYPE_CHECKING:
@@ -35,17 +34,13 @@ def fit(
 ) -> None:
     """Measure a zoo of checkpoints, and save a tokenizer for them."""
     from jaxdata import checkpoints, weights
-    from jaxdata.storage.files import find_file
-    from jaxdata.storage.paths import as_path, is_folder
+    from jaxdata.storage.destinations import check_new_file
+    from jaxdata.storage.paths import as_path
 
     if tokenizer.endswith(checkpoints.FILE_SUFFIXES):
         raise DataError(f"{tokenizer} is named like a checkpoint. Give the file to write last.")
-    # Saving checks these too, but only after the whole zoo has been read.
-    if is_folder(as_path(tokenizer)):
-        raise DataError(f"{tokenizer} is a folder. Give the file to write last.")
-    if not overwrite and find_file(as_path(tokenizer)):
-        raise DataError(f"{tokenizer} exists. Give another name, or --overwrite.")
-    with progress_bar("Fitting", console(stderr=True)) as progress:
+    check_new_file(as_path(tokenizer), overwrite=overwrite)
+    with progress_bar("Fitting") as progress:
         fitted = weights.fit(
             zoo if len(zoo) > 1 else zoo[0],
             token_size=token_size,

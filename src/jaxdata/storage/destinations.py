@@ -49,12 +49,17 @@ class Folder:
             os.fsync(stream.fileno())
 
 
-@contextlib.contextmanager
-def new_file(path: str, *, overwrite: bool, access: Access = DEFAULT_ACCESS) -> Iterator[BinaryIO]:
+def check_new_file(path: str, *, overwrite: bool, access: Access = DEFAULT_ACCESS) -> None:
+    """Lets long work fail before it starts."""
     if is_folder(path, access):
         raise DataError(f"{path} is a folder. Give another name.")
     if not overwrite and find_file(path, access):
         raise _exists(path)
+
+
+@contextlib.contextmanager
+def new_file(path: str, *, overwrite: bool, access: Access = DEFAULT_ACCESS) -> Iterator[BinaryIO]:
+    check_new_file(path, overwrite=overwrite, access=access)
     with (
         _explained(path),
         _uploaded(path, access) if is_url(path) else atomic_write(path) as stream,

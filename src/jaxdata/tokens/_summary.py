@@ -1,12 +1,13 @@
 """What is in a corpus, in a few numbers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxdata.storage.columns import CHUNK
 from jaxdata.storage.fingerprint import spread
+from jaxdata.storage.progress import Progress
 from jaxdata.tokens._corpus import Corpus, as_corpus
 from jaxdata.tokens._sharded import ShardedCorpus
 
@@ -18,7 +19,7 @@ _SAMPLES, _SAMPLE_LENGTH = 1024, 4096
 
 
 def summarize(
-    corpus: Corpus, *, full: bool = False, progress: Callable[[int, int], None] | None = None
+    corpus: Corpus, *, full: bool = False, progress: Progress | None = None
 ) -> dict[str, Any]:
     """What `jaxdata inspect --json` prints. `progress` gets the tokens scanned, and the total."""
     corpus = as_corpus(corpus)
@@ -46,7 +47,7 @@ def _boundaries(corpus: Corpus) -> str:
 
 
 def id_range(
-    corpus: Corpus, *, full: bool = False, progress: Callable[[int, int], None] | None = None
+    corpus: Corpus, *, full: bool = False, progress: Progress | None = None
 ) -> dict[str, Any]:
     total = corpus.num_tokens
     sampled = not full and total > (

@@ -2,12 +2,13 @@
 
 import fnmatch
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata.errors import DataError, warn
+from jaxdata.storage.progress import Progress
 from jaxdata.storage.tensors import Lazy, raw_bytes
 from jaxdata.storage.threads import map_ahead
 from jaxdata.weights._layout import VARIANCE_SHIFT, Entry
@@ -29,7 +30,7 @@ def fit(
     include: str | Sequence[str] = "*",
     exclude: str | Sequence[str] = (),
     key: str | None = None,
-    progress: Callable[[int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Tokenizer:
     """A tokenizer for models like those of a zoo.
 

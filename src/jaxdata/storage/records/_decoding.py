@@ -14,6 +14,7 @@ from typing import Any
 from jaxdata.errors import DataError, require
 
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, UnicodeError)
 _BUFFER = 1 << 18
 _UNDECODABLE = "\udc80"  # No codec gives this, and unlike an exception it keeps its line.
 codecs.register_error("jaxdata.mark", lambda error: (_UNDECODABLE, error.end))
@@ -31,10 +32,17 @@ def read_text(raw: Any, path: str, encoding: str | None, most: int = -1) -> Iter
                 yield chunk.lstrip("\ufeff") if starts_line else chunk
                 starts_line = chunk[-1] == "\n"
                 line += starts_line
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, UnicodeError) as error:
+    except DAMAGE as error:
         raise DataError(
             f"{path} is cut or damaged, at line {line} or later: {error}. Copy it again."
         ) from error
+
+
+def decode_line(data: bytes, path: str, line: int) -> str:
+    try:
+        return data.decode().lstrip("\ufeff")
+    except UnicodeDecodeError:
+        raise DataError(f"{path}, line {line}: {_fault(_UNDECODABLE, 'utf-8')}") from None
 
 
 def _fault(chunk: str, encoding: str) -> str:
@@ -50,8 +58,14 @@ def _fault(chunk: str, encoding: str) -> str:
 
 
 @contextlib.contextmanager
-def _opened(raw: Any, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+def decompressed(raw: Any) -> Iterator[Any]:
     with io.BufferedReader(raw, _BUFFER) as buffered, _decompressed(buffered) as stream:
+        yield stream
+
+
+@contextlib.contextmanager
+def _opened(raw: Any, encoding: str | None) -> Iterator[io.TextIOWrapper]:
+    with decompressed(raw) as stream:
         encoding = _encoding_of(stream.peek(4)[:4], encoding)
         with io.TextIOWrapper(stream, encoding, "jaxdata.mark") as text:
             yield text

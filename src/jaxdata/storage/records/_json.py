@@ -45,15 +45,24 @@ def json_values(chunks: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:
         follows = True
 
 
+def json_line(text: str, path: str, line: int) -> Any:
+    """The value of a line that was taken out of a file."""
+    try:
+        return json.loads(text)
+    except (RecursionError, ValueError) as error:
+        cause = getattr(error, "msg", str(error)).removesuffix(" at")
+        raise _Scanner(iter(()), path, line).error(line, cause) from None
+
+
 class _Scanner:
     """Parses one value at a time, so that an array need not fit in memory."""
 
-    def __init__(self, chunks: Iterator[str], path: str) -> None:
+    def __init__(self, chunks: Iterator[str], path: str, line: int = 1) -> None:
         self._chunks = chunks
         self._path = path
         self._text = ""
         self._at = 0
-        self.line = 1
+        self.line = line
 
     def peek(self) -> str:
         """Moves to the next character that is not space. Empty at the end of the file."""

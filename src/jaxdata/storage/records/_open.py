@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxdata.errors import DataError, warn
 from jaxdata.storage.files import File, find_file
+from jaxdata.storage.hub import is_hub_id
 from jaxdata.storage.paths import (
     as_paths,
     is_folder,
@@ -17,11 +18,11 @@ from jaxdata.storage.paths import (
     match_glob,
     train_and_held_out,
 )
-from jaxdata.storage.records._hub import hub_pieces
-from jaxdata.storage.records._pieces import FORMATS, FilePiece, StreamPiece, format_of
+from jaxdata.storage.records._files import FORMATS, FilePiece, format_of
+from jaxdata.storage.records._hub import hub_records
+from jaxdata.storage.records._pieces import StreamPiece
 from jaxdata.storage.records._records import Records
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.(txt|json|md))?", re.IGNORECASE)
 
 
@@ -48,8 +49,8 @@ def open_records(
     >>> [record.text("text") for record in open_records(["one", {"text": "two"}]).read()]
     ['one', 'two']
     """
-    if isinstance(data, str) and _is_hub_id(data):
-        return Records(data, hub_pieces(data, config, split or "train", revision))
+    if isinstance(data, str) and is_hub_id(data):
+        return hub_records(data, config, split or "train", revision)
     datasets = sys.modules.get("datasets")  # Whoever holds one of its objects has imported it.
     if datasets and isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
         if (split := split or "train") not in data:
@@ -60,7 +61,7 @@ def open_records(
             "config, split and revision are for hub data sets, and this input is none. Leave "
             "them out, and choose files with a glob."
         )
-    if not _names_files(data):
+    if not names_files(data):
         piece = _stream(data)
         return Records(piece.name, [piece])
     _check_encoding(encoding)
@@ -69,12 +70,7 @@ def open_records(
     return Records(files[0].path + others, [FilePiece(file, encoding, quoting) for file in files])
 
 
-def _is_hub_id(text: str) -> bool:
-    """A mistyped path should be reported as one, and not be sent to the hub."""
-    return bool(_HUB_ID.fullmatch(text)) and not (format_of(text) or is_folder(text.split("/")[0]))
-
-
-def _names_files(data: Any) -> bool:
+def names_files(data: Any) -> bool:
     def is_path(item: object) -> bool:
         if isinstance(item, str):
             return "\n" not in item and format_of(item) is not None
@@ -134,7 +130,7 @@ def _stream(data: Any) -> StreamPiece:
         head.append(item)
         if isinstance(item, str | Mapping):
             break
-    return StreamPiece(f"The {kind}", lambda: itertools.chain(head, data), size, size)
+    return StreamPiece(f"The {kind}", lambda: itertools.chain(head, data), size, None)
 
 
 def _check_encoding(encoding: str | None) -> None:

@@ -1,38 +1,21 @@
-"""The pieces that an input is made of: files, and streams such as a data set's shards."""
+"""The pieces that an input is made of, and those that are no files, such as a list."""
 
 import abc
+import contextlib
 import functools
-import hashlib
+import itertools
 import json
-import os
+import re
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from jaxdata.errors import DataError
-from jaxdata.storage.files import File
-from jaxdata.storage.fingerprint import fingerprint, spread
-from jaxdata.storage.records._decoding import COMPRESSIONS, read_text
-from jaxdata.storage.records._json import json_values
+import numpy as np
+
 from jaxdata.storage.records._record import Position, Record
-from jaxdata.storage.records._tables import csv_rows, parquet_rows
 
-FORMATS = {
-    ".txt": "text",
-    ".text": "text",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".parquet": "parquet",
-}
-_BLOCK = 1 << 20
-
-
-def format_of(path: str) -> str | None:
-    stem, suffix = os.path.splitext(path.lower())
-    return FORMATS.get(os.path.splitext(stem)[1] if suffix in COMPRESSIONS else suffix)
+UNPLACED = Position(0, 0, 0)
+"""For a picked record, after which no reading continues."""
 
 
 class Piece(abc.ABC):
@@ -61,60 +44,19 @@ class Piece(abc.ABC):
     def read(self, piece: int = 0, only: str | None = None) -> Generator[Record]:
         """`piece` is for the records' positions. Fields other than `only` may be left out."""
 
+    @abc.abstractmethod
+    def count(self) -> int:
+        """Of the records, which may take a pass over them. Not for a piece with no `size`."""
 
-class FilePiece(Piece):
-    def __init__(self, file: File, encoding: str | None, quoting: bool | None = None) -> None:
-        self.file = file
-        self.name = file.path
-        self.size = file.size
-        self._encoding = encoding
-        self._quoting = quoting
-        self._raw: Any = None
-        self._format = format_of(file.path)
-        if self._format is None:
-            raise DataError(
-                f"{file.path} has no known format. Its name must end in {', '.join(FORMATS)}, "
-                f"which {', '.join(COMPRESSIONS)} may follow. Rename or convert it."
-            )
+    def pick(self, ordinals: np.ndarray, only: str | None = None) -> Iterator[Record]:
+        """The records at ascending ordinals."""
+        with contextlib.closing(self.read(only=only)) as records:
+            for gap in (np.diff(ordinals, prepend=-1) - 1).tolist():
+                yield from itertools.islice(records, gap, gap + 1)
 
-    @property
-    def done(self) -> int:
-        return self.file.size if self._raw is None or self._raw.closed else self._raw.tell()
-
-    @functools.cached_property
-    def identity(self) -> object:
-        starts = spread(self.file.size, 4).tolist()
-        samples = [self.file.read(start, 1024) for start in starts]
-        unquoted = self._format == "csv" and self._quoting is False
-        form = "unquoted csv" if unquoted else self._format
-        return fingerprint(form, self._encoding, self.file.size, samples)
-
-    @functools.cached_property
-    def checksum(self) -> str | None:
-        digest = hashlib.sha256()
-        for start in range(0, self.file.size, _BLOCK):
-            digest.update(self.file.read(start, _BLOCK))
-        return digest.hexdigest()
-
-    def read(self, piece: int = 0, only: str | None = None) -> Generator[Record]:
-        self.file.head(0)
-        origin = f"{self.name}, {'row' if self._format == 'parquet' else 'line'}"
-        mark = 0
-        with self.file.opened() as self._raw:
-            for ordinal, (number, value) in enumerate(self._values(only)):
-                mark = _marked(value, mark)
-                yield _record(value, origin, number, Position(piece, ordinal, mark))
-
-    def _values(self, only: str | None) -> Iterator[tuple[int, Any]]:
-        raw, path = self._raw, self.name
-        if self._format == "parquet":
-            return parquet_rows(raw, path, only)
-        if self._format == "json":
-            return json_values(read_text(raw, path, self._encoding, _BLOCK), path)
-        lines = read_text(raw, path, self._encoding)
-        if self._format == "csv":
-            return csv_rows(lines, path, self._quoting)
-        return ((n, line.removesuffix("\n")) for n, line in enumerate(lines, 1) if line.strip())
+    def shards(self) -> list["Piece"]:
+        """Parts that together are the piece, and that can each be read from their start."""
+        return [self]
 
 
 class StreamPiece(Piece):
@@ -139,8 +81,27 @@ class StreamPiece(Piece):
         origin, mark = f"{self.name}, record", 0
         for ordinal, item in enumerate(self._items()):
             self._done = ordinal + 1
-            mark = _marked(item, mark)
-            yield _record(item, origin, ordinal + 1, Position(piece, ordinal, mark))
+            mark = marked(item, mark)
+            yield as_record(item, origin, ordinal + 1, Position(piece, ordinal, mark))
+
+    def count(self) -> int:
+        return self.size or 0
+
+    def pick(self, ordinals: np.ndarray, only: str | None = None) -> Iterator[Record]:
+        items: Any = self._items()
+        if not isinstance(items, Sequence | np.ndarray) and not hasattr(items, "num_rows"):
+            return super().pick(ordinals, only)
+        origin = f"{self.name}, record"
+        return (as_record(items[i], origin, i + 1, UNPLACED) for i in ordinals.tolist())
+
+    def shards(self) -> list[Piece]:
+        stream: Any = self._items()
+        count = getattr(stream, "num_shards", 1)
+        # Sharding what `take` or `skip` returned would apply them to each shard.
+        if count == 1 or re.search("(Take|Skip)ExamplesIterable", str(stream.state_dict())):
+            return [self]
+        shard = functools.partial(functools.partial, stream.shard, count)
+        return [StreamPiece(f"{self.name}, shard {i}", shard(i), None, None) for i in range(count)]
 
 
 # Images and the like count by type alone: their repr holds an address.
@@ -149,7 +110,7 @@ _serialized = json.JSONEncoder(
 ).encode
 
 
-def _marked(value: Any, mark: int) -> int:
+def marked(value: Any, mark: int) -> int:
     if type(value) is dict and type(text := value.get("text")) is str:
         # Escaping a long text as JSON would cost more than its checksum.
         mark, value = (
@@ -159,7 +120,7 @@ def _marked(value: Any, mark: int) -> int:
     return zlib.crc32(_serialized(value).encode(errors="surrogatepass"), mark)
 
 
-def _record(value: Any, origin: str, number: int, position: Position) -> Record:
+def as_record(value: Any, origin: str, number: int, position: Position) -> Record:
     if isinstance(value, str):
         return Record({"text": value}, origin, number, position)
     if value is None or isinstance(value, dict | Mapping):

@@ -2,12 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Generator, Iterator, Sequence
+
+import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.storage.fingerprint import fingerprint
+from jaxdata.storage.records._files import FilePiece
 from jaxdata.storage.records._pieces import Piece
 from jaxdata.storage.records._record import Position, Record
+from jaxdata.storage.runs import offsets_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +21,8 @@ class Records:
     pieces: Sequence[Piece]
     dealt: tuple[int, int] = (0, 1)
     """Which of how many hands these records are, where whole pieces could not be shared out."""
+    revision: str | None = None
+    """The commit of a hub data set."""
 
     @property
     def fingerprint(self) -> str:
@@ -51,6 +58,30 @@ class Records:
                     # leave one hand all the work.
                     if hands == 1 or sum(divmod(record.position.ordinal, hands)) % hands == hand:
                         yield record
+
+    @property
+    def is_stream(self) -> bool:
+        """Then it has no end in sight, and can neither be counted nor picked from."""
+        return any(piece.size is None for piece in self.pieces)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(piece.file.size for piece in self.pieces if isinstance(piece, FilePiece))
+
+    @property
+    def count(self) -> int:
+        return int(self._offsets[-1])
+
+    @functools.cached_property
+    def _offsets(self) -> np.ndarray:
+        return offsets_of([piece.count() for piece in self.pieces])
+
+    def pick(self, ordinals: np.ndarray, only: str | None = None) -> Iterator[Record]:
+        """The records at ascending ordinals, which count through all pieces."""
+        shares = np.split(ordinals, ordinals.searchsorted(self._offsets[1:-1]))
+        for piece, first, own in zip(self.pieces, self._offsets[:-1], shares, strict=True):
+            if len(own):
+                yield from piece.pick(own - first, only)
 
     def progress(self, piece: int) -> tuple[int, int | None]:
         """How much is done, of how much, while that piece is being read."""

@@ -1,12 +1,16 @@
 """CSV, TSV and Parquet."""
 
+import contextlib
 import csv
 import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from jaxdata.errors import DataError, require
+from jaxdata.storage.runs import offsets_of
 
 _DELIMITERS = "\t,;|"
 _UNQUOTED = "If quotes are just text in this file, give --no-quoting (quoting=False)."
@@ -92,13 +96,42 @@ def _names(header: list[str], place: str) -> list[str]:
 
 
 def parquet_rows(raw: Any, path: str, only: str | None) -> Iterator[tuple[int, Any]]:
+    with _parquet(raw, path) as file:
+        batches = file.iter_batches(256, columns=_columns(file, only), use_threads=False)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+
+
+def parquet_count(raw: Any, path: str) -> int:
+    with _parquet(raw, path) as file:
+        return file.metadata.num_rows
+
+
+def parquet_pick(
+    raw: Any, path: str, only: str | None, ordinals: np.ndarray
+) -> Iterator[tuple[int, Any]]:
+    """For ascending ordinals. Row groups that hold none of them are not read."""
+    with _parquet(raw, path) as file:
+        sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
+        starts = offsets_of(sizes)
+        for group in np.unique(starts.searchsorted(ordinals, "right") - 1).tolist():
+            first = starts[group]
+            for batch in file.iter_batches(1024, [group], _columns(file, only), use_threads=False):
+                wanted = ordinals[slice(*ordinals.searchsorted([first, first + len(batch)]))]
+                rows = batch.take(wanted - first).to_pylist()
+                yield from zip((wanted + 1).tolist(), rows, strict=True)
+                first += len(batch)
+
+
+def _columns(file: Any, only: str | None) -> list[str | None] | None:
+    return [only] if only in file.schema_arrow.names else None
+
+
+@contextlib.contextmanager
+def _parquet(raw: Any, path: str) -> Iterator[Any]:
     arrow = require("pyarrow", "hf", "Reading Parquet")
     parquet = require("pyarrow.parquet", "hf", "Reading Parquet")
     try:
-        file = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        columns = [only] if only in file.schema_arrow.names else None
-        batches = file.iter_batches(256, columns=columns, use_threads=False)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        yield parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
     except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise DataError(
             f"{path} is cut, damaged or not Parquet ({str(error).strip()}). Copy it again."

@@ -1,20 +1,14 @@
 """Renders a conversation, and finds the characters that the assistant wrote."""
 
-import datetime
 import functools
 import re
-from typing import Any, TypeAlias
 
-from jaxdata.errors import DataError, require
+from jaxdata.errors import DataError
+from jaxdata.text.chat import ChatTemplate, Span
 from jaxdata.tokens._tokenize.layout import Conversation
-from jaxdata.tokens._tokenize.messages import Message
-
-Span: TypeAlias = tuple[int, int]
 
 _STAND_IN = "JAXDATA0STAND0IN"
 _MARKERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_FIXED_DAY = datetime.datetime(2025, 1, 1)
 _SAMPLE_TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "", "parameters": {"properties": {}}},
@@ -24,14 +18,10 @@ _SAMPLE_TOOL = {
 class Template:
     """Raises `DataError`s that lack only the record's place."""
 
-    def __init__(self, source: str, variables: dict[str, Any], added: re.Pattern[str]) -> None:
-        # A template that prints today's date would give other tokens tomorrow.
-        self._source = _TODAY.sub(lambda call: repr(_FIXED_DAY.strftime(call[2])), source)
-        self._variables = variables
+    def __init__(self, template: ChatTemplate, added: re.Pattern[str]) -> None:
+        self._text, self._render = template.text, template.render
         self._added = added
-        self._marked = bool(_MARKERS.search(source))
-        require("jinja2", "hf", "A chat template")
-        self._utilities = require("transformers.utils.chat_template_utils", "hf", "A chat template")
+        self._marked = bool(_MARKERS.search(template.source))
 
     def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
         messages, turns, tools = conversation
@@ -130,25 +120,3 @@ class Template:
         """False if the template has a header for the assistant, and cannot end a prompt with it."""
         question, prompt, whole = self._sample
         return prompt != question or not whole.partition(_STAND_IN)[0].removeprefix(prompt).strip()
-
-    def _text(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
-        return self._render(messages, tools, prompt=prompt)[0]
-
-    def _render(
-        self, messages: list[Message], tools: Any, *, prompt: bool = False, marks: bool = False
-    ) -> tuple[str, list[Span]]:
-        try:
-            texts, spans = self._utilities.render_jinja_template(
-                [messages],
-                tools=tools,
-                chat_template=self._source,
-                return_assistant_tokens_mask=marks,
-                add_generation_prompt=prompt,
-                **self._variables,
-            )
-        except Exception as error:  # A template is a program, sandboxed, that can fail in any way.
-            raise DataError(
-                f"the chat template fails ({type(error).__name__}: {error}). Mend the messages, "
-                "or give another chat_template."
-            ) from error
-        return texts[0], spans[0] if marks else []

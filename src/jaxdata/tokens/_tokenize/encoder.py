@@ -10,7 +10,9 @@ import numpy as np
 from jaxdata.errors import DataError
 from jaxdata.storage.fingerprint import fingerprint
 from jaxdata.storage.records import Record
-from jaxdata.tokens._tokenize.chat import Span, Template
+from jaxdata.text import tokenizers
+from jaxdata.text.chat import ChatTemplate, Span
+from jaxdata.tokens._tokenize.chat import Template
 from jaxdata.tokens._tokenize.layout import Completion, Item
 from jaxdata.tokens._tokenize.tokenizer import Tokenizer
 
@@ -33,13 +35,14 @@ class Encoder:
     def __init__(self, tokenizer: Tokenizer, chat_template: str | None) -> None:
         self._tokenizer = tokenizer
         self._stored = chat_template or getattr(tokenizer.original, "chat_template", None)
-        self._variables = dict(getattr(tokenizer.original, "special_tokens_map", {}))
-        self.fingerprint = fingerprint(tokenizer.fingerprint, self._stored, self._variables)
+        self._template = functools.cache(self._make_template)
+        variables = dict(getattr(tokenizer.original, "special_tokens_map", {}))
+        self.fingerprint = fingerprint(tokenizer.fingerprint, self._stored, variables)
 
     def documents(self, texts: Sequence[Any], records: Sequence[Record]) -> Encoded:
         ids, lengths = array.array("I"), []
         encode = self._tokenizer.for_text.encode_batch_fast
-        for encoding in _encode(encode, texts, records):
+        for encoding in tokenizers.encode(encode, texts, records):
             own = encoding.ids
             prefix, suffix = self._frame(own)
             ids.fromlist(prefix)
@@ -54,7 +57,8 @@ class Encoder:
         for backend in {id(each.backend): each.backend for each in rendered}.values():
             own = [i for i, each in enumerate(rendered) if each.backend is backend]
             texts, places = [rendered[i].text for i in own], [records[i] for i in own]
-            encodings.update(zip(own, _encode(backend.encode_batch, texts, places), strict=True))
+            encoded = tokenizers.encode(backend.encode_batch, texts, places)
+            encodings.update(zip(own, encoded, strict=True))
         ids, mask, lengths = array.array("I"), bytearray(), []
         for number, each in enumerate(rendered):
             own = encodings[number].ids
@@ -82,41 +86,15 @@ class Encoder:
         messages, tools = tokenizer.escape([item.messages, item.tools])
         escaped = item._replace(messages=messages, tools=tools)
         try:
-            text, spans = self._templates[bool(tools)].render(escaped)
+            text, spans = self._template(bool(tools)).render(escaped)
         except DataError as error:
             raise record.error(str(error)) from error
         backend = tokenizer.for_chats if escaped == item else tokenizer.for_escaped_chats
         return _Rendered(backend, text, spans, False)
 
-    @functools.cached_property
-    def _templates(self) -> list[Template]:
-        """Without tools, and with them: some tokenizers have a template for each."""
-        named = self._stored if isinstance(self._stored, dict) else {"default": self._stored}
-        if not (default := named.get("default")):
-            raise DataError(
-                f"this is a chat, and the tokenizer {self._tokenizer.name} has no default chat "
-                "template. Use the model's instruction-tuned tokenizer, or give a chat_template."
-            )
-        sources = default, named.get("tool_use") or default
-        return [Template(each, self._variables, self._tokenizer.added_tokens) for each in sources]
-
-
-def _encode(encode: Any, texts: Sequence[str], records: Sequence[Record]) -> list[Any]:
-    try:
-        return encode(texts, add_special_tokens=False)
-    except Exception:  # `tokenizers` raises plain Exception, and does not say for which text.
-        for text, record in zip(texts, records, strict=True):
-            try:
-                text.encode()
-                encode([text], add_special_tokens=False)
-            except UnicodeEncodeError as error:
-                raise record.error(
-                    f"the text holds {text[error.start]!a}, which is half of a character. It was "
-                    "probably cut within an emoji. Mend or remove the record."
-                ) from None
-            except Exception as error:
-                raise record.error(f"the tokenizer fails on this text: {error}") from error
-        raise
+    def _make_template(self, with_tools: bool) -> Template:
+        template = ChatTemplate.of(self._tokenizer.original, self._stored, with_tools)
+        return Template(template, self._tokenizer.added_tokens)
 
 
 def _overlaps(offsets: list[Span], spans: list[Span]) -> bytes:

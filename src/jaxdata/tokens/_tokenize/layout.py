@@ -1,7 +1,5 @@
 """Which fields of a record are used, and which of their text is trained on."""
 
-import contextlib
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -9,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jaxdata.errors import DataError, warn
 from jaxdata.storage.records import Record
+from jaxdata.text.chat import Message, as_messages, parsed, tools_of
 from jaxdata.tokens._shard import Kind
-from jaxdata.tokens._tokenize.messages import Message, as_messages
 
 
 class Completion(NamedTuple):
@@ -127,7 +125,7 @@ class Layout:
             return _completions(prompt, answers)
         if self._chat and not prompt and isinstance(answers[0], str):
             raise record.error("a chat needs a prompt for the user's turn. Name its field.")
-        tools = _parsed((record.fields or {}).get("tools")) or None
+        tools = tools_of(record)
         chats = _conversations(prompt, answers, self._system(record), tools, record)
         self.warn_of_ignored(record, [each["content"] for each in chats[0].messages])
         return chats
@@ -164,20 +162,12 @@ class Layout:
 
     def _value(self, record: Record, role: str) -> str | list[Message] | None:
         name = self._fields.get(role, role)
-        value = _parsed(record.get(name)) if role == "messages" else record.get(name)
+        value = parsed(record.get(name)) if role == "messages" else record.get(name)
         if value is None or (isinstance(value, str) and role != "messages"):
             return value
         if isinstance(value, str) and not value.strip():
             return None
         return as_messages(value, name, record)
-
-
-def _parsed(value: Any) -> Any:
-    """Tables hold lists as JSON text."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            return json.loads(value)
-    return value
 
 
 def _completions(prompt: Any, answers: list[Any]) -> tuple[Item, ...]:

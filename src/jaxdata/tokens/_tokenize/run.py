@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.storage.paths import PathLike, as_path
+from jaxdata.storage.progress import Progress
 from jaxdata.storage.records import Position, Record, Records, open_records
 from jaxdata.storage.threads import map_ahead
 from jaxdata.tokens._manifest import Manifest
@@ -20,7 +21,6 @@ from jaxdata.tokens._tokenize.layout import Layout, choose_fields
 from jaxdata.tokens._tokenize.tokenizer import Tokenizer
 from jaxdata.tokens._tokenize.writer import ShardWriter
 
-Progress: TypeAlias = Callable[[int, int | None], None]
 _MOST_PARTS = 99_999
 
 

@@ -2,14 +2,12 @@
 
 import functools
 import json
-import os
 import re
 from typing import Any
 
 from jaxdata.errors import DataError, require, whole_number
-from jaxdata.storage.files import find_file
 from jaxdata.storage.fingerprint import fingerprint
-from jaxdata.storage.paths import as_path
+from jaxdata.text import tokenizers
 
 _BREAK = "\U0010ffff"  # A noncharacter: Unicode keeps those for a program's own use.
 
@@ -24,21 +22,11 @@ class Tokenizer:
     def __init__(self, given: Any, eos_id: int | None, parse_special_tokens: bool) -> None:
         self._library = require("tokenizers", "hf", "Tokenizing")
         self._parses = parse_special_tokens
-        self.original = _load(as_path(given)) if isinstance(given, str | os.PathLike) else given
-        self.name = str(getattr(self.original, "name_or_path", "") or type(self.original).__name__)
-        source = getattr(self.original, "backend_tokenizer", self.original)
-        if not isinstance(source, self._library.Tokenizer):
-            raise DataError(
-                f"tokenizer is a {type(self.original).__name__}, which is not backed by the "
-                "`tokenizers` library. Give a hub name, a folder, a tokenizer.json, or a fast "
-                "tokenizer of `transformers`."
-            )
-        copy = self._library.Tokenizer.from_str(source.to_str())
-        copy.no_truncation()
-        copy.no_padding()
+        self.original = tokenizers.load(given)
+        self.name = tokenizers.name_of(self.original) or type(self.original).__name__
+        source = tokenizers.backend_of(self.original)
+        copy = tokenizers.plain_copy(source)
         copy.post_processor = None  # It also trims spaces off the offsets that masks come from.
-        if getattr(copy.model, "dropout", None):
-            copy.model.dropout = None
         self._config = copy.to_str()
         self._added = copy.get_added_tokens_decoder()
         largest = max(copy.get_vocab().values())
@@ -47,7 +35,7 @@ class Tokenizer:
 
         self.dtype = "uint16" if largest < 1 << 16 else "int32"
         self.eos_id = self._end_of_text(eos_id, largest)
-        self.prefix, self.suffix = self._frame(source.post_processor)
+        self.prefix, self.suffix = tokenizers.frame(source)
         if self.suffix[-1:] != [self.eos_id]:
             self.suffix.append(self.eos_id)
         self.fingerprint = fingerprint(self._config, self.prefix, self.suffix)
@@ -60,15 +48,6 @@ class Tokenizer:
         if whole_number("eos_id", eos_id, 0) > largest:
             raise DataError(f"eos_id is {eos_id}, and the tokenizer's ids end at {largest}.")
         return int(eos_id)
-
-    def _frame(self, processor: Any) -> tuple[list[int], list[int]]:
-        if processor is None:
-            return [], []
-        models = self._library.models
-        probe = self._library.Tokenizer(models.WordLevel({"a": 0}, "a")).encode("a")
-        framed = processor.process(probe)
-        at = framed.special_tokens_mask.index(0)
-        return framed.ids[:at], framed.ids[at + 1 :]
 
     def _without_special_pieces(self, backend: Any) -> Any:
         """A Unigram model has the special tokens among its pieces, and would find them itself."""
@@ -119,17 +98,3 @@ class Tokenizer:
 
 def _any_of(texts: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
-def _load(name: str) -> Any:
-    transformers = require("transformers", "hf", "Loading a tokenizer")
-    try:
-        if find_file(name):
-            return transformers.PreTrainedTokenizerFast(tokenizer_file=name)
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except Exception as error:  # `tokenizers` raises plain Exception.
-        raise DataError(
-            f"The tokenizer {name} cannot be loaded: {str(error).strip()}\nGive a hub name, a "
-            "folder or a tokenizer.json. For a gated model, run `hf auth login`. Code that comes "
-            "with a tokenizer is never run."
-        ) from error

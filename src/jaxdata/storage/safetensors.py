@@ -31,12 +31,16 @@ def is_safetensors(file: File) -> bool:
 
 
 def read(file: File) -> dict[str, Lazy]:
+    return read_with_notes(file, "a safetensors file")[0]
+
+
+def read_with_notes(file: File, kind: str) -> tuple[dict[str, Lazy], dict[str, str]]:
     length = int.from_bytes(file.head(8), "little")
-    with parsing(file.path, "a safetensors file"):
+    with parsing(file.path, kind):
         if length > min(_LARGEST_HEADER, file.size - 8):
             raise EOFError
         header = json.loads(file.read(8, length))
-        header.pop("__metadata__", None)
+        notes = header.pop("__metadata__", None) or {}
         tensors: dict[str, Lazy] = {}
         position = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
@@ -50,12 +54,14 @@ def read(file: File) -> dict[str, Lazy]:
                 raise ValueError(f"the bytes of {name!r} do not fit its shape")
         if 8 + length + position != file.size:
             raise ValueError(f"it should have {8 + length + position:,} bytes, not {file.size:,}")
-    return tensors
+    return tensors, notes
 
 
-def write(tensors: Mapping[str, Lazy], stream: BinaryIO) -> None:
+def write(
+    tensors: Mapping[str, Lazy], stream: BinaryIO, notes: Mapping[str, str] | None = None
+) -> None:
     codes = {name: code for code, name in _CODES.items()}
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(notes or {})}}
     position = 0
     for name, tensor in tensors.items():
         if tensor.dtype.name not in codes or name in header:

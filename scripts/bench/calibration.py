@@ -1,0 +1,66 @@
+"""`calibration.build` from JSONL, beside the tokenizer alone and the usual script."""
+
+import json
+import random
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from harness import peak_heap, print_machine, print_table, race
+from tokenizing import TOKENIZER, documents
+from transformers import AutoTokenizer
+
+from jaxdata import calibration
+
+ROWS, LENGTH = 128, 4096
+
+
+def main(folder: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER, model_max_length=1 << 30)
+    small, large = folder / "50.jsonl", folder / "500.jsonl"
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in documents(50_000_000))
+    small.write_text(lines)
+    with large.open("w") as stream:
+        stream.writelines([lines] * 10)
+
+    drawn = []
+    rows = calibration.build(small, tokenizer, text=lambda r: drawn.append(r["text"]) or r["text"])
+    needed = [text.rstrip() + "\n" for text in drawn[: rows.recipe["data"][0]["documents"]]]
+
+    def everything() -> np.ndarray:
+        texts = [json.loads(line)["text"].rstrip() + "\n" for line in small.open()]
+        random.shuffle(texts)
+        ids = np.concatenate(tokenizer(texts).input_ids)
+        return ids[: ROWS * LENGTH].reshape(ROWS, LENGTH)
+
+    limit = "`encode_batch_fast` on just the needed text"
+    contenders = {
+        limit: lambda: tokenizer.backend_tokenizer.encode_batch_fast(needed),
+        "`build` from 50 MB": lambda: calibration.build(small, tokenizer),
+        "`build` from 500 MB": lambda: calibration.build(large, tokenizer),
+        "`build` from 50 MB, windows": lambda: calibration.build(
+            small, tokenizer, strategy="windows"
+        ),
+    }
+    seconds = race(contenders)
+    contenders[usual := "Tokenizing all 50 MB first"] = everything
+    seconds |= race({usual: everything}, rounds=1)
+    print_table(
+        f"{ROWS} x {LENGTH} tokens of {TOKENIZER}",
+        ["", "Seconds", "Against the tokenizer", "Peak heap, MB"],
+        [
+            [
+                name,
+                f"{time:.2f}",
+                f"{time / seconds[limit]:.2f}x",
+                f"{peak_heap(contenders[name]) / 1e6:.0f}",
+            ]
+            for name, time in seconds.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    print_machine("tokenizers", "transformers")
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

@@ -1,0 +1,72 @@
+"""Quantizes the NNX decoder to int8 with qwix, with activation ranges from a calibration set.
+
+python scripts/examples/quantize.py                       # DistilGPT-2, on Python's reference
+python scripts/examples/quantize.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data wikitext
+"""
+
+import argparse
+from pydoc_data.topics import topics
+
+import jax
+import numpy as np
+import qwix
+from flax import nnx
+
+import jaxdata
+from jaxdata import calibration, models, tokens
+
+BATCH = 4
+RULE = {
+    "module_path": "layers/.*",
+    "op_names": ["dot_general"],
+    "weight_qtype": "int8",
+    "act_qtype": "int8",
+    "act_static_scale": True,
+    "act_calibration_method": "absmax,4",  # qwix keeps the mean of tokens' maxima: leave room.
+    "act_batch_axes": (0, 1),  # Otherwise each position gets a scale of its own.
+}
+
+
+@nnx.jit
+def loss_of(model: models.Decoder, input_ids: jax.Array) -> jax.Array:
+    return tokens.cross_entropy(model(input_ids)[:, :-1], input_ids[:, 1:])
+
+
+def perplexity(model: models.Decoder, rows: jaxdata.Source) -> float:
+    losses = [loss_of(model, batch["input_ids"]) for batch in jaxdata.loader(rows, 1)]
+    return float(np.exp(np.mean(losses)))
+
+
+def quantized(model: models.Decoder, rows: jaxdata.Source) -> models.Decoder:
+    # qwix averages with no mask, so it must see neither padded rows nor a filled-up batch.
+    batches = jaxdata.loader(rows, BATCH, drop_remainder=True)
+    example = rows.read([0])["input_ids"]
+    observed = qwix.quantize_model(model, qwix.QtProvider([qwix.QtRule(**RULE)]), example)
+    for batch in batches:
+        loss_of(observed, batch["input_ids"])
+    result = qwix.quantize_model(model, qwix.PtqProvider([qwix.QuantizationRule(**RULE)]), example)
+    params, ranges = (nnx.to_pure_dict(nnx.state(observed, k)) for k in (nnx.Param, qwix.QuantStat))
+    nnx.update(result, qwix.quantize_params(params, result, ranges))
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--data", default=sorted(set("\n\n".join(topics.values()).split("\n\n"))))
+    parser.add_argument("--num-samples", type=int, default=32)
+    parser.add_argument("--length", type=int, default=256)
+    options = parser.parse_args()
+
+    rows = calibration.build(
+        options.data, options.model, num_samples=2 * options.num_samples, length=options.length
+    )
+    for_ranges, held_out = jaxdata.split(rows, 0.5)
+    model = models.from_pretrained(options.model)
+    print(f"rows {rows.checksum}")
+    print(f"held-out perplexity in float32: {perplexity(model, held_out):.2f}")
+    print(f"held-out perplexity in int8: {perplexity(quantized(model, for_ranges), held_out):.2f}")
+
+
+if __name__ == "__main__":
+    main()

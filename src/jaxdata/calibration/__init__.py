@@ -1,0 +1,18 @@
+"""Rows of tokens for calibrating a quantizer, which can be cited and made again."""
+
+from jaxdata.calibration._build import build, rebuild
+from jaxdata.calibration._data import Data
+from jaxdata.calibration._registry import Entry, register, registered
+from jaxdata.calibration._set import CalibrationSet, is_saved_set, load
+
+__all__ = [
+    "CalibrationSet",
+    "Data",
+    "Entry",
+    "build",
+    "is_saved_set",
+    "load",
+    "rebuild",
+    "register",
+    "registered",
+]

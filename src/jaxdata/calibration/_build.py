@@ -1,0 +1,177 @@
+"""Builds a calibration set, from options or from a recipe."""
+
+import hashlib
+import importlib.metadata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata.calibration import _parts
+from jaxdata.calibration._data import Data
+from jaxdata.calibration._documents import Cleaner
+from jaxdata.calibration._encoder import Encoder
+from jaxdata.calibration._sampling import Sampler
+from jaxdata.calibration._set import CalibrationSet, checksum_of
+from jaxdata.calibration._strategies import STRATEGIES, Job, Row, TooLittle
+from jaxdata.errors import DataError, check_choice, whole_number
+from jaxdata.storage.progress import Progress
+from jaxdata.storage.records import open_records
+
+_OPTIONS = (
+    *("num_samples", "length", "seed", "strategy"),
+    *("separator", "bos", "min_length", "pad_id", "chat_template"),
+)
+
+
+def build(
+    data: Any,
+    tokenizer: Any,
+    *,
+    num_samples: int = 128,
+    length: int = 4096,
+    seed: int | None = 0,
+    strategy: str = "concat",
+    separator: str = "\n",
+    bos: str = "document",
+    min_length: int = 1,
+    pad_id: int | None = None,
+    chat_template: str | None = None,
+    config: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    field: str | None = None,
+    template: str | None = None,
+    fields: Sequence[str] | None = None,
+    text: Callable[[Mapping[str, Any]], Any] | None = None,
+    limit: int | None = None,
+    encoding: str | None = None,
+    quoting: bool | None = None,
+    progress: Progress | None = None,
+) -> CalibrationSet:
+    """Exactly `num_samples` rows of `length` tokens. Only the text that they need is tokenized.
+
+    Args:
+        data: A registered name, a hub id, files, a `datasets` object or a list of strings or
+            dicts; or a dict from several of these, or from `Data`s, to their shares of the rows.
+        tokenizer: A hub name, a folder, a tokenizer.json, or the tokenizer itself.
+        seed: Draws from all of the data. None keeps the data's order.
+        strategy: `concat` joins documents and cuts rows; `windows` takes random stretches of the
+            text; `documents` gives each a row, cut or padded.
+        separator: Follows each document, once that is right-stripped.
+        bos: `document` adds the tokenizer's own special tokens to each; `row` starts each row
+            with BOS instead.
+        min_length: Documents with fewer tokens are passed over. From `length` on, each of
+            `windows` lies within one document.
+        pad_id: By default the tokenizer's, or its end-of-text id.
+        chat_template: Jinja, instead of the tokenizer's.
+        config, split, revision: Of a hub data set. `split` is `train` by default.
+        field: Holds the text, or a list of messages. By default `text`, or else `messages`.
+        template, fields: Join fields by name, as `{input} {output}`, or by their number in
+            `fields`, as `{field1} {field2}`.
+        text: A function of the record, which returns text, messages or None.
+        limit: The most documents to draw.
+        encoding, quoting: Of text files, as in `tokens.tokenize`.
+        progress: Is given the rows done, and their total.
+    """
+    check_choice("strategy", strategy, STRATEGIES)
+    check_choice("bos", bos, ("document", "row"))
+    num_samples, length = whole_number("num_samples", num_samples), whole_number("length", length)
+    min_length = whole_number("min_length", min_length, 0)
+    seed = None if seed is None else whole_number("seed", seed, 0)
+    if seed is None and strategy == "windows":
+        raise DataError("Windows are drawn at random. Give a seed, or strategy='concat'.")
+    if not isinstance(separator, str):
+        raise DataError(f"separator must be text, such as '\\n\\n', not {separator!r}.")
+    hub: dict[str, Any] = {"config": config, "split": split, "revision": revision}
+    reading: dict[str, Any] = {"limit": limit, "encoding": encoding, "quoting": quoting}
+    whole = Data(data, field=field, template=template, fields=fields, text=text, **hub, **reading)
+    shares = _parts.shares_of(whole)
+    owners = np.array(_parts.owners([share for _, share in shares], num_samples))
+
+    encoder = Encoder(tokenizer, bos == "row", chat_template)
+    pad_id, start = encoder.pad_id(pad_id), len(encoder.row_start)
+    whole_number("With bos='row', length", length, start + 1)
+    input_ids = np.full((num_samples, length), pad_id, np.int32)
+    input_ids[:, :start] = encoder.row_start
+    mask = np.zeros_like(input_ids)
+    texts, parts, done = hashlib.sha256(), [], 0
+    for number, (part, share) in enumerate(shares):
+        names = "config", "split", "revision", "encoding", "quoting"
+        records = open_records(part.data, **{name: getattr(part, name) for name in names})
+        clean, places = Cleaner(part, separator, encoder.chat), np.flatnonzero(owners == number)
+        sampler = Sampler(records, clean, seed, number)
+        size = len(places), length - start
+        job = Job(sampler, encoder, *size, max(min_length, 1), part.limit, records.name)
+        counts = {"share": share, "rows": len(places), "documents": 0, "cut": 0}
+        for row, place in zip(_rows(strategy, job, clean), places, strict=True):
+            input_ids[place, start : start + len(row.ids)] = row.ids
+            mask[place, : start + len(row.ids)] = 1
+            texts.update("".join(each.text for each in row.documents).encode(errors="replace"))
+            counts["documents"] += len(row.documents)
+            counts["cut"] += row.is_cut
+            if progress:
+                progress(done := done + 1, num_samples)
+        parts.append(_parts.described(part, records) | counts | {"dropped": _dropped(job, clean)})
+
+    values = num_samples, length, seed, strategy, separator, bos, min_length, pad_id, chat_template
+    recipe = {
+        "data": parts,
+        "tokenizer": encoder.name,
+        **dict(zip(_OPTIONS, values, strict=True)),
+        "checksum": checksum_of(input_ids),
+        "text_checksum": texts.hexdigest(),
+        "versions": {name: importlib.metadata.version(name) for name in ("jaxdata", "tokenizers")},
+    }
+    return CalibrationSet({"input_ids": input_ids, "attention_mask": mask}, recipe)
+
+
+def _rows(strategy: str, job: Job, clean: Cleaner) -> Iterator[Row]:
+    try:
+        yield from STRATEGIES[strategy](job)
+    except TooLittle as error:
+        causes = [f"{count:,} because {cause}" for cause, count in _dropped(job, clean).items()]
+        notes = f" Records that were passed over: {'; '.join(causes)}." if causes else ""
+        notes += f" limit allows {job.limit:,} documents." if job.limit else ""
+        raise DataError(
+            f"{job.name} has too little text: {error}.{notes} Give more text, or lower "
+            "num_samples or length."
+        ) from None
+
+
+def _dropped(job: Job, clean: Cleaner) -> dict[str, int]:
+    short = {f"it has fewer than {job.min_length:,} tokens": job.supply.too_short}
+    return {cause: count for cause, count in {**clean.dropped, **short}.items() if count}
+
+
+def rebuild(
+    recipe: Mapping[str, Any],
+    *,
+    data: Any = None,
+    tokenizer: Any = None,
+    text: Callable[[Mapping[str, Any]], Any] | None = None,
+    progress: Progress | None = None,
+) -> CalibrationSet:
+    """Follows a recipe again. Compare the checksums to see whether all is as it was.
+
+    `data`, `tokenizer` and `text` stand in for what has moved, or was only in memory. For a
+    mixture, `data` has an item for each part, which is None to keep it.
+    """
+    try:
+        parts = recipe["data"]
+        given = [data] * len(parts) if data is None or len(parts) == 1 else data
+        if not isinstance(given, list | tuple) or len(given) != len(parts):
+            raise DataError(f"The recipe mixes {len(parts)} data sets. Give data for each.")
+        mixture = {
+            _parts.from_recipe(part, each, text): part["share"]
+            for part, each in zip(parts, given, strict=True)
+        }
+        options = {name: recipe[name] for name in _OPTIONS}
+        tokenizer = recipe["tokenizer"] if tokenizer is None else tokenizer
+    except (AttributeError, KeyError, TypeError) as error:
+        raise DataError(
+            f"This is no recipe ({type(error).__name__}: {error}). Give a set's .recipe whole."
+        ) from error
+    if not tokenizer:
+        raise DataError("The set's tokenizer was only in memory. Give the tokenizer again.")
+    return build(mixture, tokenizer, **options, progress=progress)

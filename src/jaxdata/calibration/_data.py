@@ -1,0 +1,54 @@
+"""A data set, with the options that say how its documents are read."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxdata.errors import DataError, whole_number
+
+_WAYS_TO_TEXT = ("field", "template", "fields", "text")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Data:
+    """One data set of a mixture, with options of its own. They mean what they mean in `build`."""
+
+    data: Any
+    _: dataclasses.KW_ONLY
+    config: str | None = None
+    split: str | None = None
+    revision: str | None = None
+    field: str | None = None
+    template: str | None = None
+    fields: Sequence[str] | None = None
+    text: Callable[[Mapping[str, Any]], Any] | None = None
+    limit: int | None = None
+    encoding: str | None = None
+    quoting: bool | None = None
+
+    def __post_init__(self) -> None:
+        ways = {"field": self.field, "template": self.template, "text": self.text}
+        ways["template"] = self.template if self.fields is None else "fields"
+        if len(given := [name for name, value in ways.items() if value is not None]) > 1:
+            raise DataError(f"{' and '.join(given)} each say where the text is. Give only one.")
+        if self.text is not None and not callable(self.text):
+            raise DataError(f"text must be a function of a record. Give field={self.text!r}.")
+        if not isinstance(self.field, str | None):
+            raise DataError(f"field must be one name. To join several, give fields={self.field}.")
+        if isinstance(self.fields, str):
+            raise DataError(f"fields must be a list of names, such as [{self.fields!r}].")
+        if self.limit is not None:
+            whole_number("limit", self.limit)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that are set."""
+        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)[1:]}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def overridden(self, options: Mapping[str, Any]) -> "Data":
+        """Another way to the text replaces the old one whole."""
+        own = self.options
+        if options.keys() & _WAYS_TO_TEXT:
+            own = {name: value for name, value in own.items() if name not in _WAYS_TO_TEXT}
+        return Data(self.data, **{**own, **options})

@@ -1,0 +1,109 @@
+"""Tokenizes documents as the tokenizer does by default, and no more of them than is needed."""
+
+import array
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata.calibration._documents import Document
+from jaxdata.errors import DataError, whole_number
+from jaxdata.text import tokenizers
+from jaxdata.text.chat import ChatTemplate
+
+_MARGIN = 256  # Tokens this far before a cut in the text are the same as without the cut.
+_MOST_CHARACTERS = 1 << 22
+
+
+class Tokenized(NamedTuple):
+    document: Document
+    ids: np.ndarray
+
+
+class Encoder:
+    def __init__(self, given: Any, bos_each_row: bool, chat_template: str | None) -> None:
+        self._tokenizer = tokenizers.load(given)
+        self.name = tokenizers.name_of(self._tokenizer)
+        self.chat = functools.cache(
+            functools.partial(ChatTemplate.of, self._tokenizer, chat_template)
+        )
+        self._backend = tokenizers.plain_backend(self._tokenizer)
+        self.prefix, self.suffix = tokenizers.frame(self._backend)
+        self.row_start: list[int] = []
+        if bos_each_row:
+            self.row_start, self.prefix = self.prefix or [self._bos_id()], []
+
+    def pad_id(self, given: int | None) -> int:
+        stored = (getattr(self._tokenizer, f"{name}_token_id", None) for name in ("pad", "eos"))
+        pad_id = next((each for each in (given, *stored) if each is not None), 0)
+        if whole_number("pad_id", pad_id, 0) >= 2**31:
+            raise DataError(f"pad_id must fit in int32, and {pad_id} does not.")
+        return int(pad_id)
+
+    def _bos_id(self) -> int:
+        if (bos_id := getattr(self._tokenizer, "bos_token_id", None)) is None:
+            raise DataError(f"The tokenizer {self.name} has no BOS token. Leave out bos='row'.")
+        return bos_id
+
+    def encode(self, documents: Sequence[Document], most: int) -> list[np.ndarray]:
+        """Each document's ids. Of one with more than `most`, they may be only the first ones."""
+        found: dict[int, np.ndarray] = {}
+        characters = 6 * (most + _MARGIN)
+        while left := [i for i in range(len(documents)) if i not in found]:
+            texts = [documents[i].text[:characters] for i in left]
+            records = [documents[i].record for i in left]
+            encodings = tokenizers.encode(self._backend.encode_batch_fast, texts, records)
+            for i, encoding in zip(left, encodings, strict=True):
+                if len(documents[i].text) <= characters or len(encoding) > most + _MARGIN:
+                    found[i] = self._framed(encoding.ids, documents[i].is_chat)
+            characters *= 4
+        return [found[i] for i in range(len(documents))]
+
+    def _framed(self, ids: list[int], is_chat: bool) -> np.ndarray:
+        if not is_chat:
+            ids = self.prefix + ids + self.suffix if self.prefix or self.suffix else ids
+        elif ids[: len(self.row_start)] == self.row_start:
+            ids = ids[len(self.row_start) :]
+        return np.frombuffer(array.array("i", ids), np.int32)
+
+
+class Supply:
+    """Documents that are long enough, tokenized in batches which shrink as the need is met."""
+
+    def __init__(self, encoder: Encoder, min_length: int) -> None:
+        self._encoder = encoder
+        self._min_length = min_length
+        self.too_short = 0
+        self._characters = self._gained = 0
+
+    def take(
+        self, documents: Iterator[Document], wanted: int, most: int, *, by_document: bool = False
+    ) -> Iterator[Tokenized]:
+        """Until there are `wanted` tokens, or documents; at least `most` tokens of each."""
+        while wanted > 0:
+            batch = self._next_batch(documents, wanted, 6 * most)
+            if not batch:
+                return
+            encoded = self._encoder.encode(batch, max(most, self._min_length))
+            for document, ids in zip(batch, encoded, strict=True):
+                gain = 1 if by_document else len(ids)
+                if len(ids) < self._min_length:
+                    self.too_short += wanted > 0
+                    continue
+                self._gained += gain
+                if wanted > 0:
+                    wanted -= gain
+                    yield Tokenized(document, ids)
+
+    def _next_batch(self, documents: Iterator[Document], wanted: int, cut: int) -> list[Document]:
+        expected = wanted * self._characters / max(self._gained, 1)
+        # The estimate is rough at first, and an excess is wasted, so a batch aims a little low.
+        room = min(0.97 * expected, 32 * self._characters, _MOST_CHARACTERS)
+        batch = []
+        for document in documents:
+            batch.append(document)
+            self._characters += (size := min(len(document.text), cut))
+            if (room := room - size) <= 0:
+                break
+        return batch

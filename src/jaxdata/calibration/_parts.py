@@ -1,0 +1,88 @@
+"""The data sets that a calibration set is made of, and their places in it."""
+
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from jaxdata.calibration._data import Data
+from jaxdata.calibration._registry import resolved
+from jaxdata.errors import DataError
+from jaxdata.storage.records import Records, names_files
+
+
+def shares_of(data: Data) -> list[tuple[Data, float]]:
+    given = data.data
+    # A `DatasetDict` is a dict too.
+    if not isinstance(given, Mapping) or hasattr(given, "with_format"):
+        return [(resolved(data), 1.0)]
+    if not given or not all(
+        isinstance(share, numbers.Real) and 0 < float(share) < math.inf for share in given.values()
+    ):
+        raise DataError(
+            "A dict must give each data set a share above 0, as in {'wikitext': 1, 'c4': 3}. "
+            "Give records as a list of dicts."
+        )
+    return [(resolved(Data(each, **data.options)), float(share)) for each, share in given.items()]
+
+
+def owners(shares: Sequence[float], rows: int) -> list[int]:
+    """The data set of each row. Every prefix is close to the shares.
+
+    >>> owners([2, 1], 6)
+    [0, 1, 0, 0, 1, 0]
+    """
+    exact = [Fraction(str(share)) for share in shares]
+    exact = [share * rows / sum(exact) for share in exact]
+    counts = [int(share) for share in exact]
+    by_remainder = sorted(range(len(exact)), key=lambda part: counts[part] - exact[part])
+    for part in by_remainder[: rows - sum(counts)]:
+        counts[part] += 1
+    if 0 in counts:
+        raise DataError(
+            f"Of {rows:,} rows, the shares {list(shares)} leave data set {counts.index(0) + 1} "
+            "none. Raise its share or num_samples, or leave it out."
+        )
+    places = [((row + 0.5) / n, part) for part, n in enumerate(counts) for row in range(n)]
+    return [part for _, part in sorted(places)]
+
+
+def described(data: Data, records: Records) -> dict[str, Any]:
+    """For the recipe. Data in memory and functions are only named, since no file may run code."""
+    options = data.options
+    if data.text is not None:
+        options["text"] = getattr(data.text, "__qualname__", type(data.text).__name__)
+    if data.fields is not None:
+        options["fields"] = list(data.fields)
+    if data.limit is not None:
+        options["limit"] = int(data.limit)
+    if records.revision:
+        options["revision"] = records.revision
+    if not names_files(data.data):
+        return {"data": None, "in_memory": type(data.data).__name__, "options": options}
+    several = isinstance(data.data, list | tuple)
+    paths = list(map(os.fspath, data.data)) if several else os.fspath(data.data)
+    if isinstance(data.data, os.PathLike) and os.sep not in paths:
+        paths = os.path.join(os.curdir, str(paths))  # Or it could be taken for a registered name.
+    return {"data": paths, "options": options}
+
+
+def from_recipe(part: Mapping[str, Any], data: Any, text: Any) -> Data:
+    options = dict(part["options"])
+    if data is None and part["data"] is None:
+        raise DataError(
+            f"The set was built from a {part['in_memory']} in memory, which its recipe does not "
+            "hold. Give the data again."
+        )
+    if "text" in options:
+        if text is None:
+            raise DataError(
+                f"The set was built with the function {options['text']}, which its recipe does "
+                "not hold. Call calibration.rebuild with text=."
+            )
+        options["text"] = text
+    if data is not None and names_files(data) != (part["data"] is not None):
+        options = {k: v for k, v in options.items() if k not in ("config", "revision")}
+    return Data(part["data"] if data is None else data, **options)

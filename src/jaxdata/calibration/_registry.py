@@ -1,0 +1,74 @@
+"""Data sets that go by a short name."""
+
+import dataclasses
+import os
+import re
+from typing import Any
+
+from jaxdata.calibration._data import Data
+from jaxdata.errors import DataError
+from jaxdata.storage.hub import is_hub_id
+
+_NAME = re.compile(r"\w[\w-]*")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    title: str
+    url: str | None
+    """Where to look at the data."""
+    data: Data
+
+
+_entries: dict[str, Entry] = {}
+
+
+def register(
+    name: str,
+    data: Any,
+    *,
+    title: str | None = None,
+    url: str | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> None:
+    """Lets `build` take `name` for a data set. `options` are those of `Data`."""
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise DataError(f"{name!r} could be taken for a path. Use letters, digits, _ and -.")
+    if name in _entries and not overwrite:
+        raise DataError(f"{name!r} is registered already. Give another name, or overwrite=True.")
+    data = resolved(Data(data, **options))
+    if url is None and isinstance(data.data, str) and is_hub_id(data.data):
+        url = f"https://huggingface.co/datasets/{data.data}/viewer/{data.config or 'default'}"
+    _entries[name] = Entry(title or name, url, data)
+
+
+def registered() -> dict[str, Entry]:
+    """The named data sets.
+
+    >>> registered()["c4"].url
+    'https://huggingface.co/datasets/allenai/c4/viewer/en'
+    """
+    return dict(_entries)
+
+
+def resolved(data: Data) -> Data:
+    """With a registered name replaced by what it stands for."""
+    name = data.data
+    if isinstance(name, Data):
+        return resolved(Data(name.data, **data.options).overridden(name.options))
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        return data
+    if name in _entries:
+        return _entries[name].data.overridden(data.options)
+    if not os.path.lexists(name):
+        raise DataError(
+            f"{name!r} is no registered data set ({', '.join(_entries)}) and no path here. Give "
+            "one of those, files, or a hub id as owner/name."
+        )
+    return data
+
+
+register("wikitext", "Salesforce/wikitext", config="wikitext-103-raw-v1", title="WikiText-103")
+register("c4", "allenai/c4", config="en", title="C4, English web text")
+register("code", "bigcode/the-stack", field="content", title="The Stack, source code (gated)")

@@ -1,0 +1,112 @@
+"""Which documents a seed draws. Saved recipes stand for these choices, so none may change."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Generator, Iterable, Iterator
+
+import numpy as np
+
+from jaxdata.calibration._documents import Cleaner, Document
+from jaxdata.loading.permutation import keys_for, permute
+from jaxdata.storage.records import Record, Records
+from jaxdata.storage.runs import join_ranges
+
+POOL_CHARACTERS = 1 << 25
+POOL_SHARDS = 16
+_RECORD_CHARACTERS = 128  # What a record counts for beside its text, so that tiny ones fill a pool.
+_MEASURED_RECORDS = 1024
+_HELD_BYTES = 1 << 26
+
+
+class Sampler:
+    def __init__(self, records: Records, clean: Cleaner, seed: int | None, part: int) -> None:
+        self._records = records
+        self._clean = clean
+        self.seed = seed
+        self._part = part
+
+    def keys(self, purpose: str, counters: Iterable[int] = (0,)) -> np.ndarray:
+        return keys_for(f"calibration {purpose} {self._part}", self.seed or 0, list(counters))
+
+    def documents(self, characters: int) -> Generator[Document]:
+        """Each document once. `characters` guesses how much will be used, and changes no order."""
+        if self.seed is None:
+            with contextlib.closing(self._records.read(only=self._clean.column)) as records:
+                yield from self._cleaned(records)
+        elif self._records.is_stream:
+            for number, runs in enumerate(self._pools()):
+                pool = list(itertools.chain(*runs))
+                yield from (pool[i] for i in self._shuffled(len(pool), f"pool {number}").tolist())
+        else:
+            yield from self._cleaned(self._drawn(characters))
+
+    def runs(self, count: int, characters: int) -> list[list[Document]]:
+        """Runs of consecutive documents: `count` of about that many characters, or all the data."""
+        if self._records.is_stream:
+            with contextlib.closing(self._pools()) as pools:
+                return next(pools, [])
+        total = self._records.count
+        measured = self._picked(self._shuffled(total, "records", 0, _MEASURED_RECORDS))
+        found = sum(len(document.text) for document in self._cleaned(measured))
+        self._clean.dropped.clear()
+        size = -(-characters * len(measured) // max(found, 1)) or 1
+        starts = np.sort(self._shuffled(-(-total // size), "runs", 0, count)) * size
+        ordinals = join_ranges(starts, np.minimum(size, total - starts))
+        records = self._records.pick(ordinals, self._clean.column)
+        adjoining = np.split(ordinals, np.flatnonzero(np.diff(ordinals) > 1) + 1)
+        return [list(self._cleaned(itertools.islice(records, len(run)))) for run in adjoining]
+
+    def _cleaned(self, records: Iterable[Record]) -> Iterator[Document]:
+        return filter(None, map(self._clean, records))
+
+    def _shuffled(
+        self, size: int, purpose: str, start: int = 0, count: int | None = None
+    ) -> np.ndarray:
+        places = np.arange(start, size if count is None else min(start + count, size))
+        return permute(places, size, self.keys(purpose))
+
+    def _drawn(self, characters: int) -> Iterator[Record]:
+        """All records in a seeded order. A round may cost a pass over the files, so they grow."""
+        total, start = self._records.count, 0
+        record_bytes = self._records.stored_bytes // max(total, 1) or 1 << 12  # Or in memory.
+        count = characters // record_bytes + 64
+        while start < total:
+            count = min(count, _HELD_BYTES // max(record_bytes, 512) + 16)
+            yield from self._picked(self._shuffled(total, "records", start, count))
+            start, count = start + count, 4 * count
+
+    def _picked(self, ordinals: np.ndarray) -> list[Record]:
+        order = ordinals.argsort()
+        records = list(self._records.pick(ordinals[order], self._clean.column))
+        return [records[i] for i in order.argsort().tolist()]
+
+    def _pools(self) -> Generator[list[list[Document]]]:
+        """Shards take turns in a seeded order, each adding its next run, until a pool is full."""
+        shards = [shard for piece in self._records.pieces for shard in piece.shards()]
+        share = POOL_CHARACTERS // min(len(shards), POOL_SHARDS)
+        turns = collections.deque(shards[i].read() for i in self._shuffled(len(shards), "shards"))
+        try:
+            while turns:
+                pool, room = [], share * min(len(shards), POOL_SHARDS)
+                while turns and room > 0:
+                    run, size = self._next_run(turns[0], share)
+                    if size >= share:
+                        turns.rotate(-1)
+                    else:
+                        turns.popleft()
+                    pool.append(run)
+                    room -= size
+                yield pool
+        finally:
+            for records in turns:
+                records.close()
+
+    def _next_run(self, records: Iterator[Record], characters: int) -> tuple[list[Document], int]:
+        run, size = [], 0
+        for document in map(self._clean, records):
+            size += _RECORD_CHARACTERS + (len(document.text) if document else 0)
+            run += [document] if document else []
+            if size >= characters:
+                break
+        return run, size

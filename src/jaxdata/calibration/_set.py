@@ -1,0 +1,89 @@
+"""The finished rows, and the file that holds them with their recipe."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxdata.errors import DataError
+from jaxdata.loading.source import Arrays, BaseSource
+from jaxdata.storage import safetensors
+from jaxdata.storage.destinations import new_file
+from jaxdata.storage.files import find_file
+from jaxdata.storage.fingerprint import fingerprint
+from jaxdata.storage.paths import PathLike, as_path
+from jaxdata.storage.pickles import parsing
+from jaxdata.storage.tensors import InMemory
+
+FORMAT, VERSION = "jaxdata calibration set", 1
+
+
+class CalibrationSet(BaseSource):
+    """A source of int32 `input_ids` and `attention_mask`.
+
+    Attributes:
+        recipe: Plain values that say how the rows were made, for citing and for `rebuild`.
+    """
+
+    def __init__(self, rows: Arrays, recipe: dict[str, Any]) -> None:
+        zeros = np.zeros_like(rows["input_ids"][0])
+        blank = {"input_ids": zeros + np.int32(recipe["pad_id"]), "attention_mask": zeros}
+        super().__init__(len(rows["input_ids"]), blank)
+        self._rows = rows
+        self.recipe = recipe
+
+    @functools.cached_property
+    def checksum(self) -> str:
+        """SHA-256 of `input_ids`, as little-endian int32."""
+        return checksum_of(self._rows["input_ids"])
+
+    @property
+    def text_checksum(self) -> str:
+        """SHA-256 of the cleaned documents that were used, joined."""
+        return self.recipe["text_checksum"]
+
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        return ({key: rows[batch] for key, rows in self._rows.items()} for batch in indices)
+
+    def _identity(self) -> tuple[object, ...]:
+        return "calibration", self.checksum, self._rows["attention_mask"]
+
+    def save(self, path: PathLike, *, overwrite: bool = True) -> None:
+        """One safetensors file, whatever its name, with the recipe in its header."""
+        recipe = json.dumps(self.recipe)
+        notes = {"content": FORMAT, "version": str(VERSION), "recipe": recipe}
+        notes["fingerprint"] = fingerprint(self.fingerprint, recipe)
+        with new_file(as_path(path), overwrite=overwrite) as stream:
+            safetensors.write({k: InMemory(v) for k, v in self._rows.items()}, stream, notes)
+
+
+def checksum_of(input_ids: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(input_ids, "<i4").data).hexdigest()
+
+
+def is_saved_set(path: PathLike) -> bool:
+    """Whether `CalibrationSet.save` wrote this file."""
+    file = find_file(as_path(path))
+    return file is not None and f'"content": "{FORMAT}"'.encode() in file.head(128)
+
+
+def load(path: PathLike) -> CalibrationSet:
+    """Opens a saved set, and checks that it is whole. Needs no network and no tokenizer."""
+    if (file := find_file(as_path(path))) is None:
+        raise DataError(f"{path} does not exist. Give the file that save or build wrote.")
+    with parsing(file.path, "a calibration set"):
+        tensors, notes = safetensors.read_with_notes(file, "a calibration set")
+        if notes.get("content") != FORMAT:
+            raise ValueError("it holds other tensors")
+        if notes["version"] != str(VERSION):
+            raise DataError(f"{file.path} has format version {notes['version']}. Upgrade jaxdata.")
+        rows = {key: tensors[key].read() for key in ("input_ids", "attention_mask")}
+        saved = CalibrationSet(rows, json.loads(notes["recipe"]))
+        forms = {(each.dtype, each.shape) for each in rows.values()}
+        whole = fingerprint(saved.fingerprint, notes["recipe"]) == notes["fingerprint"]
+        if not whole or len(forms) > 1:
+            raise ValueError("it does not match its checksum")
+    return saved

@@ -1,0 +1,104 @@
+"""Counts and finds the records of a file with one on each line, without parsing the others."""
+
+import codecs
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdata.storage.records._decoding import DAMAGE, decompressed
+
+_BLOCK = 1 << 19
+_LONGEST_LINE = 1 << 26
+_SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff"
+_IS_SOLID = np.isin(np.arange(256), list(_SPACES.encode()), invert=True)
+"""The bytes that are part of no white space."""
+
+
+class NotLines(Exception):
+    """Only parsing all of the file can tell its records apart."""
+
+
+class Block(NamedTuple):
+    size: int
+    lines: int
+    records: int
+
+
+class _Lines(NamedTuple):
+    """Of the lines that hold a record."""
+
+    numbers: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+def measure(raw: Any, is_json: bool) -> list[Block]:
+    blocks: list[Block] = []
+    try:
+        with decompressed(raw) as stream:
+            while data := stream.read(_BLOCK):
+                if not blocks:  # Before a line is read to its end, which may be the file's.
+                    _check_start(data, is_json)
+                data += (rest := stream.readline(_LONGEST_LINE))
+                if len(rest) == _LONGEST_LINE or b"\0" in data:
+                    raise NotLines
+                found, count = _find(data, is_json, check=True)
+                blocks.append(Block(len(data), count, len(found.numbers)))
+    except DAMAGE:
+        raise NotLines from None  # The parser will say where.
+    return blocks
+
+
+def pick(
+    raw: Any, is_json: bool, blocks: list[Block], ordinals: np.ndarray
+) -> Iterator[tuple[int, bytes]]:
+    """The number and the bytes of the line of each record, for ascending ordinals."""
+    firsts = [0, *itertools.accumulate(block.records for block in blocks)]
+    bounds, line = ordinals.searchsorted(firsts).tolist(), 1
+    with decompressed(raw) as stream:
+        for number, block in enumerate(blocks):
+            if bounds[number] == len(ordinals):
+                return
+            wanted = ordinals[bounds[number] : bounds[number + 1]] - firsts[number]
+            if len(wanted):
+                data = stream.read(block.size)
+                found = (each[wanted].tolist() for each in _find(data, is_json)[0])
+                yield from ((line + n, data[a:b]) for n, a, b in zip(*found, strict=True))
+            elif stream.seekable():
+                stream.seek(block.size, 1)
+            else:
+                stream.read(block.size)
+            line += block.lines
+
+
+def _check_start(data: bytes, is_json: bool) -> None:
+    text = data.removeprefix(codecs.BOM_UTF8).lstrip()
+    if (is_json and text[:1] not in b"{") or text[:2] in (codecs.BOM_LE, codecs.BOM_BE):
+        raise NotLines
+
+
+def _find(data: bytes, is_json: bool, check: bool = False) -> tuple[_Lines, int]:
+    values = np.frombuffer(data if data.endswith(b"\n") else data + b"\n", np.uint8)
+    stops = np.flatnonzero(values == ord("\n"))
+    starts = np.concatenate([[3 * data.startswith(codecs.BOM_UTF8)], stops[:-1] + 1])
+    if b"\r" in data:
+        returns = values[stops - 1] == ord("\r")
+        if check and returns.sum() != np.count_nonzero(values == ord("\r")):
+            raise NotLines
+        stops = stops - returns
+    filled = stops > starts
+    if is_json and check:
+        # In valid JSON, a closing brace meets an opening one only between two values at the top.
+        meeting = (values[:-2] == ord("}")) & (values[1:-1] == ord("{"))
+        joined = meeting.any() and (values[2:][meeting] == ord('"')).any()
+        whole = (values[starts] == ord("{")) & (values[stops - 1] == ord("}"))
+        if joined or not whole[filled].all():
+            raise NotLines
+    elif not is_json:
+        solid = _IS_SOLID[values[starts]] | _IS_SOLID[values[(starts + stops) // 2]]
+        for i in np.flatnonzero(filled & ~solid).tolist():
+            line = data[starts[i] : stops[i]].decode(errors="replace")
+            filled[i] = bool(line.lstrip("\ufeff").strip())
+    return _Lines(np.flatnonzero(filled), starts[filled], stops[filled]), len(stops)

@@ -1,0 +1,1 @@
+"""Tokenizers and chat templates, as tokenized corpora and calibration sets both use them."""
