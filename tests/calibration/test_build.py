@@ -2,6 +2,7 @@ import hashlib
 import json
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import transformers
 from hypothesis import given
@@ -190,6 +191,24 @@ def test_chats_go_through_the_template_with_one_bos():
         build([{"messages": chat}], tiny_tokenizer(template=None))
 
 
+def test_a_bos_that_opens_each_turn_stays():
+    tokenizer = tiny_tokenizer(template="{% for m in messages %}<bos>{{ m.content }}{% endfor %}")
+    chat = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "dogs"}]
+    turns = tokenizer.apply_chat_template(chat, return_dict=False)
+    data, options = [{"messages": chat}] * 2, {"num_samples": 1, "bos": "row"}
+    assert ids_of(data, tokenizer, length=2 * len(turns) + 1, **options) == [[BOS, *turns * 2]]
+    assert ids_of(data, tokenizer, length=len(turns), strategy="documents", **options) == [turns]
+
+
+@pytest.mark.parametrize("field", [None, "messages"])
+def test_a_table_keeps_chats_beside_texts_and_their_tools(tmp_path, field):
+    chat = [{"role": "user", "content": "cat"}]
+    record = {"text": None, "messages": chat, "tools": '[{"name": "mat"}]'}
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([record]), tmp_path / "a.parquet")
+    template = "{{ messages[0].content }} {{ tools[0].name }}"
+    assert text_of(tmp_path / "a.parquet", field=field, chat_template=template) == "cat mat"
+
+
 def test_several_data_sets_keep_their_shares_in_every_prefix():
     data = {Data(["cat " * 9] * 99): 3, Data([{"x": "dogs " * 9}] * 99, field="x"): 1}
     rows = build(data, PLAIN, num_samples=21, length=8)
@@ -230,6 +249,14 @@ def test_pad_id():
         ([{"a": ["x"]}], {"template": "{a}"}, "'a' holds list"),
         ([{"text": 7}], {}, "the field 'text' gives int"),
         ([{"text": [1, 2]}], {}, "the field 'text' gives list"),
+        ([{"messages": "[{'role': 'user'}]"}], {}, "record 1: .* is not valid JSON"),
+        (["a"], {"field": ""}, "there is no field ''"),
+        (["a"], {"fields": {"a", "b"}}, "fields must be a list"),
+        (["a"], {"fields": 5}, "fields must be a list"),
+        (["a"], {"quoting": "no"}, "quoting must be"),
+        ("a.txt", {"encoding": 5}, "no text encoding"),
+        (["a"], {"chat_template": ROOT}, "the text of a template"),
+        (["a"], {"limit": 10**30}, "too little text"),
         (["a\ud83d"], {}, "half of a character"),
         (["a"], {"text": lambda record: record["b"]}, "the function fails .KeyError"),
         (["a"], {"field": "a", "template": "{a}"}, "Give only one"),

@@ -60,6 +60,7 @@ def test_the_sample_depends_on_the_records_and_not_on_their_form(tmp_path, strat
         "a.jsonl": JSONL.encode(),
         "windows.jsonl": ("\ufeff" + JSONL.replace("\n", "\r\n\r\n").rstrip()).encode(),
         "joined.jsonl": JSONL.replace("\n", "", 1).encode(),
+        "spaced.jsonl": JSONL.replace("\n", " \t", 1).encode(),
         "a.jsonl.gz": gzip.compress(JSONL.encode()),
         "a.jsonl.zst": zstandard.compress(JSONL.encode()),
         "a.json": json.dumps([{"text": text} for text in TEXTS], indent=1).encode(),
@@ -78,6 +79,24 @@ def test_the_sample_depends_on_the_records_and_not_on_their_form(tmp_path, strat
     options = {"num_samples": 60, "length": 3, "strategy": strategy}
     expected = build(TEXTS, TOKENIZER, **options).checksum
     assert [form for form in forms if build(form, TOKENIZER, **options).checksum != expected] == []
+
+
+@pytest.mark.parametrize("form", [list, iter])
+def test_limited_windows_come_from_the_whole_length(form):
+    rows = build(form(TEXTS), TOKENIZER, num_samples=50, length=20, strategy="windows", limit=600)
+    texts = map(TOKENIZER.decode, every_row(rows)["input_ids"])
+    numbers = [int(number) for text in texts for number in re.findall(r"\n(\d+) ", text)]
+    assert np.histogram(numbers, 3, (0, 3000))[0].min() > 0
+    with pytest.raises(DataError, match="limit allows 2 documents"):
+        build(form(TEXTS), TOKENIZER, length=99, strategy="windows", limit=2)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_huge_document_leaves_room_for_windows(seed):
+    texts = ["cat " * 500_000, *["cat"] * 999]
+    assert (
+        len(build(texts, TOKENIZER, num_samples=1, length=20, strategy="windows", seed=seed)) == 1
+    )
 
 
 @given(
@@ -126,6 +145,8 @@ def test_a_stream_is_drawn_from_across_its_shards(tmp_path, monkeypatch):
     assert drawn(stream, seed=None) == list(range(200))
     assert sorted(drawn(stream.skip(2800))) == list(range(2800, 3000))
     assert sorted(drawn(stream.take(200))) == list(range(200))
+    later = stream.filter(lambda _, index: index >= 2800, with_indices=True).map(dict)
+    assert sorted(drawn(later)) == list(range(2800, 3000))
     assert len(build(stream, TOKENIZER, num_samples=9, length=30, strategy="windows")) == 9
 
 

@@ -61,6 +61,38 @@ def test_what_was_in_memory_must_be_given_again():
             calibration.rebuild(rows.recipe, **given | {name: None})
 
 
+def test_each_part_gets_its_own_function_again(folder):
+    def upper(record):
+        return record["text"].upper()
+
+    functions = [upper, lambda record: record["text"]]
+    parts = {calibration.Data("a.txt", text=each): 1 for each in functions}
+    rows = calibration.build(parts, "tokenizer", num_samples=2, length=9)
+    assert calibration.rebuild(rows.recipe, text=functions).checksum == rows.checksum
+    with pytest.raises(DataError, match="an item for each data set"):
+        calibration.rebuild(rows.recipe, text=upper)
+
+
+def test_a_copy_stands_in_for_a_hub_data_set(folder):
+    rows = calibration.build("a.txt", "tokenizer", num_samples=2, length=9, seed=None)
+    options = {"config": "en", "split": "test", "revision": "v1"}
+    recipe = rows.recipe | {"data": [{"data": "someone/texts", "options": options, "share": 1}]}
+    for data in "a.txt", TEXTS:
+        assert calibration.rebuild(recipe, data=data).checksum == rows.checksum
+
+
+def test_several_relative_folders_are_built_and_checked(folder, command):
+    for name in "one", "two":
+        (folder / name).mkdir()
+        (folder / name / "a.txt").write_bytes((folder / "a.txt").read_bytes())
+    status, _, errors = command("calibration", "build", "one", "two", "set", *SMALL)
+    assert (status, "left out" in errors) == (0, False)
+    assert command("calibration", "check", "set")[0] == 0
+    (folder / "two").rename("three")
+    assert command("calibration", "check", "set", "--data", "one", "--data", "three")[0] == 0
+    assert "for saved sets" in command("calibration", "check", "--data", "one", *SMALL)[2]
+
+
 def test_damage_and_later_versions_are_refused(tmp_path):
     data = (DATA / "calibration_v1.safetensors").read_bytes()
     cases = {

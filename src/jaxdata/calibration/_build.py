@@ -83,6 +83,8 @@ def build(
         raise DataError("Windows are drawn at random. Give a seed, or strategy='concat'.")
     if not isinstance(separator, str):
         raise DataError(f"separator must be text, such as '\\n\\n', not {separator!r}.")
+    if not isinstance(chat_template, str | None):
+        raise DataError(f"chat_template must be the text of a template, not {chat_template!r}.")
     hub: dict[str, Any] = {"config": config, "split": split, "revision": revision}
     reading: dict[str, Any] = {"limit": limit, "encoding": encoding, "quoting": quoting}
     whole = Data(data, field=field, template=template, fields=fields, text=text, **hub, **reading)
@@ -149,22 +151,23 @@ def rebuild(
     *,
     data: Any = None,
     tokenizer: Any = None,
-    text: Callable[[Mapping[str, Any]], Any] | None = None,
+    text: Any = None,
     progress: Progress | None = None,
 ) -> CalibrationSet:
     """Follows a recipe again. Compare the checksums to see whether all is as it was.
 
     `data`, `tokenizer` and `text` stand in for what has moved, or was only in memory. For a
-    mixture, `data` has an item for each part, which is None to keep it.
+    mixture, `data` has an item for each part, which is None to keep it; so may `text`.
     """
     try:
         parts = recipe["data"]
         given = [data] * len(parts) if data is None or len(parts) == 1 else data
         if not isinstance(given, list | tuple) or len(given) != len(parts):
             raise DataError(f"The recipe mixes {len(parts)} data sets. Give data for each.")
+        functions = _parts.functions_for(parts, text)
         mixture = {
-            _parts.from_recipe(part, each, text): part["share"]
-            for part, each in zip(parts, given, strict=True)
+            _parts.from_recipe(part, each, function): part["share"]
+            for part, each, function in zip(parts, given, functions, strict=True)
         }
         options = {name: recipe[name] for name in _OPTIONS}
         tokenizer = recipe["tokenizer"] if tokenizer is None else tokenizer

@@ -35,8 +35,11 @@ class Data:
             raise DataError(f"text must be a function of a record. Give field={self.text!r}.")
         if not isinstance(self.field, str | None):
             raise DataError(f"field must be one name. To join several, give fields={self.field}.")
-        if isinstance(self.fields, str):
-            raise DataError(f"fields must be a list of names, such as [{self.fields!r}].")
+        # A set has another order in each process.
+        if isinstance(self.fields, str) or not isinstance(self.fields, Sequence | None):
+            raise DataError(f"fields must be a list of names, such as ['q'], not {self.fields!r}.")
+        if not isinstance(self.quoting, bool | None):
+            raise DataError(f"quoting must be True, False or None, not {self.quoting!r}.")
         if self.limit is not None:
             whole_number("limit", self.limit)
 

@@ -13,6 +13,7 @@ from jaxdata.storage.records import Record
 from jaxdata.text.chat import ChatTemplate, as_messages, parsed, tools_of
 
 _USUAL_FIELDS = ("text", "messages", "conversations")
+_LIST_START = re.compile(r"\s*\[\s*[]{]")
 
 
 class Document(NamedTuple):
@@ -32,12 +33,13 @@ class Cleaner:
         self.dropped: collections.Counter[str] = collections.Counter()
         self._null_fields: set[str] = set()
         self._value: Callable[[Record], tuple[str, Any]] = self._of_field
-        self.column: str | None = data.field or "text"
-        """The only one that is needed, if the records have it."""
+        named = _USUAL_FIELDS if data.field is None else (data.field,)
+        self.columns: tuple[str, ...] | None = (*named, "tools")
+        """The only ones that are needed, if the records have the first."""
         if data.text is not None:
-            self._value, self.column = functools.partial(_of_function, data.text), None
+            self._value, self.columns = functools.partial(_of_function, data.text), None
         elif data.template is not None or data.fields is not None:
-            self._value, self.column = functools.partial(self._filled, _parsed(data)), None
+            self._value, self.columns = functools.partial(self._filled, _parsed(data)), None
 
     def __call__(self, record: Record) -> Document | None:
         origin, value = self._value(record) if record.fields is not None else ("the record", None)
@@ -56,9 +58,19 @@ class Cleaner:
         return Document(text, is_chat, Record(None, *record[1:]))
 
     def _of_field(self, record: Record) -> tuple[str, Any]:
-        name = self._field or next(filter(record.key, _USUAL_FIELDS), "text")
+        name = _usual_field(record) if self._field is None else self._field
         value = record.get(name)
-        return f"the field {name!r}", parsed(value) if name in _USUAL_FIELDS[1:] else value
+        is_list = isinstance(value, str) and _LIST_START.match(value)
+        if (
+            is_list
+            and name.lower() in _USUAL_FIELDS[1:]
+            and isinstance(value := parsed(value), str)
+        ):
+            raise record.error(
+                f"the field {name!r} starts like a list of messages, and is not valid JSON. "
+                "Write it with json.dumps, not as Python prints it; or mend the record."
+            )
+        return f"the field {name!r}", value
 
     def _filled(self, template: list[tuple[str, str | None]], record: Record) -> tuple[str, Any]:
         values = {name: record.get(name) for _, name in template if name is not None}
@@ -89,6 +101,16 @@ class Cleaner:
             return self._chat(bool(tools)).text(messages, tools)
         except DataError as error:
             raise record.error(str(error)) from error
+
+
+def _usual_field(record: Record) -> str:
+    """In a table, a record has the fields of all others, as nulls."""
+    present = list(filter(record.key, _USUAL_FIELDS)) or ["text"]
+    return next((name for name in present if _is_filled(record.get(name))), present[0])
+
+
+def _is_filled(value: Any) -> bool:
+    return bool(value) if isinstance(value, str) else value is not None
 
 
 def _holds_messages(values: list | tuple) -> bool:

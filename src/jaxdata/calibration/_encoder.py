@@ -31,6 +31,7 @@ class Encoder:
         self._backend = tokenizers.plain_backend(self._tokenizer)
         self.prefix, self.suffix = tokenizers.frame(self._backend)
         self.row_start: list[int] = []
+        self._adds_bos = bool(self.prefix)
         if bos_each_row:
             self.row_start, self.prefix = self.prefix or [self._bos_id()], []
 
@@ -63,9 +64,17 @@ class Encoder:
     def _framed(self, ids: list[int], is_chat: bool) -> np.ndarray:
         if not is_chat:
             ids = self.prefix + ids + self.suffix if self.prefix or self.suffix else ids
-        elif ids[: len(self.row_start)] == self.row_start:
-            ids = ids[len(self.row_start) :]
-        return np.frombuffer(array.array("i", ids), np.int32)
+        found = np.frombuffer(array.array("i", ids), np.int32)
+        return self.after_row_start(found) if is_chat and self._chats_have_bos else found
+
+    @functools.cached_property
+    def _chats_have_bos(self) -> bool:
+        """Otherwise a BOS at the start opens a turn, as SmolLM2's <|im_start|> does, and stays."""
+        return self._adds_bos or "bos_token" in self.chat(False).source
+
+    def after_row_start(self, ids: np.ndarray) -> np.ndarray:
+        count = len(self.row_start)
+        return ids[count:] if ids[:count].tolist() == self.row_start else ids
 
 
 class Supply:

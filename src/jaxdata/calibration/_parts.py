@@ -5,11 +5,13 @@ import numbers
 import os
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from pathlib import Path
 from typing import Any
 
 from jaxdata.calibration._data import Data
 from jaxdata.calibration._registry import resolved
 from jaxdata.errors import DataError
+from jaxdata.storage.hub import is_hub_id
 from jaxdata.storage.records import Records, names_files
 
 
@@ -70,7 +72,7 @@ def described(data: Data, records: Records) -> dict[str, Any]:
 
 
 def from_recipe(part: Mapping[str, Any], data: Any, text: Any) -> Data:
-    options = dict(part["options"])
+    options = {**part["options"]}
     if data is None and part["data"] is None:
         raise DataError(
             f"The set was built from a {part['in_memory']} in memory, which its recipe does not "
@@ -83,6 +85,29 @@ def from_recipe(part: Mapping[str, Any], data: Any, text: Any) -> Data:
                 "not hold. Call calibration.rebuild with text=."
             )
         options["text"] = text
-    if data is not None and names_files(data) != (part["data"] is not None):
-        options = {k: v for k, v in options.items() if k not in ("config", "revision")}
-    return Data(part["data"] if data is None else data, **options)
+    if data is not None:
+        stale = _stale_options(part["data"], resolved(Data(data)).data)
+        return Data(data, **{k: v for k, v in options.items() if k not in stale})
+    if isinstance(data := part["data"], list):  # As strings, folders would be taken for texts.
+        data = [each if "://" in each else Path(each) for each in data]
+    return Data(data, **options)
+
+
+def _stale_options(old: Any, new: Any) -> tuple[str, ...]:
+    """Those that chose within the data where it was, and mean nothing where it is now."""
+    if isinstance(new, str) and is_hub_id(new):
+        return () if new == old else ("revision",)
+    return ("config", "revision") if isinstance(new, Mapping) else ("config", "revision", "split")
+
+
+def functions_for(parts: Sequence[Mapping[str, Any]], text: Any) -> Sequence[Any]:
+    """One for each part. A single one serves all, unless the recipe names several."""
+    names = {part["options"].get("text") for part in parts} - {None}
+    if not isinstance(text, list | tuple) and len(names) < 2:
+        return [text] * len(parts)
+    if not isinstance(text, list | tuple) or len(text) != len(parts):
+        raise DataError(
+            f"The recipe has {len(parts)} data sets, with the functions {sorted(names)}. Call "
+            "calibration.rebuild with a list as text=, with an item for each data set."
+        )
+    return text

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from jaxdata.calibration._documents import Cleaner, Document
 from jaxdata.loading.permutation import keys_for, permute
 from jaxdata.storage.records import Record, Records
 from jaxdata.storage.runs import join_ranges
+
+Run: TypeAlias = list[Document]
+"""Consecutive ones."""
 
 POOL_CHARACTERS = 1 << 25
 POOL_SHARDS = 16
@@ -32,7 +36,7 @@ class Sampler:
     def documents(self, characters: int) -> Generator[Document]:
         """Each document once. `characters` guesses how much will be used, and changes no order."""
         if self.seed is None:
-            with contextlib.closing(self._records.read(only=self._clean.column)) as records:
+            with contextlib.closing(self._records.read(only=self._clean.columns)) as records:
                 yield from self._cleaned(records)
         elif self._records.is_stream:
             for number, runs in enumerate(self._pools()):
@@ -41,21 +45,52 @@ class Sampler:
         else:
             yield from self._cleaned(self._drawn(characters))
 
-    def runs(self, count: int, characters: int) -> list[list[Document]]:
-        """Runs of consecutive documents: `count` of about that many characters, or all the data."""
+    def runs(self, count: int, characters: int, limit: int | None) -> Iterator[list[Run]]:
+        """`count` runs of about that many characters, or all the data. Then longer ones."""
         if self._records.is_stream:
             with contextlib.closing(self._pools()) as pools:
-                return next(pools, [])
+                pool = next(pools, [])
+            yield self._limited(pool, characters, limit)
+            return
         total = self._records.count
         measured = self._picked(self._shuffled(total, "records", 0, _MEASURED_RECORDS))
         found = sum(len(document.text) for document in self._cleaned(measured))
-        self._clean.dropped.clear()
         size = -(-characters * len(measured) // max(found, 1)) or 1
-        starts = np.sort(self._shuffled(-(-total // size), "runs", 0, count)) * size
-        ordinals = join_ranges(starts, np.minimum(size, total - starts))
-        records = self._records.pick(ordinals, self._clean.column)
-        adjoining = np.split(ordinals, np.flatnonzero(np.diff(ordinals) > 1) + 1)
-        return [list(self._cleaned(itertools.islice(records, len(run)))) for run in adjoining]
+        while True:
+            self._clean.dropped.clear()
+            starts = np.sort(self._shuffled(-(-total // size), "runs", 0, count)) * size
+            ordinals = join_ranges(starts, np.minimum(size, total - starts))
+            records = self._records.pick(ordinals, self._clean.columns)
+            adjoining = np.split(ordinals, np.flatnonzero(np.diff(ordinals) > 1) + 1)
+            runs = [list(self._cleaned(itertools.islice(records, len(run)))) for run in adjoining]
+            yield self._limited(runs, characters, limit)
+            held = sum(len(document.text) for run in runs for document in run)
+            if (
+                len(ordinals) == total
+                or held + _RECORD_CHARACTERS * len(ordinals) > POOL_CHARACTERS
+            ):
+                return
+            size *= 4
+
+    def _limited(self, runs: list[Run], characters: int, limit: int | None) -> list[Run]:
+        """Keeps stretches of that many characters in a seeded order, and not just the first."""
+        if limit is None or sum(map(len, runs)) <= limit:
+            return runs
+        stretches = []
+        for number, run in enumerate(runs):
+            start = size = 0
+            for stop, document in enumerate(run, 1):
+                if (size := size + len(document.text)) >= characters:
+                    stretches.append((number, start, stop))
+                    start, size = stop, 0
+            if start:  # Alone, the rest might be too short for a window.
+                start = stretches.pop()[1]
+            stretches.append((number, start, len(run)))
+        drawn = (stretches[i] for i in self._shuffled(len(stretches), "limit").tolist())
+        places = ((number, i) for number, start, stop in drawn for i in range(start, stop))
+        kept = enumerate(sorted(itertools.islice(places, limit)))
+        adjoining = itertools.groupby(kept, lambda each: (each[1][0], each[1][1] - each[0]))
+        return [[runs[number][i] for _, (number, i) in group] for _, group in adjoining]
 
     def _cleaned(self, records: Iterable[Record]) -> Iterator[Document]:
         return filter(None, map(self._clean, records))
@@ -78,10 +113,10 @@ class Sampler:
 
     def _picked(self, ordinals: np.ndarray) -> list[Record]:
         order = ordinals.argsort()
-        records = list(self._records.pick(ordinals[order], self._clean.column))
+        records = list(self._records.pick(ordinals[order], self._clean.columns))
         return [records[i] for i in order.argsort().tolist()]
 
-    def _pools(self) -> Generator[list[list[Document]]]:
+    def _pools(self) -> Generator[list[Run]]:
         """Shards take turns in a seeded order, each adding its next run, until a pool is full."""
         shards = [shard for piece in self._records.pieces for shard in piece.shards()]
         share = POOL_CHARACTERS // min(len(shards), POOL_SHARDS)
@@ -102,7 +137,7 @@ class Sampler:
             for records in turns:
                 records.close()
 
-    def _next_run(self, records: Iterator[Record], characters: int) -> tuple[list[Document], int]:
+    def _next_run(self, records: Iterator[Record], characters: int) -> tuple[Run, int]:
         run, size = [], 0
         for document in map(self._clean, records):
             size += _RECORD_CHARACTERS + (len(document.text) if document else 0)

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import dataclasses
 import itertools
+import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ class Job:
 
     def documents(self, tokens: int) -> Generator[Document]:
         with contextlib.closing(self.sampler.documents(tokens * _CHARACTERS_A_TOKEN)) as documents:
-            yield from itertools.islice(documents, self.limit)
+            yield from itertools.islice(documents, self.limit and min(self.limit, sys.maxsize))
 
 
 def concat(job: Job) -> Iterator[Row]:
@@ -70,6 +71,7 @@ def concat(job: Job) -> Iterator[Row]:
 def documents(job: Job) -> Iterator[Row]:
     suffix = job.encoder.suffix
     for document, ids in _a_document_a_row(job, job.length):
+        ids = job.encoder.after_row_start(ids) if document.is_chat else ids
         row = ids[: job.length].copy()
         if len(ids) > job.length > len(suffix) > 0 and not document.is_chat:
             row[-len(suffix) :] = suffix  # As the tokenizer's own truncation does.
@@ -101,11 +103,19 @@ def _within_documents(job: Job) -> Iterator[Row]:
 
 
 def _of_joined_text(job: Job) -> Iterator[Row]:
+    """A few huge documents make runs of the others too short, so longer runs are tried."""
+    for runs in job.sampler.runs(max(job.rows, 64), 32 * job.length, job.limit):
+        job.supply.too_short = 0
+        try:
+            yield from _of_runs(job, runs)  # If one window fits, all do.
+            return
+        except TooLittle as error:
+            failure = error
+    raise failure
+
+
+def _of_runs(job: Job, runs: list[list[Document]]) -> Iterator[Row]:
     """A start is drawn evenly from all characters, and again if too few tokens follow it."""
-    runs, left = [], job.limit
-    for drawn in job.sampler.runs(max(job.rows, 64), 32 * job.length):
-        runs.append(drawn[:left])
-        left = None if left is None else left - len(runs[-1])
     offsets = [offsets_of([len(document.text) for document in run]).tolist() for run in runs]
     starts = [each[-1] for each in offsets]  # How many characters of each run may start a window.
     made = longest = 0

@@ -141,7 +141,9 @@ def check(
         raise DataError("Checksums depend on the tokenizer. Give --tokenizer, or a saved set.")
     settings: dict[str, Any] = {"num_samples": num_samples, "length": length, "strategy": strategy}
     settings["seed"] = None if in_order else seed
-    moved, failed = data[0] if data and len(data) == 1 else data or None, False
+    if data and (not targets or names.keys() & targets):
+        raise DataError("--data is for saved sets and recipes. Check names without it.")
+    failed = False
     for target in targets or names:
         try:
             with progress_bar(target) as progress:
@@ -151,7 +153,7 @@ def check(
                 else:
                     recipe = _recipe(target)
                     rows = calibration.rebuild(
-                        recipe, data=moved, tokenizer=tokenizer, progress=progress
+                        recipe, data=_moved(data, recipe), tokenizer=tokenizer, progress=progress
                     )
                     verdict = _compared(recipe, rows.recipe)
                     failed |= rows.checksum != recipe.get("checksum")
@@ -160,6 +162,12 @@ def check(
             complain("error", f"{target}: {error}")
             failed = True
     raise typer.Exit(failed)
+
+
+def _moved(data: list[str] | None, recipe: dict[str, Any]) -> Any:
+    """Several are the parts of a mixture, or else the paths of one data set."""
+    is_mixture = isinstance(parts := recipe.get("data"), list) and len(parts) > 1
+    return (data if is_mixture else options.one_or_paths(data)) if data else None
 
 
 def _recipe(path: str) -> dict[str, Any]:

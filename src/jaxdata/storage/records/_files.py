@@ -15,7 +15,7 @@ from jaxdata.storage.records import _lines
 from jaxdata.storage.records._decoding import COMPRESSIONS, decode_line, read_text
 from jaxdata.storage.records._json import json_line, json_values
 from jaxdata.storage.records._pieces import UNPLACED, Piece, as_record, marked
-from jaxdata.storage.records._record import Position, Record
+from jaxdata.storage.records._record import Only, Position, Record
 from jaxdata.storage.records._tables import csv_rows, parquet_count, parquet_pick, parquet_rows
 
 FORMATS = {
@@ -71,7 +71,7 @@ class FilePiece(Piece):
             digest.update(self.file.read(start, _BLOCK))
         return digest.hexdigest()
 
-    def read(self, piece: int = 0, only: str | None = None) -> Generator[Record]:
+    def read(self, piece: int = 0, only: Only = None) -> Generator[Record]:
         self.file.head(0)
         mark = 0
         with self.file.opened() as self._raw:
@@ -79,7 +79,7 @@ class FilePiece(Piece):
                 mark = marked(value, mark)
                 yield as_record(value, self._origin, number, Position(piece, ordinal, mark))
 
-    def _values(self, only: str | None) -> Iterator[tuple[int, Any]]:
+    def _values(self, only: Only) -> Iterator[tuple[int, Any]]:
         raw, path = self._raw, self.name
         if self._format == "parquet":
             return parquet_rows(raw, path, only)
@@ -98,7 +98,7 @@ class FilePiece(Piece):
                 return parquet_count(self._raw, self.name)
             return sum(1 for _ in self._values(None))
 
-    def pick(self, ordinals: np.ndarray, only: str | None = None) -> Iterator[Record]:
+    def pick(self, ordinals: np.ndarray, only: Only = None) -> Iterator[Record]:
         if self._blocks is None and self._format != "parquet":
             yield from super().pick(ordinals, only)
             return
@@ -107,7 +107,7 @@ class FilePiece(Piece):
                 yield as_record(value, self._origin, number, UNPLACED)
 
     def _picked_values(
-        self, raw: Any, ordinals: np.ndarray, only: str | None
+        self, raw: Any, ordinals: np.ndarray, only: Only
     ) -> Iterator[tuple[int, Any]]:
         if self._blocks is None:
             yield from parquet_pick(raw, self.name, only, ordinals)

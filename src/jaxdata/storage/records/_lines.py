@@ -2,6 +2,7 @@
 
 import codecs
 import itertools
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from jaxdata.storage.records._decoding import DAMAGE, decompressed
 
 _BLOCK = 1 << 19
 _LONGEST_LINE = 1 << 26
+_JOINED = re.compile(rb'}[ \t]*{[ \t]*"')
+_MAY_JOIN = np.isin(np.arange(256), list(b' \t{"'))
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff"
 _IS_SOLID = np.isin(np.arange(256), list(_SPACES.encode()), invert=True)
 """The bytes that are part of no white space."""
@@ -79,6 +82,13 @@ def _check_start(data: bytes, is_json: bool) -> None:
         raise NotLines
 
 
+def _has_joined_values(data: bytes, values: np.ndarray) -> bool:
+    """In valid JSON, a closing brace meets an opening one only between two values at the top."""
+    closings = np.flatnonzero(values[:-2] == ord("}"))
+    likely = closings[_MAY_JOIN[values[closings + 1]] & _MAY_JOIN[values[closings + 2]]]
+    return any(_JOINED.match(data, at) for at in likely.tolist())
+
+
 def _find(data: bytes, is_json: bool, check: bool = False) -> tuple[_Lines, int]:
     values = np.frombuffer(data if data.endswith(b"\n") else data + b"\n", np.uint8)
     stops = np.flatnonzero(values == ord("\n"))
@@ -90,11 +100,8 @@ def _find(data: bytes, is_json: bool, check: bool = False) -> tuple[_Lines, int]
         stops = stops - returns
     filled = stops > starts
     if is_json and check:
-        # In valid JSON, a closing brace meets an opening one only between two values at the top.
-        meeting = (values[:-2] == ord("}")) & (values[1:-1] == ord("{"))
-        joined = meeting.any() and (values[2:][meeting] == ord('"')).any()
         whole = (values[starts] == ord("{")) & (values[stops - 1] == ord("}"))
-        if joined or not whole[filled].all():
+        if not whole[filled].all() or _has_joined_values(data, values):
             raise NotLines
     elif not is_json:
         solid = _IS_SOLID[values[starts]] | _IS_SOLID[values[(starts + stops) // 2]]

@@ -92,7 +92,8 @@ def _expand(path: str) -> list[File]:
     folder = is_folder(path)
     listed = list_folder(path) if folder else match_glob(path)
     listed = [each for each in listed if not _NOT_DATA.fullmatch(os.path.basename(each))]
-    files = [file for file in map(find_file, filter(format_of, listed)) if file]
+    found = {each: file for each in filter(format_of, listed) if (file := find_file(each))}
+    files = list(found.values())
     if not files:
         raise DataError(
             f"{path} has no files of text ({', '.join(FORMATS)}). Check the path; in a glob, ** "
@@ -104,8 +105,7 @@ def _expand(path: str) -> list[File]:
             example = os.path.join(path, "*train*")
             raise DataError(f"{path} holds {problem} glob, such as {example}.")
         warn(f"{path} matches {problem} narrower glob, or list the files.")
-    read = {file.path for file in files}
-    if left := [each for each in listed if each not in read]:
+    if left := [each for each in listed if each not in found]:
         warn(
             f"{path} has files that are left out, as they are no files of a known format "
             f"({', '.join(FORMATS)}): {', '.join(left[:3])}{', ...' * (len(left) > 3)} "
@@ -136,5 +136,5 @@ def _stream(data: Any) -> StreamPiece:
 def _check_encoding(encoding: str | None) -> None:
     try:
         "a".encode(encoding or "utf-8")
-    except LookupError:
+    except (LookupError, TypeError):
         raise DataError(f"{encoding!r} is no text encoding. Try utf-8, cp1252 or utf-16.") from None

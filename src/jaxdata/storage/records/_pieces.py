@@ -5,14 +5,13 @@ import contextlib
 import functools
 import itertools
 import json
-import re
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxdata.storage.records._record import Position, Record
+from jaxdata.storage.records._record import Only, Position, Record
 
 UNPLACED = Position(0, 0, 0)
 """For a picked record, after which no reading continues."""
@@ -41,14 +40,14 @@ class Piece(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def read(self, piece: int = 0, only: str | None = None) -> Generator[Record]:
+    def read(self, piece: int = 0, only: Only = None) -> Generator[Record]:
         """`piece` is for the records' positions. Fields other than `only` may be left out."""
 
     @abc.abstractmethod
     def count(self) -> int:
         """Of the records, which may take a pass over them. Not for a piece with no `size`."""
 
-    def pick(self, ordinals: np.ndarray, only: str | None = None) -> Iterator[Record]:
+    def pick(self, ordinals: np.ndarray, only: Only = None) -> Iterator[Record]:
         """The records at ascending ordinals."""
         with contextlib.closing(self.read(only=only)) as records:
             for gap in (np.diff(ordinals, prepend=-1) - 1).tolist():
@@ -77,7 +76,7 @@ class StreamPiece(Piece):
     def identity(self) -> object:
         return self._identity
 
-    def read(self, piece: int = 0, only: str | None = None) -> Generator[Record]:
+    def read(self, piece: int = 0, only: Only = None) -> Generator[Record]:
         origin, mark = f"{self.name}, record", 0
         for ordinal, item in enumerate(self._items()):
             self._done = ordinal + 1
@@ -87,7 +86,7 @@ class StreamPiece(Piece):
     def count(self) -> int:
         return self.size or 0
 
-    def pick(self, ordinals: np.ndarray, only: str | None = None) -> Iterator[Record]:
+    def pick(self, ordinals: np.ndarray, only: Only = None) -> Iterator[Record]:
         items: Any = self._items()
         if not isinstance(items, Sequence | np.ndarray) and not hasattr(items, "num_rows"):
             return super().pick(ordinals, only)
@@ -97,11 +96,18 @@ class StreamPiece(Piece):
     def shards(self) -> list[Piece]:
         stream: Any = self._items()
         count = getattr(stream, "num_shards", 1)
-        # Sharding what `take` or `skip` returned would apply them to each shard.
-        if count == 1 or re.search("(Take|Skip)ExamplesIterable", str(stream.state_dict())):
+        if count == 1 or _counts_records(getattr(stream, "_ex_iterable", None)):
             return [self]
         shard = functools.partial(functools.partial, stream.shard, count)
         return [StreamPiece(f"{self.name}, shard {i}", shard(i), None, None) for i in range(count)]
+
+
+def _counts_records(step: Any) -> bool:
+    """Whether a stream has `take`, `skip` or `with_indices`, which would start anew in a shard."""
+    if type(step).__name__.startswith(("Take", "Skip")) or getattr(step, "with_indices", False):
+        return True
+    earlier = [getattr(step, "ex_iterable", None), *getattr(step, "ex_iterables", ())]
+    return any(_counts_records(each) for each in earlier if each is not None)
 
 
 # Images and the like count by type alone: their repr holds an address.

@@ -1,9 +1,12 @@
 """One record, with enough of its origin to name it in a message and to continue after it."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from jaxdata.errors import DataError
+
+Only: TypeAlias = str | tuple[str, ...] | None
+"""The field that is needed; or that one, and then others that are needed if they exist."""
 
 _MOST_LISTED = 30
 

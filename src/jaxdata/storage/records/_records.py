@@ -11,7 +11,7 @@ from jaxdata.errors import DataError
 from jaxdata.storage.fingerprint import fingerprint
 from jaxdata.storage.records._files import FilePiece
 from jaxdata.storage.records._pieces import Piece
-from jaxdata.storage.records._record import Position, Record
+from jaxdata.storage.records._record import Only, Position, Record
 from jaxdata.storage.runs import offsets_of
 
 
@@ -46,7 +46,7 @@ class Records:
             return dataclasses.replace(self, dealt=(index, count))
         return Records(self.name, self.pieces[index * size // count : (index + 1) * size // count])
 
-    def read(self, after: Position | None = None, only: str | None = None) -> Generator[Record]:
+    def read(self, after: Position | None = None, only: Only = None) -> Generator[Record]:
         """The records, or those after a position. Fields other than `only` may be left out."""
         hand, hands = self.dealt
         for number in range(after.piece if after else 0, len(self.pieces)):
@@ -76,7 +76,7 @@ class Records:
     def _offsets(self) -> np.ndarray:
         return offsets_of([piece.count() for piece in self.pieces])
 
-    def pick(self, ordinals: np.ndarray, only: str | None = None) -> Iterator[Record]:
+    def pick(self, ordinals: np.ndarray, only: Only = None) -> Iterator[Record]:
         """The records at ascending ordinals, which count through all pieces."""
         shares = np.split(ordinals, ordinals.searchsorted(self._offsets[1:-1]))
         for piece, first, own in zip(self.pieces, self._offsets[:-1], shares, strict=True):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import DataError, require
+from jaxdata.storage.records._record import Only
 from jaxdata.storage.runs import offsets_of
 
 _DELIMITERS = "\t,;|"
@@ -95,7 +96,7 @@ def _names(header: list[str], place: str) -> list[str]:
     return names
 
 
-def parquet_rows(raw: Any, path: str, only: str | None) -> Iterator[tuple[int, Any]]:
+def parquet_rows(raw: Any, path: str, only: Only) -> Iterator[tuple[int, Any]]:
     with _parquet(raw, path) as file:
         batches = file.iter_batches(256, columns=_columns(file, only), use_threads=False)
         yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
@@ -107,7 +108,7 @@ def parquet_count(raw: Any, path: str) -> int:
 
 
 def parquet_pick(
-    raw: Any, path: str, only: str | None, ordinals: np.ndarray
+    raw: Any, path: str, only: Only, ordinals: np.ndarray
 ) -> Iterator[tuple[int, Any]]:
     """For ascending ordinals. Row groups that hold none of them are not read."""
     with _parquet(raw, path) as file:
@@ -122,8 +123,11 @@ def parquet_pick(
                 first += len(batch)
 
 
-def _columns(file: Any, only: str | None) -> list[str | None] | None:
-    return [only] if only in file.schema_arrow.names else None
+def _columns(file: Any, only: Only) -> list[str] | None:
+    names, wanted = file.schema_arrow.names, only if isinstance(only, tuple) else (only,)
+    if wanted[0] not in names:
+        return None
+    return [name for name in names if name == wanted[0] or name.lower() in wanted[1:]]
 
 
 @contextlib.contextmanager
