@@ -43,6 +43,9 @@ class HubHandler(Handler):
         headers = {"ETag": f'"{entry(root, path)["oid"]}"', "X-Repo-Commit": COMMIT}
         if self.command == "HEAD":
             return self.answer(200, b"", headers | {"Content-Length": path.stat().st_size})
+        if self.headers["Range"] and self.server.store:
+            address = f"{self.server.store.url}/{path.relative_to(self.server.folder).as_posix()}"
+            return self.answer(302, b"", {"Location": address})
         if not self.headers["Range"]:
             return self.answer(200, path.read_bytes(), headers)
         self.path = "/" + path.relative_to(self.server.folder).as_posix()
@@ -67,7 +70,7 @@ def entry(root, path):
 @contextlib.contextmanager
 def serving_hub(folder):
     with serving(folder, handler=HubHandler) as server:
-        server.log = []
+        server.log, server.store = [], None  # With a store, ranges are redirected to it.
         yield server
 
 

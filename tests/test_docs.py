@@ -8,6 +8,7 @@ import pytest
 
 from jaxdata import calibration
 from tests.helpers import ROOT, write_raw
+from tests.pythia.runs import write_run
 from tests.tiny_tokenizer import sentences, tiny_tokenizer
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -30,6 +31,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     records = [json.dumps({"title": "A", "text": text}) for text in sentences(rng, 999, 40)]
     (tmp_path / "texts.jsonl").write_text("\n".join(records))
     monkeypatch.setattr(calibration._registry, "_entries", calibration.registered())
+    write_run(tmp_path / "run", steps=[0, 1, 1000], gradients=False)
     names = {}
     for block in BLOCK.findall(page.read_text()):
         exec(compile(block, page.name, "exec"), names)

@@ -45,3 +45,12 @@ def test_calibrated_int8_keeps_the_perplexity(tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path)
     before, after = figures("quantize.py", "--model", tmp_path, "--num-samples", 8, "--length", 64)
     assert 0 < abs(after - before) < 0.03 * before
+
+
+def test_a_run_of_ones_own_is_analysed(tmp_path):
+    for module in "torch", "transformers", "matplotlib":
+        pytest.importorskip(module)
+    first, last, cka, *_ = figures("training_dynamics.py", tmp_path, "--steps", 16)
+    assert last < first - 1
+    assert 0 < cka < 0.99
+    assert len(list(tmp_path.glob("*.png"))) == 5

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxdata import tokens, weights
+from jaxdata import pythia, tokens, weights
 from jaxdata.demo.training import Trainer
 from jaxdata.models import DecoderConfig
 from tests.helpers import DATA
@@ -38,6 +38,10 @@ def weight_tokens(array):
     return jax.grad(lambda tokens: tokenizer.encode(tokenizer.decode(tokens)).sum()), given
 
 
+def matrix(array, height=1):
+    return array((height * LENGTH, LENGTH), jnp.float32)
+
+
 # Each is given a maker of abstract arrays, and returns a function and its arguments.
 CASES = {
     "segment_ids": lambda array: (functools.partial(tokens.segment_ids, eos_id=0), array()),
@@ -54,13 +58,29 @@ CASES = {
         functools.partial(weights.sincos_2d, width=8),
         array((ROWS, LENGTH, 2)),
     ),
+    "cka": lambda array: (pythia.cka, matrix(array), matrix(array)),
+    "effective_rank": lambda array: (pythia.effective_rank, matrix(array)),
+    "gradient_similarity": lambda array: (pythia.gradient_similarity, matrix(array)),
+    "value_weights": lambda array: (lambda qkv: pythia.value_weights(qkv, 4), matrix(array, 3)),
+    "ov_circuit": lambda array: (
+        lambda *m: pythia.ov_circuit(*m, 4),
+        matrix(array, 3),
+        matrix(array),
+    ),
+    "ov_gradient": lambda array: (
+        lambda *m: pythia.ov_gradient(*m, *m, 4),
+        matrix(array, 3),
+        matrix(array),
+    ),
     "weight tokens": weight_tokens,
     "training step": training_step,
 }
 
 
 def test_every_jitted_transform_is_a_case():
-    public = [(name, getattr(each, name)) for each in (tokens, weights) for name in each.__all__]
+    public = [
+        (name, getattr(each, name)) for each in (pythia, tokens, weights) for name in each.__all__
+    ]
     jitted = {name for name, value in public if hasattr(value, "lower")}
     assert "positions" in jitted
     assert jitted <= CASES.keys()

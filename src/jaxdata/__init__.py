@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxdata.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
-    from jaxdata import calibration, checkpoints, models, tokens, weights
+    from jaxdata import calibration, checkpoints, models, pythia, tokens, weights
     from jaxdata.loading.loader import loader
     from jaxdata.loading.mix import mix
     from jaxdata.loading.source import Source
@@ -22,6 +22,7 @@ __all__ = [
     "loader",
     "mix",
     "models",
+    "pythia",
     "select",
     "split",
     "tokens",
@@ -29,7 +30,7 @@ __all__ = [
 ]
 
 # Importing JAX and Grain takes seconds, which `jaxdata --help` should not pay.
-_SUBPACKAGES = {"calibration", "checkpoints", "models", "tokens", "weights"}
+_SUBPACKAGES = {"calibration", "checkpoints", "models", "pythia", "tokens", "weights"}
 _MODULE_OF = {
     "Source": "source",
     "attach": "views",

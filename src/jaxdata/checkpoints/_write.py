@@ -28,11 +28,12 @@ def write(
     *,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
 ) -> None:
     """Writes arrays by name, unchanged. Nested dicts are joined with dots.
 
     The format follows the name: `.safetensors`; `.pt`, `.pth`, `.bin` or `.ckpt` for
-    `torch.load`; and otherwise an Orbax folder.
+    `torch.load`; and otherwise an Orbax folder, whose bytes `progress` is told of.
     """
     source = tensors if isinstance(tensors, Checkpoint) else None
     lazy = source.tensors if source else as_lazy(tensors)
@@ -47,6 +48,7 @@ def write(
             {"layout": source.layout if source else layout_by_names(lazy)},
             overwrite,
             access,
+            progress=progress,
         )
 
 
@@ -56,6 +58,8 @@ def as_lazy(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Lazy]:
         name = f"{prefix}{key}"
         if isinstance(value, Mapping):
             found = as_lazy(value, f"{name}.")
+        elif isinstance(value, Lazy):
+            found = {name: value}
         else:
             array = _as_array(name, value)
             if array.dtype.name not in DTYPES:

@@ -5,7 +5,7 @@ import warnings
 
 import typer
 
-from jaxdata.cli import calibration, convert, demo, export, inspect, tokenize, weights
+from jaxdata.cli import calibration, convert, demo, export, inspect, pythia, tokenize, weights
 from jaxdata.cli.output import complain
 from jaxdata.errors import DataError
 
@@ -21,6 +21,7 @@ app.command()(export.export)
 app.command()(inspect.inspect)
 app.command()(tokenize.tokenize)
 app.add_typer(calibration.app, name="calibration")
+app.add_typer(pythia.app, name="pythia")
 app.add_typer(weights.app, name="weights")
 
 

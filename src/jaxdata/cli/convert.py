@@ -38,7 +38,7 @@ def convert(
         rows = [(step.source, step.target or "-", step.transform) for step in steps]
         print(table([("source", "target", "transform"), *rows]))
         return
-    with progress_bar("Converting") as progress:
+    with progress_bar("Converting", in_bytes=True) as progress:
         checkpoints.convert(
             checkpoint,
             destination,

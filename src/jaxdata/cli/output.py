@@ -1,14 +1,12 @@
 """How commands print. Nothing is read as markup, so users' text stays text."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
-import rich.progress
 from rich.console import Console
-from rich.markup import escape
 from rich.text import Text
 
-from jaxdata.storage.progress import Progress
+from jaxdata.storage import progress
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -32,12 +30,7 @@ def complain(level: str, message: str) -> None:
     console(stderr=True).print(Text.assemble((f"{level}: ", style), printable(message)))
 
 
-@contextlib.contextmanager
-def progress_bar(description: str, output: Console | None = None) -> Iterator[Progress]:
-    """The bar shows only on a terminal."""
-    output = output or console(stderr=True)
-    with rich.progress.Progress(
-        console=output, transient=True, disable=not output.is_terminal
-    ) as progress:
-        task = progress.add_task(escape(printable(description)), total=None)
-        yield lambda done, total: progress.update(task, completed=done, total=total)
+def progress_bar(
+    description: str, output: Console | None = None, *, in_bytes: bool = False
+) -> AbstractContextManager[progress.Progress]:
+    return progress.progress_bar(printable(description), output, in_bytes=in_bytes)

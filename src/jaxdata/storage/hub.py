@@ -19,6 +19,10 @@ _FILE_NAME = re.compile(
 )
 
 
+class HubUnreachable(DataError):
+    pass
+
+
 def is_hub_id(text: str) -> bool:
     """`owner/name`, or that `@revision`. A mistyped path should not be sent to the hub."""
     local = _FILE_NAME.search(text) or os.path.lexists(text.split("/")[0])
@@ -42,7 +46,7 @@ def promptly(name: str, request: Callable[[], T]) -> T:
             hub.get_session().head(f"{hub.constants.ENDPOINT}/api/datasets/{name}", timeout=10)
         except Exception as error:
             if not wait([result], _PATIENCE_SECONDS).done:
-                raise DataError(
+                raise HubUnreachable(
                     f"{name} is on the hub, and {hub.constants.ENDPOINT} cannot be reached "
                     f"({type(error).__name__}). Check the network and any proxy, or give local "
                     "files."

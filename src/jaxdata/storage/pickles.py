@@ -14,7 +14,7 @@ import pickle
 import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import IO, Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -120,14 +120,19 @@ _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
 }
 
 
+def _unknown(_: object) -> None:
+    raise ValueError("it has an unknown instruction")
+
+
 class Unpickler(pickle._Unpickler):
     """The pure-Python unpickler, because single instructions of it can be replaced."""
 
     dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
+    metastack: list[list[Any]]
 
     def __init__(
-        self, stream: IO[bytes], path: str, allowed: AllowList, *, tolerant: bool = False
+        self, stream: Any, path: str, allowed: AllowList, *, tolerant: bool = False
     ) -> None:
         """A name that is not allowed is an error; or, if `tolerant`, an inert `Record`."""
         super().__init__(stream)
@@ -135,6 +140,18 @@ class Unpickler(pickle._Unpickler):
         self._path = path
         self._allowed = allowed
         self._tolerant = tolerant
+
+    def load(self) -> Any:
+        """The stock loop, less its framing, which takes a third of the time and is only a hint."""
+        read = self.read = self._stream.read
+        self.readline, dispatch = self._stream.readline, self.dispatch
+        self.stack, self.metastack, self.proto = [], [], 0
+        self.append = self.stack.append
+        while (code := read(1)) != pickle.STOP:
+            if not code:
+                raise EOFError
+            dispatch.get(code[0], _unknown)(self)
+        return self.stack.pop()
 
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy.core", "numpy._core").replace("__builtin__", "builtins")
@@ -170,6 +187,7 @@ class Unpickler(pickle._Unpickler):
         self.dispatch[pickle.BINBYTES8[0]](self)
 
     dispatch[pickle.BUILD[0]] = _build
+    dispatch[pickle.FRAME[0]] = lambda self: self.read(8)
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray
 
 

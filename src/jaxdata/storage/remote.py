@@ -40,12 +40,15 @@ class RemoteFile(File):
         with self.stream() as stream:
             yield stream
 
+    def request(self, start: int, stop: int) -> bytes:
+        system = _file_system(self.path, self.access)
+        # Clients that go through a file object would read far ahead.
+        options = {"cache_type": "none"} if self.path.startswith("hf://") else {}
+        return system.cat_file(self.path, start=start, end=stop, **options)
+
     def fetch(self, start: int, stop: int) -> bytes:
         def request() -> bytes:
-            system = _file_system(self.path, self.access)
-            # Clients that go through a file object would read far ahead.
-            options = {"cache_type": "none"} if self.path.startswith("hf://") else {}
-            data = system.cat_file(self.path, start=start, end=stop, **options)
+            data = self.request(start, stop)
             if len(data) != stop - start:
                 raise OSError(f"{len(data):,} bytes came of {stop - start:,}, as if it were cut")
             return data
@@ -224,6 +227,14 @@ def is_folder(url: str, access: Access) -> bool:
 
 def list_folder(url: str, access: Access) -> list[str]:
     return _files(url, _ask(url, access, lambda system: system.ls(url, detail=True)) or [])
+
+
+def list_names(url: str, access: Access) -> list[str]:
+    """Of the files and the folders in a folder."""
+    listed = _ask(
+        url + "/" * is_http(url), access, lambda system: system.ls(url + "/", detail=False)
+    )
+    return sorted({os.path.basename(each.rstrip("/")) for each in listed or ()})
 
 
 def match_glob(url: str, access: Access) -> list[str]:

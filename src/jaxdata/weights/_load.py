@@ -2,7 +2,6 @@
 
 import base64
 import dataclasses
-import io
 import json
 
 import numpy as np
@@ -10,8 +9,9 @@ import numpy as np
 from jaxdata.errors import DataError
 from jaxdata.storage.files import File, find_file
 from jaxdata.storage.paths import PathLike, as_path
-from jaxdata.storage.pickles import Unpickler, parsing
-from jaxdata.storage.torch_files import DTYPES, TORCH, load_torch
+from jaxdata.storage.pickles import parsing
+from jaxdata.storage.tensor_pickles import load_pickle
+from jaxdata.storage.torch_files import DTYPES
 from jaxdata.weights._fit import make_entry
 from jaxdata.weights._layout import Entry
 from jaxdata.weights._models import Selection
@@ -83,18 +83,13 @@ def _from_json(file: File) -> Tokenizer:
 
 
 def _from_rpg(file: File) -> Tokenizer:
-    def storage(data: bytes) -> object:
-        """Each storage is a whole torch file inside the pickle, and meets the same allow-list."""
-        return load_torch(file.holding(data))
-
-    allowed = {**TORCH, "torch.storage._load_from_bytes": storage}
-    structure = Unpickler(io.BytesIO(file.read()), file.path, allowed).load()["structure"]
+    structure = load_pickle(file)["structure"]
     entries, constants = [], {}
     for name, (shape, *values) in structure.items():
         if values[-1] is None:
-            constants[name] = np.array(values[0].array())
+            constants[name] = np.array(values[0].read())
             continue
-        *scale, mean, std = (float(v if isinstance(v, float) else v.array()) for v in values)
+        *scale, mean, std = (float(v if isinstance(v, float) else v.read()) for v in values)
         if not np.isfinite([*scale, mean, std]).all() or not all(size > 0 for size in shape):
             raise ValueError(f"the statistics or the shape of {name!r} are not valid")
         entries.append(

@@ -1,0 +1,167 @@
+"""A measure for each layer and step of a run, with few tensors in memory at a time."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata.errors import DataError, check_choice, warn
+from jaxdata.pythia import _analyses
+from jaxdata.pythia._metrics import Metrics, metrics
+from jaxdata.pythia._run import METRICS_ROOT, Key, Steps, listed
+from jaxdata.pythia._table import Table
+from jaxdata.storage.paths import PathLike
+from jaxdata.storage.progress import Progress
+
+
+def _similarity(one: Any, other: Any) -> Any:
+    if one.shape != other.shape:
+        raise DataError(f"its gradients have the shapes {one.shape} and {other.shape}.")
+    return _analyses.gradient_similarity(np.stack([one, other]))
+
+
+# Each metric's function, and the kind of tensors that it usually measures.
+_METRICS: dict[str, tuple[Callable[..., Any], str]] = {
+    "cka": (_analyses.cka, "activations"),
+    "effective_rank": (_analyses.effective_rank, "weights"),
+    "proportional_effective_rank": (
+        functools.partial(_analyses.effective_rank, proportional=True),
+        "weights",
+    ),
+    "gradient_similarity": (_similarity, "gradients"),
+    "norm": (_analyses.norm, "weights"),
+}
+_HEADS = {"14m": 4, "70m": 8, "160m": 12, "410m": 16, "1b": 8, "1.4b": 16, "2.8b": 32, "6.9b": 32}
+_QKV, _DENSE = "query_key_value", "dense"
+
+
+def analyze(
+    metric: str,
+    size: str,
+    *,
+    root: PathLike = METRICS_ROOT,
+    kind: str | None = None,
+    steps: Steps = None,
+    layers: str | Sequence[str] | None = None,
+    reference: int | None = None,
+    ov: bool = False,
+    num_heads: int | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> Table:
+    """The table of a metric by layer and step.
+
+    Args:
+        metric: `cka` (of activations), `effective_rank`, `proportional_effective_rank` or `norm`
+            (of weights), or `gradient_similarity`.
+        kind: Other tensors than those. Over gradients, a checkpoint's value is the mean over its
+            gradient steps.
+        reference: The step that `cka` compares with; by default the last of `steps`.
+        ov: Measures each attention's OV circuit, or its gradient, instead of the layers.
+        num_heads: For `ov`, if the size is not one of Pythia's.
+        progress: Is given the bytes read, and their total.
+        options: These and the other arguments go to `metrics`.
+    """
+    check_choice("metric", metric, _METRICS)
+    kind = kind or _METRICS[metric][1]
+    of_gradients = kind in ("gradients", "gradients_mini")
+    if metric in ("cka", "gradient_similarity") and of_gradients == (metric == "cka"):
+        raise DataError(f"{metric} is not a measure of {kind}. Leave out kind.")
+    if reference is not None and metric != "cka":
+        raise DataError(f"Only cka compares with a reference step, and {metric} does not.")
+    source = metrics(kind, size, root=root, steps=steps, layers=layers, **options)
+    steps = shown = source.steps
+    if metric == "cka":
+        reference = shown[-1] if reference is None else reference
+        steps = [reference, *(step for step in shown if step != reference)]
+        if reference not in shown:
+            source = metrics(kind, size, root=root, steps=steps, layers=layers, **options)
+    if metric == "gradient_similarity":
+        steps = shown = _with_two_gradients(source)
+    groups = [source.keys_at(step) for step in steps]
+
+    if ov:
+        weights = None
+        if of_gradients:
+            options.pop("gradient_steps", None)
+            weights = metrics("weights", size, root=root, steps=steps, **options)
+        names, matrices = _circuits(source, weights, groups, num_heads or _heads(size), progress)
+    else:
+        names = source.layers
+        matrices = source.fetch([(k, n) for n in names for keys in groups for k in keys], progress)
+    rows = [_row(metric, matrices, groups, f"{source.name}: {name!r}") for name in names]
+    next(matrices, None)  # Ends the transfer.
+    values = np.array([[row[step] for step in shown] for row in rows])
+    against = f" against step {reference:,}" if metric == "cka" else ""
+    subject = f"{'OV circuits of ' * ov}{kind}{against}, {size}"
+    return Table(subject[0].upper() + subject[1:], metric, names, shown, values)
+
+
+def _row(
+    metric: str, matrices: Iterator[Any], groups: list[list[Key]], place: str
+) -> dict[int, float]:
+    """One layer's value at each step. For `cka`, the first group is the reference."""
+    row, reference, measure = {}, None, _METRICS[metric][0]
+    for keys in groups:
+        own = itertools.islice(matrices, len(keys))
+        inputs: Iterable[tuple[Any, ...]] = zip(own)
+        if metric == "gradient_similarity":
+            inputs = itertools.pairwise(own)
+        elif metric == "cka":
+            matrix = next(own)
+            reference = matrix if reference is None else reference
+            inputs = [(matrix, reference)]
+        values = []
+        for arguments in inputs:
+            try:
+                values.append(float(measure(*arguments)))
+            except DataError as error:
+                raise DataError(f"{place} at step {keys[0].step}: {error}") from None
+        row[keys[0].step] = float(np.mean(values))
+    if broken := [step for step, value in row.items() if not np.isfinite(value)]:
+        warn(f"{place} holds NaN or infinity at step {listed(broken)}, so has no value there.")
+    return row
+
+
+def _with_two_gradients(source: Metrics) -> list[int]:
+    single = [step for step in source.steps if len(source.gradient_steps(step)) < 2]
+    problem = f"{source.name} has one gradient at step {listed(single)}, and a similarity needs two"
+    if single == source.steps:
+        raise DataError(f"{problem}. Give more gradient steps.")
+    if single:
+        warn(f"{problem}, so that is left out.")
+    return [step for step in source.steps if step not in single]
+
+
+def _heads(size: str) -> int:
+    if size not in _HEADS:
+        raise DataError(f"The OV circuit needs the number of heads of {size}. Give num_heads.")
+    return _HEADS[size]
+
+
+def _circuits(
+    source: Metrics,
+    weights: Metrics | None,
+    groups: list[list[Key]],
+    num_heads: int,
+    progress: Progress | None,
+) -> tuple[list[str], Iterator[Any]]:
+    """If there are `weights` apart from it, `source` holds gradients."""
+    blocks = [name.removesuffix(_QKV) for name in source.layers if name.endswith(_QKV)]
+    if source.kind == "activations" or not blocks:
+        raise DataError(f"An OV circuit needs the weights or gradients of a layer named *{_QKV}.")
+    parts = _QKV, _DENSE
+    places = [(key, b + part) for b in blocks for keys in groups for key in keys for part in parts]
+
+    def circuits() -> Iterator[Any]:
+        tensors = source.fetch(places, progress)
+        for block, keys in itertools.product(blocks, groups):
+            at = [weights.get(keys[0].step, block + part) for part in parts] if weights else []
+            for _ in keys:
+                make: Any = _analyses.ov_gradient if weights else _analyses.ov_circuit
+                yield make(*at, next(tensors), next(tensors), num_heads)
+        next(tensors, None)
+
+    return [f"{block}ov" for block in blocks], circuits()

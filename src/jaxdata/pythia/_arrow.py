@@ -1,0 +1,61 @@
+"""Tensors as a `datasets.Dataset`, with no Python object for each value."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata.errors import DataError, require
+from jaxdata.pythia._run import Key
+from jaxdata.storage.access import is_url
+from jaxdata.storage.destinations import new_file
+from jaxdata.storage.paths import PathLike, as_path
+
+
+def as_dataset(
+    places: Sequence[tuple[Key, str]],
+    arrays: Iterable[np.ndarray],
+    fingerprint: str,
+    path: PathLike | None,
+) -> Any:
+    datasets, arrow = (require(name, "hf", "to_dataset") for name in ("datasets", "pyarrow"))
+
+    def batches() -> Iterable[Any]:
+        schema = None
+        for (key, layer), array in zip(places, arrays, strict=True):
+            columns: dict[str, Any] = {"checkpoint_step": [key.step], "layer_name": [layer]}
+            if key.gradient_step is not None:
+                columns["gradient_step"] = [key.gradient_step]
+            batch = arrow.record_batch(columns | {"data": _nested(arrow, array)})
+            if batch.schema != (schema := schema or batch.schema):
+                raise DataError(
+                    f"{layer!r} at step {key.step} differs from the first record in rank or "
+                    "dtype, and a column has one type. Choose with layers=."
+                )
+            yield batch
+
+    if path is None:
+        table = datasets.table.InMemoryTable(arrow.Table.from_batches(list(batches())))
+        return datasets.Dataset(table, fingerprint=fingerprint)
+    if is_url(path := as_path(path)):
+        raise DataError(f"A Dataset is mapped from a local file, and {path} is none. Give one.")
+    with new_file(path, overwrite=True) as stream:
+        writer = None
+        for batch in batches():
+            writer = writer or arrow.ipc.new_stream(stream, batch.schema)
+            writer.write(batch)
+        if writer:
+            writer.close()
+    return datasets.Dataset.from_file(path)
+
+
+def _nested(arrow: Any, array: np.ndarray) -> Any:
+    """One row, which is lists within lists."""
+    if array.dtype.kind == "V" or array.dtype == np.float16:  # bfloat16 and the like.
+        array = array.astype(np.float32)
+    values = arrow.array(array.reshape(-1))
+    for axis in reversed(range(array.ndim)):
+        offsets = np.arange(math.prod(array.shape[:axis]) + 1) * array.shape[axis]
+        values = arrow.ListArray.from_arrays(offsets.astype(np.int32), values)
+    return values

@@ -1,0 +1,197 @@
+"""Indexes what `pickle.dump` wrote of tensors or NumPy arrays, by seeking past their bytes."""
+
+import dataclasses
+import functools
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from jaxdata.storage.files import File, Range
+from jaxdata.storage.pickles import AllowList, Record, Unpickler, parsing
+from jaxdata.storage.skimming import Skimmer, skimming
+from jaxdata.storage.tensors import Box, Lazy, read_strided
+from jaxdata.storage.torch_files import TORCH, Storage, load_torch
+
+KIND = "a pickle of tensors"
+_HEAD = 512  # Holds the header that torch writes before a storage's bytes.
+_TORCH_START = b"\x80\x02\x8a\x0a"
+_LONGEST_NAME = 1 << 12
+
+
+class _Payload(NamedTuple):
+    """Bytes that were skipped. Their first ones came with the instructions before them."""
+
+    start: int
+    size: int
+    first: bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class _PayloadFile(File):
+    whole: File
+    start: int
+    first: bytes = dataclasses.field(repr=False)
+
+    stream_buffer = _HEAD
+
+    def read_into(self, ranges: Sequence[Range]) -> None:
+        far = []
+        for offset, buffer in ranges:
+            if offset + buffer.nbytes <= len(self.first):
+                buffer[:] = self.first[offset : offset + buffer.nbytes]
+            else:
+                far.append((self.start + offset, buffer))
+        if far:
+            self.whole.read_into(far)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Text:
+    """A long string, which is how protocol 2 spells bytes."""
+
+    encoded: _Payload
+
+
+class _Deferred(Lazy):
+    """A tensor whose bytes, and the header within them, are looked at only when it is used."""
+
+    def __init__(self, path: str, shape: Any, make: Callable[[], Lazy]) -> None:
+        self.shape = tuple(shape)
+        if not all(type(size) is int and size >= 0 for size in self.shape):
+            raise ValueError("a tensor has an impossible shape")
+        self._path = path
+        self._make = make
+
+    @functools.cached_property
+    def _tensor(self) -> Lazy:
+        with parsing(self._path, KIND):
+            return self._make()
+
+    @functools.cached_property
+    def dtype(self) -> np.dtype:  # type: ignore[override]
+        return self._tensor.dtype
+
+    def read_box(self, box: Box) -> np.ndarray:
+        return self._tensor.read_box(box)
+
+
+class _Array(Lazy):
+    def __init__(self, data: File, dtype: np.dtype, shape: Sequence[int], order: str) -> None:
+        self.shape, self.dtype = tuple(shape), dtype.newbyteorder("=")
+        if dtype.kind not in "biufc" or self.nbytes != data.size:
+            raise ValueError("an array's bytes do not fit its shape and dtype")
+        inner = (shape[:i] if order == "F" else shape[i + 1 :] for i in range(len(shape)))
+        self._read = functools.partial(read_strided, data, 0, dtype, list(map(math.prod, inner)))
+
+    def read_box(self, box: Box) -> np.ndarray:
+        return self._read(box).astype(self.dtype, copy=False)
+
+
+class _Skipping(Unpickler):
+    dispatch: ClassVar[dict[int, Any]] = dict(Unpickler.dispatch)
+
+    def __init__(self, file: File, skimmer: Skimmer) -> None:
+        self._file = file
+        self._skimmer = skimmer
+        super().__init__(self._skimmer, file.path, self._allow_list())
+
+    def _allow_list(self) -> AllowList:
+        rebuilders = {name: each for name, each in TORCH.items() if "._rebuild_tensor" in name}
+        return {
+            **TORCH,
+            **{name: functools.partial(self._tensor, each) for name, each in rebuilders.items()},
+            # torch's own function would unpickle its argument with no restriction at all.
+            "torch.storage._load_from_bytes": self._storage,
+            "_codecs.encode": self._latin1,
+            "numpy._core.multiarray._reconstruct": _Reconstructed,
+            "numpy._core.numeric._frombuffer": self._array,
+        }
+
+    def _storage(self, data: Any) -> list[Any]:
+        """One that starts as torch's do is parsed when it is used, and any other at once."""
+        first = data.first if isinstance(data, _Payload) else data
+        if not isinstance(data, _Text) and first[:4] != _TORCH_START:
+            load_torch(_as_file(self._file, data))
+        return [data]
+
+    def _latin1(self, text: Any, _encoding: str) -> object:
+        return text if isinstance(text, _Text) else text.encode("latin1")
+
+    def _tensor(self, rebuild: Any, payload: list[Any], first: int, shape: Any, *rest: Any) -> Lazy:
+        file = self._file
+
+        def make() -> Lazy:
+            storage = load_torch(_as_file(file, *payload))
+            if not isinstance(storage, Storage):
+                raise ValueError("a tensor has no storage")
+            return rebuild(storage, first, shape, *rest)
+
+        return _Deferred(file.path, shape, make)
+
+    def _array(self, data: Any, dtype: Any, shape: Any, order: str) -> Lazy:
+        file = self._file
+        return _Deferred(
+            file.path, shape, lambda: _Array(_as_file(file, data), dtype.resolve(), shape, order)
+        )
+
+    def _build(self) -> None:
+        if not isinstance(target := self.stack[-2], _Reconstructed):
+            return super()._build()
+        shape, dtype, fortran_order, data = self.stack.pop()[-4:]
+        target.array = self._array(data, dtype, shape, "F" if fortran_order else "C")
+        return None
+
+    def _skipped(self, size: int) -> _Payload:
+        start = self._skimmer.position
+        first = self._skimmer.read(min(size, _HEAD))
+        self._skimmer.skip(size - len(first))
+        return _Payload(start, size, first)
+
+    def _size(self, width: int) -> int:
+        return int.from_bytes(self._skimmer.read(width), "little")
+
+    def _bytes(self, width: int) -> None:
+        self.stack.append(self._skipped(self._size(width)))
+
+    def _text(self, width: int) -> None:
+        if (size := self._size(width)) > _LONGEST_NAME:
+            self.stack.append(_Text(self._skipped(size)))
+        else:
+            self.stack.append(self._skimmer.read(size).decode(errors="surrogatepass"))
+
+    dispatch[pickle.BUILD[0]] = _build
+    dispatch[pickle.BINBYTES[0]] = functools.partial(_bytes, width=4)
+    dispatch[pickle.BINBYTES8[0]] = functools.partial(_bytes, width=8)
+    dispatch[pickle.BYTEARRAY8[0]] = functools.partial(_bytes, width=8)
+    dispatch[pickle.BINUNICODE[0]] = functools.partial(_text, width=4)
+    dispatch[pickle.BINUNICODE8[0]] = functools.partial(_text, width=8)
+
+
+class _Reconstructed(Record):
+    """NumPy makes an empty array first, and fills it by a later instruction."""
+
+    array: Lazy | None = None
+
+
+def _as_file(file: File, data: Any) -> File:
+    if isinstance(data, _Text):
+        data = _as_file(file, data.encoded).read().decode().encode("latin1")
+    if isinstance(data, _Payload):
+        return _PayloadFile(
+            file.path, data.size, file.stamp, file.access, file, data.start, data.first
+        )
+    return file.holding(b"" + data)
+
+
+def load_pickle(file: File) -> Any:
+    """The saved object. `as_tensor` gives each tensor or array in it."""
+    with parsing(file.path, KIND), skimming(file) as skimmer:
+        return _Skipping(file, skimmer).load()
+
+
+def as_tensor(value: object) -> Lazy | None:
+    value = value.array if isinstance(value, _Reconstructed) else value
+    return value if isinstance(value, Lazy) else None

@@ -1,0 +1,71 @@
+"""A folder on a disk or in a bucket, or a data set's repository on the hub, reached alike."""
+
+import os
+from typing import Protocol
+
+from jaxdata.errors import DataError, warn
+from jaxdata.storage import remote
+from jaxdata.storage.access import Access, is_url
+from jaxdata.storage.files import File, find_file, unreadable
+from jaxdata.storage.hub import HubUnreachable, is_hub_id
+from jaxdata.storage.paths import PathLike, as_path, is_folder
+from jaxdata.storage.repositories import Repository, cached_snapshot
+
+_HUB_URL = "hf://datasets/"
+
+
+class Tree(Protocol):
+    name: str
+    is_remote: bool
+
+    def names(self, folder: str) -> list[str]:
+        """Of the files and folders in a folder; none if it is not there."""
+
+    def file(self, path: str) -> File: ...
+
+
+def open_tree(root: PathLike, revision: str | None, access: Access, *, download: bool) -> Tree:
+    """With `download`, files of the hub are fetched whole into its cache when first used."""
+    path = as_path(root)
+    name = path.removeprefix(_HUB_URL).rstrip("/")
+    if is_hub_id(name) and isinstance(root, str):
+        name, _, named_revision = name.partition("@")
+        return _on_the_hub(name, revision or named_revision or "main", access, download)
+    if revision:
+        raise DataError(f"revision is for the hub, and {path} is not on it. Leave it out.")
+    if not is_url(path) and not is_folder(path):
+        raise DataError(f"{path} is no folder. Give a folder, a URL, or a hub id as owner/name.")
+    return _Folder(path.rstrip("/") if is_url(path) else os.path.abspath(path), access)
+
+
+def _on_the_hub(name: str, revision: str, access: Access, download: bool) -> Tree:
+    try:
+        return Repository(name, revision, access, download)
+    except HubUnreachable:
+        if (folder := cached_snapshot(name, revision)) is None:
+            raise
+    warn(f"The hub is out of reach, so {name} is only the files of it that are in {folder}.")
+    return _Folder(folder, access)
+
+
+class _Folder:
+    def __init__(self, name: str, access: Access) -> None:
+        self.name = name
+        self.is_remote = is_url(name)
+        self._access = access
+
+    def names(self, folder: str) -> list[str]:
+        path = f"{self.name}/{folder}".rstrip("/")
+        if self.is_remote:
+            return remote.list_names(path, self._access)
+        try:
+            return os.listdir(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise unreadable(path, error) from error
+
+    def file(self, path: str) -> File:
+        if (file := find_file(f"{self.name}/{path}", self._access)) is None:
+            raise DataError(f"{self.name}/{path} is gone, or is no file. Restore it.")
+        return file
