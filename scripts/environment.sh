@@ -3,15 +3,18 @@
 
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
 
+# Prints a Python of at least 3.MINOR: $PYTHON, one on PATH, or one that pyenv or uv has.
 find_python() {
-  local candidate
-  for candidate in ${PYTHON:-python3 python3.11 python3.12 python3.13 python}; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+  local minor="$1" candidate
+  for candidate in ${PYTHON:-} python3 python3.{11..15} python \
+    "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.*/bin/python \
+    "$HOME"/.local/share/uv/python/*/bin/python; do
+    if "$candidate" -c "import sys; sys.exit(sys.version_info < (3, $minor))" 2>/dev/null; then
       echo "$candidate"
       return
     fi
   done
-  echo "jaxdata needs Python 3.11 or newer. Install it, or set PYTHON to its path." >&2
+  echo "This needs Python 3.$minor or newer. Install it, or set PYTHON to its path." >&2
   return 1
 }
 
@@ -22,7 +25,7 @@ prepare() {
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing into $venv; this takes a few minutes, once." >&2
     if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
-      python="$(find_python)"
+      python="$(find_python 11)"
       "$python" -m venv --clear "$venv"
     fi
     "$venv/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" \

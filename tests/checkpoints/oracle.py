@@ -1,7 +1,8 @@
 """torch as the judge of what was read or written."""
 
 import numpy as np
-import torch
+
+from tests.optional import torch
 
 
 def bits(tensor):

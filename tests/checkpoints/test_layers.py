@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from flax import linen, nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -15,6 +14,7 @@ from jaxdata.checkpoints import Layout
 from jaxdata.storage import tensors
 from tests.checkpoints.oracle import assert_bit_exact, randomized
 from tests.helpers import make_mesh
+from tests.optional import torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
 D = 4

@@ -4,13 +4,12 @@ import sys
 import numpy as np
 import pytest
 import safetensors.torch
-import torch
-import torch.nn.functional as F
 from flax import nnx
 from huggingface_hub import hf_hub_download
 
 from jaxdata import checkpoints
 from tests.helpers import ROOT, from_hub
+from tests.optional import torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
 EXAMPLE = runpy.run_path(str(ROOT / "scripts/examples/resnet.py"))
@@ -20,10 +19,12 @@ def torch_resnet(state, images):
     def unit(x, conv, norm, stride):
         weight = state[f"{conv}.weight"]
         keys = ("running_mean", "running_var", "weight", "bias")
-        x = F.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
-        return F.batch_norm(x, *(state[f"{norm}.{key}"] for key in keys))
+        x = torch.nn.functional.conv2d(x, weight, stride=stride, padding=weight.shape[-1] // 2)
+        return torch.nn.functional.batch_norm(x, *(state[f"{norm}.{key}"] for key in keys))
 
-    x = F.max_pool2d(unit(torch.tensor(images).movedim(-1, 1), "conv1", "bn1", 2).relu(), 3, 2, 1)
+    x = torch.nn.functional.max_pool2d(
+        unit(torch.tensor(images).movedim(-1, 1), "conv1", "bn1", 2).relu(), 3, 2, 1
+    )
     for block in (f"layer{stage}.{number}" for stage in range(1, 5) for number in range(2)):
         stride = 2 if f"{block}.downsample.0.weight" in state else 1
         y = unit(
@@ -35,7 +36,7 @@ def torch_resnet(state, images):
         x = (
             y + (unit(x, f"{block}.downsample.0", f"{block}.downsample.1", 2) if stride == 2 else x)
         ).relu()
-    return F.linear(x.mean((2, 3)), state["fc.weight"], state["fc.bias"]).numpy()
+    return torch.nn.functional.linear(x.mean((2, 3)), state["fc.weight"], state["fc.bias"]).numpy()
 
 
 def random_state(width):

@@ -1,10 +1,10 @@
 import json
 
 import pytest
-import torch
 
 from tests.checkpoints.oracle import assert_bit_exact, randomized
 from tests.helpers import DATA
+from tests.optional import torch
 
 MODEL = """
 from flax import nnx

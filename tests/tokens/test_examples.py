@@ -5,8 +5,8 @@ import pytest
 
 from jaxdata import DataError, tokens
 from tests.helpers import DATA, assert_same, documents_of, run_python
+from tests.optional import torch
 
-torch = pytest.importorskip("torch")
 joblib = pytest.importorskip("joblib")
 
 

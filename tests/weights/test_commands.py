@@ -1,10 +1,10 @@
 from unittest import mock
 
 import numpy as np
-import torch
 
 from jaxdata import weights
 from tests.helpers import DATA
+from tests.optional import torch
 
 ZOO = DATA / "rpg/zoo"
 FIRST = min(ZOO.iterdir())

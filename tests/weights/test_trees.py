@@ -3,10 +3,10 @@
 import jax
 import numpy as np
 import pytest
-import torch
 from flax import nnx
 
 from jaxdata import DataError, DataWarning, checkpoints, weights
+from tests.optional import torch
 
 W = np.arange(3, dtype="f4")
 

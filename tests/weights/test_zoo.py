@@ -5,7 +5,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,6 +13,7 @@ from jaxdata import DataError, checkpoints, weights
 from jaxdata.storage.files import File
 from jaxdata.storage.tensors import Lazy
 from tests.helpers import DATA, assert_good_source, every_row, run_python
+from tests.optional import torch
 
 ZOO = DATA / "rpg/zoo"
 
