@@ -72,6 +72,23 @@ def test_zero_and_constant_input_give_zero_and_finite_gradients():
         assert np.isnan(function(np.where(x > 0, np.nan, x)))
 
 
+def test_the_largest_floats():
+    x = np.eye(3, dtype=np.float32) * 3e38
+    assert pythia.effective_rank(x) == pytest.approx(3)
+    assert pythia.cka(x, np.eye(3)) == pytest.approx(1)
+    assert pythia.gradient_similarity(np.stack([x, x])) == pytest.approx(1)
+
+
+def test_shapes_that_do_not_go_together():
+    qkv, dense = np.ones((2, 12, 4)), np.ones((3, 4, 4))
+    with pytest.raises(DataError, match="batch axes"):
+        pythia.cka(qkv.mT, dense)
+    with pytest.raises(DataError, match="batch axes"):
+        pythia.ov_circuit(qkv, dense, 2)
+    with pytest.raises(DataError, match="shape of its weights"):
+        pythia.ov_gradient(qkv[0], dense[0], qkv[0, :, :1], dense[0], 2)
+
+
 def test_batches_and_narrow_dtypes():
     x = jax.random.normal(jax.random.key(0), (3, 6, 4), "bfloat16")
     np.testing.assert_allclose(pythia.effective_rank(x), [rank(m) for m in x], rtol=1e-5)
@@ -174,6 +191,26 @@ def test_tables(root, metric, options, expected):
     assert seen[-1][0] == seen[-1][1] > 0
 
 
+def test_iterators_and_odd_layers(root):
+    table = pythia.analyze("cka", "mine", root=root, steps=0, layers=iter([DENSE]), reference=10)
+    assert table.names == [DENSE]
+    saved = {"cube": np.ones((2, 2, 3)), "empty": np.ones((0, 2)), "complex": np.ones(2, "c8")}
+    (root / "models/mine/checkpoint_0/checkpoint_weights.pickle").write_bytes(pickle.dumps(saved))
+    assert pythia.analyze("norm", "mine", root=root, steps=0, layers="empty").values == [[0]]
+    with pytest.raises(DataError, match="'cube' at step 0: effective_rank is of matrices"):
+        pythia.analyze("effective_rank", "mine", root=root, steps=0)
+    with pytest.raises(DataError, match="'complex' is complex64"):
+        pythia.metrics("weights", "mine", root=root, steps=0, layers="complex").to_dataset()
+
+
+def test_the_progress_of_ov_gradients_counts_the_weights(root):
+    seen = []
+    options = {"kind": "gradients_mini", "ov": True, "num_heads": 2, "steps": 10}
+    pythia.analyze("norm", "mine", root=root, progress=lambda *both: seen.append(both), **options)
+    files, blocks, attention = 3, 2, (12 + 4) * 4 * 4
+    assert seen[-1] == (files * blocks * attention,) * 2
+
+
 def test_what_has_no_value_is_said(root):
     with pytest.warns(DataWarning, match="one gradient at step 200"):
         table = pythia.analyze("gradient_similarity", "mine", root=root, gradient_steps=[0, 1, 200])
@@ -187,27 +224,6 @@ def test_what_has_no_value_is_said(root):
     assert json.loads(table.to_json())[1]["effective_rank"] is None
     with pytest.raises(DataError, match="Give num_heads"):
         pythia.analyze("norm", "mine", root=root, ov=True)
-
-
-def test_names_stay_text(tmp_path):
-    pytest.importorskip("matplotlib")
-    names = ["=1+1", 'a,"b"\n\x1b[0m', r"0.$\frac$"]
-    table = pythia.Table("$x^^$", "cka", names, [0, 1], np.ones((3, 2)))
-    for suffix in "csv", "png":
-        table.save(tmp_path / f"a.{suffix}")
-    with open(tmp_path / "a.csv", newline="") as stream:
-        assert [row["layer_name"] for row in csv.DictReader(stream)][:3] == ["'=1+1", *names[1:]]
-
-
-def test_the_plot_has_log_steps_and_a_line_for_each_layer(root):
-    pytest.importorskip("matplotlib")
-    table = pythia.analyze("norm", "mine", root=root)
-    panels = table.plot().axes
-    assert [(axes.get_xscale(), len(axes.lines)) for axes in panels] == [("symlog", 2)] * 3
-    assert panels[1].get_title() == "attention.dense"
-    assert (
-        panels[1].lines[1].get_ydata().tolist() == table.values[table.names.index(DENSE)].tolist()
-    )
 
 
 def test_commands(root, tmp_path, command):

@@ -1,12 +1,13 @@
 import pickle
 import shutil
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
 import jaxdata
-from jaxdata import DataError, pythia
+from jaxdata import DataError, DataWarning, pythia
 from tests.helpers import assert_good_source, assert_same
 from tests.pythia.runs import DENSE, STEPS, gradient_steps, tensors, write_run
 
@@ -83,6 +84,14 @@ def test_the_fingerprint_follows_content(small, tmp_path):
         ({"steps": 10}, "no weights at step 10. Choose among: 0, 200"),
         ({"steps": []}, "steps is empty"),
         ({"steps": "0"}, "whole number"),
+        ({"steps": [[0], [1, 2]]}, "whole number"),
+        ({"layers": 3}, "layers must be a glob"),
+        ({"layers": []}, "layers must be a glob"),
+        ({"revision": 3}, "revision must name"),
+        (
+            {"kind": "gradients", "steps": [0, 200], "gradient_steps": 1},
+            "none of these gradient steps at step 200",
+        ),
         ({"size": "70m"}, "no size '70m'. Choose among: mine"),
         ({"kind": "biases"}, "must be one of"),
         ({"layers": "dense"}, "no layer that matches 'dense'. It has: gpt_neox"),
@@ -117,6 +126,35 @@ def test_reads_that_cannot_work(small):
             read()
 
 
+def test_a_records_own_values_choose_it_again(small):
+    source = pythia.metrics("gradients", "mine", root=small)
+    record = source[-1]
+    last, layer, g = record["checkpoint_step"], record["layer_name"], record["gradient_step"]
+    for step in last, jax.numpy.asarray(last):
+        np.testing.assert_array_equal(source.get(step, layer, g), record["data"])
+        assert source.gradient_steps(step)[-1] == g
+    np.testing.assert_array_equal(source.across(layer)[-1], record["data"])
+    chosen = {"steps": {"last": step}.values(), "layers": np.array(LAYERS[:2])}
+    assert len(pythia.metrics("weights", "mine", root=small, **chosen)) == 2
+    for arguments in ([0], DENSE, 0), (0, [DENSE], 0):
+        with pytest.raises(DataError, match="no (step|layer)"):
+            source.get(*arguments)
+
+
+def test_layers_that_only_a_later_file_has_are_not_lost(small, tmp_path):
+    path = small / "models/mine/checkpoint_200/checkpoint_weights.pickle"
+    path.write_bytes(pickle.dumps(tensors("deeper", 0, depth=3)))
+    for read in (
+        lambda: pythia.analyze("norm", "mine", root=small),
+        lambda: pythia.analyze("norm", "mine", root=small, ov=True, num_heads=2),
+        lambda: pythia.metrics("weights", "mine", root=small).convert(tmp_path / "out"),
+    ):
+        with pytest.raises(DataError, match="do not both have 'gpt_neox.layers.2"):
+            read()
+    assert not (tmp_path / "out").exists()
+    assert len(list(pythia.metrics("weights", "mine", root=small, layers=DENSE))) == 3
+
+
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_to_dataset(small, tmp_path, on_disk):
     source = pythia.metrics("gradients_mini", "mine", root=small)
@@ -140,9 +178,18 @@ def test_evals(root, small):
     path.write_text('{"loss": 1, "ppl": Infinity, "note": "late", "acc": 0.5}\r\n', "utf-8-sig")
     source = pythia.evals("mine", root=small)
     assert source.read([0, 1])["note"].tolist() == [None, "late"]
-    assert source.table().to_csv().splitlines()[:3] == [
-        "checkpoint_step,loss,ppl,acc", "0,9.0,0.5,nan", "10,1.0,inf,0.5"
-    ]  # fmt: skip
+    with pytest.warns(DataWarning, match="'note' is 'late' at step 10"):
+        assert source.table().to_csv().splitlines()[:3] == [
+            "checkpoint_step,loss,ppl,acc", "0,9.0,0.5,nan", "10,1.0,inf,0.5"
+        ]  # fmt: skip
+    path.write_text('{"loss": "n/a"}')
+    source = pythia.evals("mine", root=small)
+    with pytest.warns(DataWarning, match="'loss' is 'n/a' at step 10"):
+        np.testing.assert_array_equal(source.table().values[0], [9, np.nan, 9 / 201])
+    with pytest.raises(DataError, match="'loss' in the evals of mine does not fit a column"):
+        source.to_dataset()
+    with pytest.raises(DataError, match="no numbers: 'loss' is 'n/a'"):
+        pythia.evals("mine", root=small, steps=10).table()
     for text in "{", "[1]", "[" * 100_000:
         path.write_text(text)
         with pytest.raises(DataError, match="checkpoint_10/evals.json is cut, damaged or not"):
@@ -156,7 +203,8 @@ def test_convert_gives_stock_orbax_a_checkpoint_a_step(small, tmp_path, command)
     tree = ocp.StandardCheckpointer().restore(tmp_path / "out/200")
     actual = tree["196"]["gpt_neox"]["layers"]["1"]["attention"]["dense"]
     np.testing.assert_array_equal(actual, tensors("gradients", 200, 196)[DENSE])
-    assert "exists" in command(*arguments)[2]
+    assert "out/200 exists" in command(*arguments, "--steps", "10,200")[2]
+    assert not (tmp_path / "out/10").exists()
     seen = []
     source = pythia.metrics("weights", "mine", root=small)
     source.convert(tmp_path / "out", overwrite=True, progress=lambda *both: seen.append(both))

@@ -1,5 +1,6 @@
 import os
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -30,6 +31,19 @@ def test_tensors_and_arrays_as_they_were_dumped(tmp_path, protocol, rows):
     for name, value in saved.items():
         assert loaded[name].dtype.itemsize == value.dtype.itemsize
         assert loaded[name].astype(float).tolist() == value.tolist()
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_what_was_read_is_not_kept(tmp_path, protocol):
+    saved = {f"{i}": wrap(np.ones(1 << 17)) for i, wrap in enumerate([np.copy, torch.tensor] * 4)}
+    read(tmp_path, pickle.dumps(saved, protocol))
+    source = pythia.metrics("weights", "a", root=tmp_path)
+    tracemalloc.start()
+    try:
+        assert sum(record["data"].nbytes for record in source) == 8 << 20
+        assert tracemalloc.get_traced_memory()[0] < 1 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_cuda_tags(tmp_path, monkeypatch):

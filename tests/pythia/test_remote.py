@@ -1,4 +1,7 @@
+import os
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -45,6 +48,15 @@ def expected(*steps):
     return [tensors("weights", step, **SIZES)[DENSE] for step in steps]
 
 
+def test_a_new_process_reads_from_the_hub(server, tmp_path):
+    """There, none of huggingface_hub's lazy modules has been imported yet."""
+    code = f"""from jaxdata import pythia
+print(pythia.metrics("weights", "70m", root="someone/run").get(1, {DENSE!r}).shape)"""
+    variables = os.environ | fake_hub.environment(server, tmp_path)
+    run = subprocess.run([sys.executable, "-c", code], env=variables, capture_output=True)
+    assert run.stdout.strip() == b"(160, 160)", run.stderr.decode()
+
+
 def test_only_the_chosen_files_and_ranges_are_requested(server, folder):
     np.testing.assert_array_equal(
         weights(steps=[0, 2], revision="v1").across(DENSE), expected(0, 2)
@@ -67,9 +79,10 @@ def test_headers_are_foreseen_and_the_hub_is_asked_once_a_file(server, folder):
         np.testing.assert_array_equal(weights(steps=1).get(1, DENSE), *expected(1))
         assert server.store.most_active > 8
         expiry = max(server.store.requests.values())
-        server.store.fault = lambda path, number: 403 if number == expiry else None
+        server.store.fault = lambda path, number: 403 if number == expiry + 1 else None
         assert sum(action == "resolve" for _, action, _, _ in server.log) == 1
         np.testing.assert_array_equal(weights(steps=1).get(1, DENSE), *expected(1))
+        assert sum(action == "resolve" for _, action, _, _ in server.log) == 2
 
 
 @pytest.mark.parametrize("fault", ["hang up", "short", "wrong range", "ignore range", 503, 429])
@@ -119,6 +132,15 @@ def test_a_long_transfer_says_its_size(server, monkeypatch, capsys):
     monkeypatch.setattr("jaxdata.storage.progress.LONG_TRANSFER", 300_000)
     weights().across(DENSE)
     assert capsys.readouterr().err == "Fetching 307.2 kB\n"
+
+
+@pytest.mark.parametrize("use", ["across", "to_dataset", "convert"])
+def test_the_size_counts_whole_files_that_are_downloaded(server, folder, tmp_path, use):
+    source, seen = weights(layers=DENSE, download=True), []
+    argument = DENSE if use == "across" else tmp_path / "out"
+    getattr(source, use)(argument, progress=lambda *both: seen.append(both))
+    total = source.nbytes + 2 * (folder / "someone/run" / PATH.format(1)).stat().st_size
+    assert (seen[0], seen[-1]) == ((0, total), (total, total))
 
 
 def test_buckets_and_web_servers(folder):

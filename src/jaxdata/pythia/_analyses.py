@@ -32,6 +32,7 @@ def cka(x: ArrayLike, y: ArrayLike) -> jax.Array:
     x, y = _matrices("x", x), _matrices("y", y)
     if x.shape[-2] != y.shape[-2]:
         raise DataError(f"x {x.shape} and y {y.shape} must have a row for each of the same inputs.")
+    _check_batches(x=x, y=y)
 
     def alignment(x: jax.Array, y: jax.Array) -> jax.Array:
         x, y = _centred(x), _centred(y)
@@ -101,6 +102,7 @@ def ov_circuit(
     qkv, dense = _matrices("qkv", qkv), _matrices("dense", dense)
     if 3 * dense.shape[-1] != qkv.shape[-2]:
         raise DataError(f"qkv must be [3d, d] and dense [d, d], not {qkv.shape} and {dense.shape}.")
+    _check_batches(qkv=qkv, dense=dense)
 
     def circuit(values: jax.Array, dense: jax.Array) -> jax.Array:
         outputs = dense.reshape(*dense.shape[:-1], num_heads, -1)
@@ -120,6 +122,13 @@ def ov_gradient(
     by_head: bool = False,
 ) -> jax.Array:
     """G_O W_V + W_O G_V: how `ov_circuit` changes along the gradients."""
+    for weights, gradient in (qkv, qkv_gradient), (dense, dense_gradient):
+        if jnp.shape(weights)[-2:] != jnp.shape(gradient)[-2:]:
+            raise DataError(
+                f"A gradient {jnp.shape(gradient)} must have the shape of its weights "
+                f"{jnp.shape(weights)}."
+            )
+    _check_batches(qkv=qkv, dense=dense, qkv_gradient=qkv_gradient, dense_gradient=dense_gradient)
     circuit = functools.partial(ov_circuit, num_heads=num_heads, by_head=by_head)
     return circuit(qkv, dense_gradient) + circuit(qkv_gradient, dense)
 
@@ -128,7 +137,7 @@ def ov_gradient(
 def norm(m: ArrayLike) -> jax.Array:
     """Frobenius's, of the whole array."""
     m = _floats(m)
-    return jnp.abs(m).max() * jnp.sqrt((_scaled(m, tuple(range(m.ndim))) ** 2).sum())
+    return jnp.abs(m).max(initial=0) * jnp.sqrt((_scaled(m, tuple(range(m.ndim))) ** 2).sum())
 
 
 def _anywhere(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
@@ -149,9 +158,19 @@ def _matrices(name: str, values: ArrayLike) -> jax.Array:
     return values
 
 
+def _check_batches(**matrices: ArrayLike) -> None:
+    try:
+        jnp.broadcast_shapes(*(jnp.shape(each)[:-2] for each in matrices.values()))
+    except ValueError:
+        shapes = ", ".join(f"{name} {jnp.shape(each)}" for name, each in matrices.items())
+        raise DataError(f"The batch axes must be equal or 1, and these differ: {shapes}.") from None
+
+
 def _scaled(values: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    largest = jax.lax.stop_gradient(jnp.abs(values).max(axes, keepdims=True))
-    return values / jnp.where(largest == 0, 1, largest)
+    largest = jax.lax.stop_gradient(jnp.abs(values).max(axes, keepdims=True, initial=0))
+    # XLA multiplies by the reciprocal, and that of the largest floats is flushed to zero.
+    shrink = jnp.where(largest > 1e30, 1 / 256, 1)
+    return values * shrink / jnp.where(largest == 0, 1, largest * shrink)
 
 
 def _centred(m: jax.Array) -> jax.Array:

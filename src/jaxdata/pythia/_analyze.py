@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.errors import DataError, check_choice, warn
+from jaxdata.errors import DataError, check_choice, warn, whole_number
 from jaxdata.pythia import _analyses
-from jaxdata.pythia._metrics import Metrics, metrics
-from jaxdata.pythia._run import METRICS_ROOT, Key, Steps, listed
+from jaxdata.pythia._layers import as_globs
+from jaxdata.pythia._metrics import Metrics, by_increments, metrics
+from jaxdata.pythia._run import METRICS_ROOT, Key, Steps, listed, plain
 from jaxdata.pythia._table import Table
 from jaxdata.storage.paths import PathLike
-from jaxdata.storage.progress import Progress
+from jaxdata.storage.progress import Progress, transfer
 
 
 def _similarity(one: Any, other: Any) -> Any:
@@ -71,6 +72,11 @@ def analyze(
         raise DataError(f"{metric} is not a measure of {kind}. Leave out kind.")
     if reference is not None and metric != "cka":
         raise DataError(f"Only cka compares with a reference step, and {metric} does not.")
+    if reference is not None:
+        reference = whole_number("reference", plain(reference), 0)
+    if num_heads is not None:
+        num_heads = whole_number("num_heads", num_heads)
+    layers = as_globs(layers)  # An iterator would be spent by its first use.
     source = metrics(kind, size, root=root, steps=steps, layers=layers, **options)
     steps = shown = source.steps
     if metric == "cka":
@@ -90,7 +96,8 @@ def analyze(
         names, matrices = _circuits(source, weights, groups, num_heads or _heads(size), progress)
     else:
         names = source.layers
-        matrices = source.fetch([(k, n) for n in names for keys in groups for k in keys], progress)
+        places = [(key, name) for name in names for keys in groups for key in keys]
+        matrices = source.fetch(places, progress, complete=True)
     rows = [_row(metric, matrices, groups, f"{source.name}: {name!r}") for name in names]
     next(matrices, None)  # Ends the transfer.
     values = np.array([[row[step] for step in shown] for row in rows])
@@ -116,7 +123,12 @@ def _row(
         values = []
         for arguments in inputs:
             try:
-                values.append(float(measure(*arguments)))
+                if (value := measure(*arguments)).ndim:
+                    raise DataError(
+                        f"{metric} is of matrices, and this is {arguments[0].shape}. Choose with "
+                        "layers=."
+                    )
+                values.append(float(value))
             except DataError as error:
                 raise DataError(f"{place} at step {keys[0].step}: {error}") from None
         row[keys[0].step] = float(np.mean(values))
@@ -151,17 +163,31 @@ def _circuits(
     """If there are `weights` apart from it, `source` holds gradients."""
     blocks = [name.removesuffix(_QKV) for name in source.layers if name.endswith(_QKV)]
     if source.kind == "activations" or not blocks:
-        raise DataError(f"An OV circuit needs the weights or gradients of a layer named *{_QKV}.")
+        raise DataError(
+            f"An OV circuit needs the weights or gradients of a layer named *{_QKV}. Have one "
+            "among the layers, such as with '*.layers.0.*'."
+        )
     parts = _QKV, _DENSE
     places = [(key, b + part) for b in blocks for keys in groups for key in keys for part in parts]
+    steps = [Key(keys[0].step, None) for keys in groups]
+    weight_places = [(key, b + part) for b in blocks for key in steps for part in parts]
+    total = source.cost(places) + (weights.cost(weight_places) if weights else 0)
+    make: Any = _analyses.ov_gradient if weights else _analyses.ov_circuit
 
     def circuits() -> Iterator[Any]:
-        tensors = source.fetch(places, progress)
-        for block, keys in itertools.product(blocks, groups):
-            at = [weights.get(keys[0].step, block + part) for part in parts] if weights else []
-            for _ in keys:
-                make: Any = _analyses.ov_gradient if weights else _analyses.ov_circuit
-                yield make(*at, next(tensors), next(tensors), num_heads)
-        next(tensors, None)
+        with transfer(total, progress, remote=source.is_remote) as advance:
+            tensors = source.fetch(places, by_increments(advance), complete=True)
+            others = weights.fetch(weight_places, by_increments(advance)) if weights else iter(())
+            for block, keys in itertools.product(blocks, groups):
+                at = list(itertools.islice(others, len(parts)))
+                for key in keys:
+                    pair = next(tensors), next(tensors)
+                    try:
+                        circuit = make(*at, *pair, num_heads)
+                    except DataError as error:
+                        place = f"{source.name}: {block + _QKV!r} at step {key.step}"
+                        raise DataError(f"{place}: {error}") from None
+                    yield circuit
+            next(tensors, None), next(others, None)
 
     return [f"{block}ov" for block in blocks], circuits()

@@ -24,6 +24,8 @@ def as_dataset(
     def batches() -> Iterable[Any]:
         schema = None
         for (key, layer), array in zip(places, arrays, strict=True):
+            if array.dtype.kind == "c":
+                raise DataError(f"{layer!r} is {array.dtype}, which Arrow lacks. Leave it out.")
             columns: dict[str, Any] = {"checkpoint_step": [key.step], "layer_name": [layer]}
             if key.gradient_step is not None:
                 columns["gradient_step"] = [key.gradient_step]

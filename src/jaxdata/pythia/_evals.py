@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.errors import DataError, require
+from jaxdata.errors import DataError, require, warn
 from jaxdata.loading.source import Arrays, BaseSource
-from jaxdata.pythia._run import EVALS_ROOT, Run, Steps
+from jaxdata.pythia._run import EVALS_ROOT, Run, Steps, listed
 from jaxdata.pythia._table import Table
 from jaxdata.storage.paths import PathLike
 from jaxdata.storage.pickles import parsing
@@ -62,25 +62,49 @@ class Evals(BaseSource):
         return "pythia evals", self._columns
 
     def table(self) -> Table:
-        """The keys that are numbers, by step."""
-        names = [key for key, each in list(self._columns.items())[1:] if each.dtype != object]
-        if not names:
-            raise DataError(f"The evals of {self._model_size} hold no numbers. Check the files.")
-        values = np.array([self._columns[name] for name in names], np.float64)
+        """The keys that hold numbers, by step. Any other value is NaN, with a warning."""
+        rows, odd = {}, []
+        for key, column in list(self._columns.items())[1:]:
+            cells = column.tolist()
+            if any(map(_is_number, cells)):
+                rows[key] = [each if _is_number(each) else np.nan for each in cells]
+            odd += [
+                f"{key!r} is {each!r:.40} at step {step}"
+                for step, each in zip(self.steps, cells, strict=True)
+                if each is not None and not _is_number(each)
+            ][:1]
+        if not rows:
+            cause = f": {listed(odd, 6)}" if odd else ""
+            raise DataError(
+                f"The evals of {self._model_size} hold no numbers{cause}. Check the files."
+            )
+        if odd:
+            warn(f"The table of evals leaves out what is no number: {listed(odd, 6)}.")
+        names, values = list(rows), np.array(list(rows.values()), np.float64)
         return Table(f"Evals, {self._model_size}", None, names, self.steps, values)
 
     def to_dataset(self) -> Any:
         """A `datasets.Dataset` with the original columns."""
-        columns = {key: each.tolist() for key, each in self._columns.items()}
-        return require("datasets", "hf", "to_dataset").Dataset.from_dict(columns)
+        datasets, arrow = (require(name, "hf", "to_dataset") for name in ("datasets", "pyarrow"))
+        columns = {}
+        for key, column in self._columns.items():
+            try:
+                columns[key] = arrow.array(column.tolist())
+            except (arrow.ArrowException, OverflowError, UnicodeError) as error:
+                raise DataError(
+                    f"{key!r} in the evals of {self._model_size} does not fit a column: {error}. "
+                    "Give it one type in every evals.json."
+                ) from error
+        return datasets.Dataset(arrow.table(columns))
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) is float or (type(value) is int and abs(value) < 1e308)
 
 
 def _column(values: list[Any]) -> np.ndarray:
     if all(type(each) is int and abs(each) < 2**63 for each in values):
         return np.array(values, np.int64)
-    if all(
-        each is None or type(each) is float or (type(each) is int and abs(each) < 1e308)
-        for each in values
-    ):
+    if all(each is None or _is_number(each) for each in values):
         return np.array(values, np.float64)
     return np.fromiter(values, object, len(values))

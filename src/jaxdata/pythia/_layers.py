@@ -1,10 +1,11 @@
 """The layers in one pickle."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterable
+from typing import Any
 
 from jaxdata.errors import DataError
-from jaxdata.pythia._run import listed
+from jaxdata.pythia._run import as_list, listed
 from jaxdata.storage.files import File
 from jaxdata.storage.tensor_pickles import as_tensor, load_pickle
 from jaxdata.storage.tensors import Lazy
@@ -24,16 +25,23 @@ def tensors_in(file: File) -> dict[str, Lazy]:
     return tensors
 
 
-def matching(names: list[str], globs: str | Sequence[str] | None, path: str) -> list[str]:
-    if globs is None:
-        return names
-    chosen: set[str] = set()
-    for glob in [globs] if isinstance(globs, str) or not globs else globs:
-        found = [n for n in names if n == glob or fnmatch.fnmatchcase(n, str(glob))]
-        if not found:
+def as_globs(layers: Any) -> list[str]:
+    globs = ["*"] if layers is None else as_list(layers)
+    if not globs or not all(isinstance(glob, str) for glob in globs):
+        raise DataError(
+            f"layers must be a glob of names or several, such as '*.layers.0.*', not {layers!r}."
+        )
+    return globs
+
+
+def matching(names: Iterable[str], globs: list[str]) -> list[str]:
+    return [n for n in names if any(n == glob or fnmatch.fnmatchcase(n, glob) for glob in globs)]
+
+
+def check_globs(names: list[str], globs: list[str], path: str) -> None:
+    for glob in globs:
+        if not matching(names, [glob]):
             raise DataError(
                 f"{path} has no layer that matches {glob!r}. It has: {listed(names, 6)}. Give a "
                 "glob of whole names, such as '*.layers.0.*'."
             )
-        chosen.update(found)
-    return [name for name in names if name in chosen]

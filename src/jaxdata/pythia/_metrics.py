@@ -1,6 +1,8 @@
 """The tensors of a training run, as a source that reads one layer at a time."""
 
 import functools
+import itertools
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,8 +12,8 @@ from jaxdata import checkpoints
 from jaxdata.errors import DataError, check_choice
 from jaxdata.loading.source import Arrays, BaseSource
 from jaxdata.pythia._arrow import as_dataset
-from jaxdata.pythia._layers import matching, tensors_in
-from jaxdata.pythia._run import KINDS, METRICS_ROOT, Key, Run, Steps, listed
+from jaxdata.pythia._layers import as_globs, check_globs, matching, tensors_in
+from jaxdata.pythia._run import KINDS, METRICS_ROOT, Key, Run, Steps, listed, plain
 from jaxdata.storage.files import File
 from jaxdata.storage.fingerprint import spread
 from jaxdata.storage.paths import PathLike, as_path
@@ -51,8 +53,9 @@ def metrics(
         storage_options: For fsspec; or `{"token": ...}` for the hub.
     """
     check_choice("kind", kind, KINDS)
+    globs = as_globs(layers)
     run = Run(root, size, revision, storage_options, cache_bytes=cache_bytes, download=download)
-    return Metrics(run, kind, run.paths(kind, steps, gradient_steps), layers)
+    return Metrics(run, kind, run.paths(kind, steps, gradient_steps), globs)
 
 
 class Metrics(BaseSource):
@@ -64,18 +67,18 @@ class Metrics(BaseSource):
         steps, layers: Those that were chosen.
     """
 
-    def __init__(
-        self, run: Run, kind: str, paths: dict[Key, str], globs: str | Sequence[str] | None
-    ) -> None:
+    def __init__(self, run: Run, kind: str, paths: dict[Key, str], globs: list[str]) -> None:
         self.name, self.kind = run.name, kind
+        self.is_remote = run.tree.is_remote
         self._tree = run.tree
+        self._globs = globs
         self._paths = paths
         self._keys = list(paths)
         self._indexes: dict[Key, tuple[File, dict[str, Lazy]]] = {}
         self.steps = list(dict.fromkeys(key.step for key in paths))
         file, tensors = self._index(self._keys[0])
-        self._all_layers = set(tensors)
-        self.layers = matching(list(tensors), globs, file.path)
+        check_globs(list(tensors), globs, file.path)
+        self.layers = matching(tensors, globs)
         super().__init__(len(paths) * len(self.layers))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -83,33 +86,44 @@ class Metrics(BaseSource):
 
     def gradient_steps(self, step: int) -> list[int]:
         """Those of a checkpoint."""
-        return [g for s, g in self._keys if s == step and g is not None]
+        return [g for _, g in self.keys_at(step) if g is not None]
 
     def keys_at(self, step: int) -> list[Key]:
+        step = plain(step)
         return [key for key in self._keys if key.step == step]
 
     def get(self, step: int, layer: str, gradient_step: int | None = None) -> np.ndarray:
         """One tensor. Of its file, only the headers and that tensor's bytes are read."""
-        return next(self.fetch([(self._key(step, gradient_step), layer)]))
+        return next(self.fetch([(self._key(step, gradient_step), plain(layer))]))
 
     def across(self, layer: str, *, progress: Progress | None = None) -> np.ndarray:
         """One layer at every step, and for gradients at every gradient step, stacked."""
-        return self._stacked([(key, layer) for key in self._keys], progress)
+        return self._stacked([(key, plain(layer)) for key in self._keys], progress)
 
     @functools.cached_property
     def nbytes(self) -> int:
         """Of all the records' data, if every file is like the first."""
         return len(self._keys) * sum(self._tensor(self._keys[0], n).nbytes for n in self.layers)
 
+    def cost(self, places: Sequence[tuple[Key, str]]) -> int:
+        """The bytes that `fetch` counts: the tensors', and those of files yet to be downloaded."""
+        return sum(self._sizes(places)) + sum(self._downloads(places).values())
+
     def fetch(
-        self, places: Sequence[tuple[Key, str]], progress: Progress | None = None
+        self,
+        places: Sequence[tuple[Key, str]],
+        progress: Progress | None = None,
+        *,
+        complete: bool = False,
     ) -> Iterator[np.ndarray]:
-        """Tensors in turn, with the next few on their way."""
-        remote = self._tree.is_remote
-        sizes = [self._tensor(places[0][0], layer).nbytes for _, layer in places]
+        """Tensors in turn, with the next few on their way.
+
+        If they are to be `complete`, a file with other chosen layers than the first is an error.
+        """
+        remote, sizes = self.is_remote, self._sizes(places)
         ahead = min(_BYTES_AHEAD // max([1, *sizes]) + 1, 16) if remote else 1
-        with transfer(sum(sizes), progress, remote=remote) as advance:
-            map_waiting(self._index, list(dict.fromkeys(key for key, _ in places)), remote=remote)
+        with transfer(self.cost(places), progress, remote=remote) as advance:
+            self._open(places, advance, complete=complete)
             tensors = (self._tensor(*place) for place in places)
             alone = len(places) == 1
             arrays = (
@@ -132,8 +146,12 @@ class Metrics(BaseSource):
 
     def to_dataset(self, path: PathLike | None = None, *, progress: Progress | None = None) -> Any:
         """A `datasets.Dataset` with the original columns: in memory, or mapped from `path`."""
-        places = self._places(range(len(self)))
-        return as_dataset(places, self.fetch(places, progress), self.fingerprint, path)
+        places = list(itertools.product(self._keys, self.layers))
+        with transfer(self.cost(places), progress, remote=self.is_remote) as advance:
+            self._open(places, advance, complete=True)
+            places = self._places(range(len(self)))  # In each file's own order.
+            arrays = self.fetch(places, by_increments(advance))
+            return as_dataset(places, arrays, self.fingerprint, path)
 
     def convert(
         self, destination: PathLike, *, overwrite: bool = False, progress: Progress | None = None
@@ -142,19 +160,24 @@ class Metrics(BaseSource):
 
         Gradients are under their gradient step.
         """
-        with transfer(self.nbytes, progress, remote=self._tree.is_remote) as advance:
-            for step in self.steps:
+        folders = {step: f"{as_path(destination).rstrip('/')}/{step}" for step in self.steps}
+        for folder in () if overwrite else folders.values():  # Now, and not hours into the work.
+            if os.path.isdir(folder) and os.listdir(folder):
+                raise DataError(
+                    f"{folder} exists. Give another name, other steps, or overwrite=True "
+                    "(--overwrite)."
+                )
+        places = list(itertools.product(self._keys, self.layers))
+        with transfer(self.cost(places), progress, remote=self.is_remote) as advance:
+            self._open(places, advance, complete=True)
+            for step, folder in folders.items():
                 tensors = {
                     (layer if key[1] is None else f"{key[1]}.{layer}"): self._tensor(key, layer)
-                    for key in self._keys
-                    if key.step == step
+                    for key in self.keys_at(step)
                     for layer in self.layers
                 }
                 checkpoints.write(
-                    tensors,
-                    f"{as_path(destination).rstrip('/')}/{step}",
-                    overwrite=overwrite,
-                    progress=_by_increments(advance),
+                    tensors, folder, overwrite=overwrite, progress=by_increments(advance)
                 )
 
     def _identity(self) -> tuple[object, ...]:
@@ -167,11 +190,12 @@ class Metrics(BaseSource):
             )
 
         keys = [self._keys[i] for i in spread(len(self._keys), 32)]
-        samples = map_waiting(sampled, keys, remote=self._tree.is_remote)
+        samples = map_waiting(sampled, keys, remote=self.is_remote)
         return "pythia", self.kind, self._keys, self.layers, samples
 
     def _key(self, step: int, gradient_step: int | None) -> Key:
-        if (key := Key(step, gradient_step)) in self._paths:
+        step, gradient_step = plain(step), plain(gradient_step)
+        if (key := Key(step, gradient_step)) in self._keys:  # A list, as these may be unhashable.
             return key
         if step not in self.steps:
             problem = f"step {step!r}. Choose among: {listed(self.steps)}"
@@ -183,6 +207,26 @@ class Metrics(BaseSource):
             problem = "gradient steps. Leave out gradient_step"
         raise DataError(f"These {self.kind} of {self.name} have no {problem}.")
 
+    def _sizes(self, places: Sequence[tuple[Key, str]]) -> list[int]:
+        """If every file is like that of the first place."""
+        return [self._tensor(places[0][0], layer).nbytes for _, layer in places]
+
+    def _downloads(self, places: Sequence[tuple[Key, str]]) -> dict[Key, int]:
+        keys = dict.fromkeys(key for key, _ in places if key not in self._indexes)
+        return {key: self._tree.download_size(self._paths[key]) for key in keys}
+
+    def _open(
+        self, places: Sequence[tuple[Key, str]], advance: Callable[[int], None], *, complete: bool
+    ) -> None:
+        """Indexes the files, many at a time."""
+        downloads = self._downloads(places)
+        if self.is_remote and downloads:
+            indexes = map_ahead(self._index, downloads, ahead=256, threads=32)
+            for size, _ in zip(downloads.values(), indexes, strict=True):
+                advance(size)
+        for key in dict.fromkeys(key for key, _ in places) if complete else ():
+            self._layers_of(key)
+
     def _index(self, key: Key) -> tuple[File, dict[str, Lazy]]:
         if key not in self._indexes:
             file = self._tree.file(self._paths[key])
@@ -191,24 +235,24 @@ class Metrics(BaseSource):
 
     def _layers_of(self, key: Key) -> list[str]:
         file, tensors = self._index(key)
-        if odd := tensors.keys() ^ self._all_layers:
+        chosen = matching(tensors, self._globs)
+        if odd := set(chosen) ^ set(self.layers):
             raise DataError(
                 f"{file.path} and the first step's file do not both have {min(odd)!r}. They come "
-                "from different runs: choose the steps of one."
+                "from different runs: choose the steps of one, or the layers of both."
             )
-        chosen = set(self.layers)
-        return [name for name in tensors if name in chosen]
+        return chosen
 
     def _places(self, indices: Sequence[int]) -> list[tuple[Key, str]]:
         places = [divmod(index, len(self.layers)) for index in indices]
         keys = [self._keys[number] for number in dict.fromkeys(number for number, _ in places)]
-        orders = map_waiting(self._layers_of, keys, remote=self._tree.is_remote)
+        orders = map_waiting(self._layers_of, keys, remote=self.is_remote)
         order_of = dict(zip(keys, orders, strict=True))
         return [(key := self._keys[number], order_of[key][layer]) for number, layer in places]
 
     def _tensor(self, key: Key, layer: str) -> Lazy:
         file, tensors = self._index(key)
-        if layer not in tensors:
+        if not isinstance(layer, str) or layer not in tensors:
             raise DataError(f"{file.path} has no layer {layer!r}. It has: {listed(tensors, 6)}.")
         return tensors[layer]
 
@@ -233,7 +277,7 @@ def _read(tensor: Lazy) -> np.ndarray:
     return in_c_order(tensor.read())
 
 
-def _by_increments(advance: Callable[[int], None]) -> Progress:
+def by_increments(advance: Callable[[int], None]) -> Progress:
     before = 0
 
     def progress(done: int, _total: int | None) -> None:

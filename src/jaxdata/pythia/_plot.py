@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdata.errors import require
 
-_DEPTH = re.compile(r"(?:^|.*?\.)([0-9]{1,6})\.(.+)", re.DOTALL)
+_DEPTH = re.compile(r"(^|.*?\.)([0-9]{1,6})\.(.+)", re.DOTALL)
 _COLUMNS = 3
 _MOST_IN_A_LEGEND = 12
 _LABELS = {"cka": "CKA", "norm": "Frobenius norm"}
@@ -19,9 +19,11 @@ def drawn(
     matplotlib = require("matplotlib", "plot", "Plotting")
     figures = require("matplotlib.figure", "plot", "Plotting")  # No pyplot, so no window.
     panels: dict[str, list[tuple[int | None, np.ndarray]]] = {}
-    for name, row in zip(names, values, strict=True):
-        match = _DEPTH.fullmatch(name) if metric else None
-        panels.setdefault(match[2] if match else name, []).append((match and int(match[1]), row))
+    matches = [_DEPTH.fullmatch(name) if metric else None for name in names]
+    several_stacks = len({match[1] for match in matches if match}) > 1
+    for name, match, row in zip(names, matches, values, strict=True):
+        panel = (f"{match[1]}*." * several_stacks + match[3]) if match else name
+        panels.setdefault(panel, []).append((match and int(match[2]), row))
     depths = sorted({depth for lines in panels.values() for depth, _ in lines if depth is not None})
     shades = matplotlib.colors.ListedColormap(
         matplotlib.colormaps["viridis"](np.linspace(0, 0.9, 256))
@@ -59,6 +61,17 @@ def _label(axes: Any, name: str, steps: list[int]) -> None:
     axes.set_title("".join(c if c.isprintable() else "?" for c in name), parse_math=False, size=10)
     axes.set_xscale("symlog", linthresh=1, linscale=0.4)
     axes.set_xlim(0.8 * steps[0] - 0.2, 1.3 * steps[-1] + 0.2)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
+    low, high = axes.get_xlim()
+    if sum(low <= tick <= high for tick in axes.get_xticks()) < 2:  # Those are powers of ten.
+        axes.set_xticks(sorted({steps[0], steps[-1]}))
+    axes.xaxis.set_major_formatter(_short)
     axes.set_xlabel("training step")
     axes.grid(alpha=0.3)
+
+
+def _short(step: float, _position: int | None) -> str:
+    """In full, 10,000 and 100,000 would run into each other."""
+    for unit, suffix in (10**6, "M"), (1000, "k"):
+        if step and not step % unit:
+            return f"{step // unit:,.0f}{suffix}"
+    return f"{step:,.0f}"

@@ -1,7 +1,7 @@
 """Which files of a training run there are: `models/{size}/checkpoint_{step}/...`."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -71,6 +71,7 @@ class Run:
                 f"{self.name} has no {kind} at step {listed(missing)}. Choose among: "
                 f"{listed(present)}."
             )
+        asked = wanted
         if wanted := _chosen("gradient_steps", gradient_steps):
             if not kind.startswith("gradients"):
                 raise DataError(f"{kind} have no gradient steps. Leave out gradient_steps.")
@@ -81,6 +82,11 @@ class Run:
                     f"steps. Choose among: {listed(present)}."
                 )
             found = {key: path for key, path in found.items() if key.gradient_step in wanted}
+            if emptied := sorted(asked - {key.step for key in found}):
+                raise DataError(
+                    f"{self.name} has none of these gradient steps at step {listed(emptied)}. "
+                    f"Leave that out of steps, or choose among: {listed(present)}."
+                )
         return found
 
     def _paths(self, kind: str, steps: Iterable[int]) -> dict[Key, str]:
@@ -109,10 +115,20 @@ def _of_kind(kind: str, names: list[str]) -> list[tuple[int | None, str]]:
 def _chosen(name: str, steps: Any) -> set[int]:
     if steps is None:
         return set()
-    given = np.ravel(list(steps) if isinstance(steps, Iterator | Set) else steps).tolist()
-    if not (chosen := {whole_number(f"Each of {name}", each, 0) for each in given}):
+    if not (chosen := {whole_number(f"Each of {name}", each, 0) for each in as_list(steps)}):
         raise DataError(f"{name} is empty. Give at least one, or None for all.")
     return chosen
+
+
+def plain(value: Any) -> Any:
+    """Python's own values for those of NumPy and JAX, such as the steps in a batch."""
+    return np.asarray(value).tolist() if hasattr(value, "__array__") else value
+
+
+def as_list(given: Any) -> list[Any]:
+    """Of one value or of several."""
+    several = isinstance(given := plain(given), Iterable) and not isinstance(given, str | bytes)
+    return list(map(plain, given)) if several else [given]
 
 
 def listed(items: Iterable[object], most: int = 300) -> str:

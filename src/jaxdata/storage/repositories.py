@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 
 def _hub() -> Any:
+    # The package is lazy, and has these modules as attributes only once they are imported.
+    for module in "constants", "utils":
+        require(f"huggingface_hub.{module}", "hf", "Reading from the hub")
     return require("huggingface_hub", "hf", "Reading from the hub")
 
 
@@ -80,10 +83,17 @@ class Repository:
         self._sizes.update({each.path: each.size for each in entries if hasattr(each, "size")})
         return [os.path.basename(each.path) for each in entries]
 
-    def file(self, path: str) -> File:
-        cached = _hub().try_to_load_from_cache(
+    def _cached(self, path: str) -> object:
+        return _hub().try_to_load_from_cache(
             self.name, path, revision=self._commit, repo_type="dataset"
         )
+
+    def download_size(self, path: str) -> int:
+        needed = self._download and not isinstance(self._cached(path), str)
+        return self._sizes.get(path, 0) if needed else 0
+
+    def file(self, path: str) -> File:
+        cached = self._cached(path)
         if self._download and not isinstance(cached, str):
             cached = _ask(
                 f"{self.name}/{path}", functools.partial(self._call, "hf_hub_download", path)

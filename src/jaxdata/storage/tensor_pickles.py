@@ -58,14 +58,15 @@ class _Text:
 class _Deferred(Lazy):
     """A tensor whose bytes, and the header within them, are looked at only when it is used."""
 
-    def __init__(self, path: str, shape: Any, make: Callable[[], Lazy]) -> None:
+    def __init__(self, path: str, shape: Any, data: Any, make: Callable[[], Lazy]) -> None:
         self.shape = tuple(shape)
         if not all(type(size) is int and size >= 0 for size in self.shape):
             raise ValueError("a tensor has an impossible shape")
         self._path = path
-        self._make = make
+        # Text is decoded whole, so keeping its tensor would keep a whole run in memory.
+        self._make = make if isinstance(data, _Text) else functools.cache(make)
 
-    @functools.cached_property
+    @property
     def _tensor(self) -> Lazy:
         with parsing(self._path, KIND):
             return self._make()
@@ -129,12 +130,15 @@ class _Skipping(Unpickler):
                 raise ValueError("a tensor has no storage")
             return rebuild(storage, first, shape, *rest)
 
-        return _Deferred(file.path, shape, make)
+        return _Deferred(file.path, shape, payload[0], make)
 
     def _array(self, data: Any, dtype: Any, shape: Any, order: str) -> Lazy:
         file = self._file
         return _Deferred(
-            file.path, shape, lambda: _Array(_as_file(file, data), dtype.resolve(), shape, order)
+            file.path,
+            shape,
+            data,
+            lambda: _Array(_as_file(file, data), dtype.resolve(), shape, order),
         )
 
     def _build(self) -> None:

@@ -23,10 +23,15 @@ class Tree(Protocol):
 
     def file(self, path: str) -> File: ...
 
+    def download_size(self, path: str) -> int:
+        """The bytes that `file` would fetch."""
+
 
 def open_tree(root: PathLike, revision: str | None, access: Access, *, download: bool) -> Tree:
     """With `download`, files of the hub are fetched whole into its cache when first used."""
     path = as_path(root)
+    if not isinstance(revision, str | None):
+        raise DataError(f"revision must name a branch, a tag or a commit, and is {revision!r}.")
     name = path.removeprefix(_HUB_URL).rstrip("/")
     if is_hub_id(name) and isinstance(root, str):
         name, _, named_revision = name.partition("@")
@@ -69,3 +74,6 @@ class _Folder:
         if (file := find_file(f"{self.name}/{path}", self._access)) is None:
             raise DataError(f"{self.name}/{path} is gone, or is no file. Restore it.")
         return file
+
+    def download_size(self, path: str) -> int:
+        return 0

@@ -1,0 +1,48 @@
+import csv
+
+import numpy as np
+import pytest
+
+from jaxdata import pythia
+from tests.pythia.runs import DENSE, STEPS, write_run
+
+pytest.importorskip("matplotlib")
+
+
+def test_names_stay_text(tmp_path):
+    names = ["=1+1", 'a,"b"\n\x1b[0m', r"0.$\frac$"]
+    table = pythia.Table("$x^^$", "cka", names, [0, 1], np.ones((3, 2)))
+    for suffix in "csv", "png":
+        table.save(tmp_path / f"a.{suffix}")
+    with open(tmp_path / "a.csv", newline="") as stream:
+        assert [row["layer_name"] for row in csv.DictReader(stream)][:3] == ["'=1+1", *names[1:]]
+
+
+def test_the_plot_has_log_steps_and_a_line_for_each_layer(tmp_path):
+    table = pythia.analyze("norm", "mine", root=write_run(tmp_path, "mine", [0, 10, 200]))
+    panels = table.plot().axes
+    assert [(axes.get_xscale(), len(axes.lines)) for axes in panels] == [("symlog", 2)] * 3
+    assert panels[1].get_title() == "attention.dense"
+    assert (
+        panels[1].lines[1].get_ydata().tolist() == table.values[table.names.index(DENSE)].tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("steps", "labels"),
+    [
+        (STEPS, ["0", "1", "10", "100", "1k", "10k", "100k"]),
+        ([133_000, 143_000], ["133k", "143k"]),
+        ([512], ["512"]),
+    ],
+)
+def test_any_steps_get_short_labels(steps, labels):
+    (axes,) = pythia.Table("", "cka", [DENSE], steps, np.ones((1, len(steps)))).plot().axes
+    low, high = axes.get_xlim()
+    ticks = [each for each in axes.get_xticklabels() if low <= each.get_position()[0] <= high]
+    assert [each.get_text() for each in ticks] == labels
+
+
+def test_two_stacks_of_layers_get_their_own_panels():
+    table = pythia.Table("", "cka", ["encoder.0.mlp", "decoder.0.mlp"], [0], np.ones((2, 1)))
+    assert [axes.get_title() for axes in table.plot().axes] == ["encoder.*.mlp", "decoder.*.mlp"]
