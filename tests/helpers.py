@@ -18,7 +18,7 @@ import jaxdata
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
-JAXDATA = [sys.executable, "-c", "from jaxdata.cli import main; main()"]
+JAXDATA = [sys.executable, "-m", "jaxdata"]
 CPU_ONLY = {**os.environ, "JAX_PLATFORMS": "cpu"}
 
 

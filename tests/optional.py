@@ -12,4 +12,11 @@ class Missing:
         pytest.skip("torch is not installed", allow_module_level=True)
 
 
-torch = importlib.import_module("torch") if importlib.util.find_spec("torch") else Missing()
+if importlib.util.find_spec("torch"):
+    import safetensors.torch
+    import torch
+    from torch import nn
+else:
+    safetensors = torch = nn = Missing()
+
+__all__ = ["nn", "safetensors", "torch"]

@@ -74,7 +74,7 @@ def main() -> None:
     options = parser.parse_args()
 
     corpus = tokens.load(options.data) if options.data else copying_pairs(2000)
-    vocab_size = tokens.summarize(corpus)["ids"]["max"] + 1
+    vocab_size = tokens.id_range(corpus)["max"] + 1
     model = Decoder(DecoderConfig(vocab_size=vocab_size), rngs=nnx.Rngs(0))
     rows = with_references(tokens.pairs(corpus, options.length, overlong="drop"), model)
     train, held_out = jaxdata.split(rows, 0.1)

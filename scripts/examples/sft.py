@@ -67,7 +67,7 @@ def main() -> None:
     batches = jaxdata.loader(train, batch_size, seed=0, epochs=None, sharding=sharding)
     held_out_batches = jaxdata.loader(held_out, batch_size, sharding=sharding)
 
-    vocab_size = tokens.summarize(corpus)["ids"]["max"] + 1
+    vocab_size = tokens.id_range(corpus)["max"] + 1
     model = Decoder(DecoderConfig(vocab_size=vocab_size), rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adamw(3e-3), wrt=nnx.Param)
     print(f"held-out loss before: {evaluate(model, held_out_batches):.3f}")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxdata.loading.source import Source
     from jaxdata.loading.views import attach, select, split
 
+__version__ = "0.1.0"
 __all__ = [
     "DataError",
     "DataWarning",

@@ -10,7 +10,6 @@ import ml_dtypes
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-import safetensors.torch
 from flax import traverse_util
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -20,7 +19,7 @@ from jaxdata.storage import tensors
 from jaxdata.storage.destinations import Folder
 from tests.checkpoints.oracle import assert_bit_exact, odd_tensors
 from tests.helpers import DATA, make_mesh
-from tests.optional import torch
+from tests.optional import safetensors, torch
 from tests.storage.test_pickles import save_torch
 
 STATE = odd_tensors()

@@ -7,14 +7,13 @@ import pytest
 from flax import linen, nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from torch import nn
 
 from jaxdata import DataError, checkpoints
 from jaxdata.checkpoints import Layout
 from jaxdata.storage import tensors
 from tests.checkpoints.oracle import assert_bit_exact, randomized
 from tests.helpers import make_mesh
-from tests.optional import torch
+from tests.optional import nn, torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
 D = 4

@@ -3,13 +3,12 @@ import sys
 
 import numpy as np
 import pytest
-import safetensors.torch
 from flax import nnx
 from huggingface_hub import hf_hub_download
 
 from jaxdata import checkpoints
 from tests.helpers import ROOT, from_hub
-from tests.optional import torch
+from tests.optional import safetensors, torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
 EXAMPLE = runpy.run_path(str(ROOT / "scripts/examples/resnet.py"))

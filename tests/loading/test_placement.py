@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jax.sharding import AxisType, NamedSharding, SingleDeviceSharding
+from jax.sharding import AxisType, NamedSharding, make_single_device_sharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdata import DataError, attach, loader
@@ -37,7 +37,7 @@ def by_row():
 
 def test_one_device_is_a_sharding_too():
     device = jax.devices()[3]
-    batch = next(iter(loader(Numbers(4), 2, sharding=SingleDeviceSharding(device))))
+    batch = next(iter(loader(Numbers(4), 2, sharding=make_single_device_sharding(device))))
     assert batch["index"].devices() == {device}
 
 

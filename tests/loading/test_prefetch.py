@@ -37,7 +37,7 @@ def test_the_thread_ends_with_its_iterator():
 def test_a_program_exits_quietly_while_prefetching():
     code = """
 import jax, jaxdata
-sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+sharding = jax.sharding.make_single_device_sharding(jax.devices()[0])
 batches = iter(jaxdata.loader([{"x": 1}], 512, epochs=None, sharding=sharding))
 next(batches)
 """

@@ -1,7 +1,6 @@
 import jax
 import numpy as np
 import pytest
-import safetensors.torch
 import transformers
 from flax import nnx
 from huggingface_hub import snapshot_download
@@ -10,7 +9,7 @@ from jax.sharding import AxisType
 from jaxdata import DataError, checkpoints, models
 from tests.checkpoints.oracle import assert_bit_exact, randomized
 from tests.helpers import from_hub, make_mesh
-from tests.optional import torch
+from tests.optional import safetensors, torch
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"intermediate_size": 32, "bos_token_id": 0, "eos_token_id": 0}

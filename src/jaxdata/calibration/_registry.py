@@ -14,6 +14,8 @@ _NAME = re.compile(r"\w[\w-]*")
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
+    """A registered data set."""
+
     title: str
     url: str | None
     """Where to look at the data."""

@@ -69,7 +69,7 @@ def restore(
 
 def _sharding(name: str, leaf: "Leaf", mesh: Any) -> Any:
     from jax import local_devices
-    from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
     own = getattr(leaf.value, "sharding", None)
     if isinstance(own, NamedSharding) and isinstance(own.mesh, Mesh):
@@ -83,7 +83,7 @@ def _sharding(name: str, leaf: "Leaf", mesh: Any) -> Any:
         )
     else:
         is_placed = own is not None and not isinstance(own, NamedSharding)
-        return own if is_placed else SingleDeviceSharding(local_devices()[0])
+        return own if is_placed else make_single_device_sharding(local_devices()[0])
     try:
         sharding.shard_shape(leaf.value.shape)
     except Exception as error:

@@ -2,9 +2,11 @@
 
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
+import jaxdata
 from jaxdata.cli import calibration, convert, demo, export, inspect, pythia, tokenize, weights
 from jaxdata.cli.output import complain
 from jaxdata.errors import DataError
@@ -23,6 +25,21 @@ app.command()(tokenize.tokenize)
 app.add_typer(calibration.app, name="calibration")
 app.add_typer(pythia.app, name="pythia")
 app.add_typer(weights.app, name="weights")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(jaxdata.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -51,7 +51,6 @@ def demo(
     from jaxdata.demo.data import EOS_ID, write_builtin_tokens
     from jaxdata.demo.hosts import check_same_run, join_hosts
     from jaxdata.demo.training import Run, run_folder
-    from jaxdata.tokens._summary import id_range
 
     logging.getLogger("absl").setLevel(logging.ERROR)
     if jax.config.values["jax_num_cpu_devices"] < 0:
@@ -66,7 +65,7 @@ def demo(
     else:
         corpus = tokens.load(write_builtin_tokens(folder), eos_id=EOS_ID)
     rows = tokens.blocks(corpus, length, segments=True)
-    largest = id_range(corpus)["max"]
+    largest = tokens.id_range(corpus)["max"]
     if largest >= (vocab_size or _LARGEST_GUESSED_VOCABULARY):
         raise DataError(
             f"{corpus.name} holds the id {largest:,}. Check --dtype, or give a --vocab-size "

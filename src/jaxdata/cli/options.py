@@ -1,6 +1,8 @@
 """Options that several commands share."""
 
+import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -34,13 +36,19 @@ Quoting = Annotated[
 ]
 
 
-def one_or_paths(inputs: list[str]) -> str | list[Path | str]:
+@dataclasses.dataclass(frozen=True)
+class _Typed:
+    """A path as it was typed. `Path` would take one of the slashes from a URL."""
+
+    text: str
+
+    def __fspath__(self) -> str:
+        return self.text
+
+
+def one_or_paths(inputs: list[str]) -> str | list[os.PathLike[str]]:
     """One input may be a name. Several are paths, and must not be taken for a list of texts."""
-    return (
-        inputs[0]
-        if len(inputs) == 1
-        else [each if "://" in each else Path(each) for each in inputs]
-    )
+    return inputs[0] if len(inputs) == 1 else list(map(_Typed, inputs))
 
 
 def read_template(path: Path | None) -> str | None:

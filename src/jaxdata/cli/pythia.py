@@ -8,7 +8,7 @@ import typer
 
 from jaxdata.cli.options import Json, Overwrite
 from jaxdata.cli.output import printable, progress_bar
-from jaxdata.errors import DataError, require
+from jaxdata.errors import DataError
 
 app = typer.Typer(help="Study Pythia's training, or a run in its layout.", no_args_is_help=True)
 KINDS = "weights, activations, gradients or gradients_mini."
@@ -54,7 +54,8 @@ def analyze(
     """Measure each layer at each step."""
     from jaxdata import pythia
 
-    _check_outputs(outputs, overwrite)
+    for path in outputs or ():
+        pythia.Table.check_path(path, overwrite=overwrite)
     chosen = _chosen(root, revision, steps, gradient_steps, layers)
     chosen["download"] = download
     chosen |= {"kind": kind, "reference": reference, "ov": ov, "num_heads": num_heads}
@@ -76,7 +77,8 @@ def evals(
     """Show the loss and perplexity at each step."""
     from jaxdata import pythia
 
-    _check_outputs(outputs, overwrite)
+    for path in outputs or ():
+        pythia.Table.check_path(path, overwrite=overwrite)
     _write(pythia.evals(size, **_chosen(root, revision, steps)).table(), outputs, as_json)
 
 
@@ -127,18 +129,6 @@ def _numbers(text: str | None) -> list[int] | None:
         return None if text is None else [int(each) for each in text.replace(",", " ").split()]
     except ValueError:
         raise DataError(f"Steps must be whole numbers, such as 0,1,512, not {text!r}.") from None
-
-
-def _check_outputs(paths: list[str] | None, overwrite: bool) -> None:
-    """Before the reading, which may take hours."""
-    from jaxdata.pythia._table import suffix_of
-    from jaxdata.storage.destinations import check_new_file
-    from jaxdata.storage.paths import as_path
-
-    for path in paths or ():
-        if suffix_of(path) not in (".csv", ".json"):
-            require("matplotlib", "plot", "Plotting")
-        check_new_file(as_path(path), overwrite=overwrite)
 
 
 def _write(table: Any, paths: list[str] | None, as_json: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata.errors import DataError
 from jaxdata.loading.source import Arrays
@@ -148,8 +148,9 @@ class DevicePlacement(HostPlacement):
         return math.prod(self._sharding.mesh.shape[name] for name in names)
 
 
-def _as_named(sharding: object) -> NamedSharding:
-    if isinstance(sharding, SingleDeviceSharding):
+def _as_named(sharding: Any) -> NamedSharding:
+    other = isinstance(sharding, jax.sharding.Sharding) and not isinstance(sharding, NamedSharding)
+    if other and len(sharding.device_set) == 1:
         mesh = Mesh(np.array(list(sharding.device_set)), "device")
         return NamedSharding(mesh, PartitionSpec(), memory_kind=sharding.memory_kind)
     if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, Mesh):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdata.errors import DataError, whole_number
-from jaxdata.tokens._transforms import across_shards
+from jaxdata.loading.explicit_axes import across_shards
 
 _MATRIX = (-2, -1)
 _einsum = functools.partial(jnp.einsum, precision="highest")  # A TPU would round to bfloat16.

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, require
 from jaxdata.pythia._plot import drawn
-from jaxdata.storage.destinations import new_file
+from jaxdata.storage.destinations import check_new_file, new_file
 from jaxdata.storage.paths import PathLike, as_path
 
 SUFFIXES = (".csv", ".json", ".png", ".svg", ".pdf")
@@ -62,21 +62,25 @@ class Table:
         """A Matplotlib `Figure`: a panel for each type of layer, with a line for each depth."""
         return drawn(self.title, self.metric, self.names, self.steps, self.values)
 
+    @staticmethod
+    def check_path(path: str, *, overwrite: bool) -> str:
+        """Gives the suffix, or raises what `save` would: before hours of reading, not after."""
+        if (suffix := os.path.splitext(path)[1].lower()) not in SUFFIXES:
+            raise DataError(f"{path} must end in one of {', '.join(SUFFIXES)}.")
+        if suffix not in SUFFIXES[:2]:
+            require("matplotlib", "plot", "Plotting")
+        check_new_file(as_path(path), overwrite=overwrite)
+        return suffix
+
     def save(self, path: PathLike, *, overwrite: bool = True) -> None:
         """As `.csv` or `.json`, or the plot as `.png`, `.svg` or `.pdf`."""
-        suffix = suffix_of(path := as_path(path))
+        suffix = self.check_path(path := as_path(path), overwrite=overwrite)
         with new_file(path, overwrite=overwrite) as stream:
             if suffix in SUFFIXES[:2]:
                 text = self.to_csv() if suffix == ".csv" else self.to_json()
                 stream.write(text.encode(errors="backslashreplace"))
             else:
                 self.plot().savefig(stream, format=suffix[1:])
-
-
-def suffix_of(path: str) -> str:
-    if (suffix := os.path.splitext(path)[1].lower()) not in SUFFIXES:
-        raise DataError(f"{path} must end in one of {', '.join(SUFFIXES)}.")
-    return suffix
 
 
 def _finite(value: object) -> object:

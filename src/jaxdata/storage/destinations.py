@@ -153,6 +153,11 @@ def _exists(path: str) -> DataError:
 def _explained(path: str) -> Iterator[None]:
     try:
         yield
+    except (FileExistsError, NotADirectoryError) as error:
+        raise DataError(
+            f"{path} cannot be written, since {error.filename} is in the way: a file where a "
+            "folder is needed. Give another name."
+        ) from error
     except OSError as error:
         raise DataError(
             f"{path} cannot be written: {error.strerror or error}. It is left as it was. Make "

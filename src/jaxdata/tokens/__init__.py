@@ -7,7 +7,7 @@ from jaxdata.tokens._load import from_arrays, load
 from jaxdata.tokens._pack import pack, pad, pairs
 from jaxdata.tokens._pack_batch import PackedBatch, pack_batch
 from jaxdata.tokens._pieces import Stats
-from jaxdata.tokens._summary import summarize
+from jaxdata.tokens._summary import id_range, summarize
 from jaxdata.tokens._tokenize import Tokenized, tokenize
 from jaxdata.tokens._transforms import attention_mask, cross_entropy, positions, segment_ids
 
@@ -21,6 +21,7 @@ __all__ = [
     "blocks",
     "cross_entropy",
     "from_arrays",
+    "id_range",
     "load",
     "pack",
     "pack_batch",

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdata.errors import DataError, whole_number
+from jaxdata.loading.explicit_axes import across_shards
 from jaxdata.tokens._shard import IGNORE
-from jaxdata.tokens._transforms import across_shards, positions
+from jaxdata.tokens._transforms import positions
 
 
 @jax.tree_util.register_dataclass

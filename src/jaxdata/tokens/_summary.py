@@ -49,7 +49,8 @@ def _boundaries(corpus: Corpus) -> str:
 def id_range(
     corpus: Corpus, *, full: bool = False, progress: Progress | None = None
 ) -> dict[str, Any]:
-    total = corpus.num_tokens
+    """The `min` and `max` id, and whether they were `sampled`, as they are in a large corpus."""
+    total = as_corpus(corpus).num_tokens
     sampled = not full and total > (
         _REMOTE_SCANNED_UP_TO if corpus.tokens.is_remote else SCANNED_UP_TO
     )

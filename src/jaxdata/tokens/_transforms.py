@@ -1,33 +1,15 @@
 """JAX transforms on batches of tokens. They work under `jit`, `vmap`, `grad` and any sharding."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxdata.errors import DataError, check_choice
+from jaxdata.loading.explicit_axes import across_shards
 from jaxdata.tokens._shard import IGNORE
-
-
-def across_shards(
-    function: Callable[..., Any], out_axes: Callable[..., tuple[Any, ...]], *arrays: jax.Array
-) -> Any:
-    """Calls `function`, leaving to the compiler what Explicit mesh axes would refuse.
-
-    Scans, shifts and gathers along a sharded axis have no one right sharding, so JAX asks for
-    it. `out_axes` gives the result's mesh axes from those of the first sharded array.
-    """
-    for array in arrays:
-        sharding = jax.typeof(array).sharding
-        if any(sharding.spec):
-            out = sharding.update(spec=PartitionSpec(*out_axes(*sharding.spec)))
-            axes = sharding.mesh.explicit_axes
-            return jax.sharding.auto_axes(function, axes=axes, out_sharding=out)(*arrays)
-    return function(*arrays)
 
 
 def _same_axes(*axes: Any) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from jaxdata.tokens._transforms import across_shards
+from jaxdata.loading.explicit_axes import across_shards
 from jaxdata.weights._layout import VARIANCE_SHIFT
 
 if TYPE_CHECKING:

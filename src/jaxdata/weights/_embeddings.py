@@ -9,8 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdata.errors import DataError, whole_number
+from jaxdata.loading.explicit_axes import across_shards
 from jaxdata.storage.threads import map_ahead
-from jaxdata.tokens._transforms import across_shards
 
 
 @functools.partial(jax.jit, static_argnames="width")

@@ -1,0 +1,83 @@
+"""Programs rely on these names. To add one, add it to the list; never remove or change one."""
+
+import ast
+import inspect
+import re
+import tomllib
+
+import pytest
+
+import jaxdata
+from scripts import reference
+from tests.helpers import DATA, ROOT, run_python
+
+LAYERS = [
+    {"errors"},
+    {"storage"},
+    {"loading", "text"},
+    {"tokens", "checkpoints"},
+    {"weights", "calibration", "pythia"},
+    {"models"},
+    {"demo"},
+    {"cli"},
+]
+
+
+def interface():
+    for module in reference.MODULES:
+        yield from (f"{module}.{name}{arguments}" for name, arguments, _ in reference.names(module))
+    for command, words, _ in reference.commands():
+        yield " ".join([command, *filter(str.isupper, words)])
+        yield from (f"{command} {word}" for word in words if not word.isupper())
+
+
+def test_the_public_names_and_signatures_are_those_listed():
+    assert sorted(interface()) == sorted((DATA / "interface.txt").read_text().splitlines())
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text() == reference.page(), "Run scripts/reference.py."
+
+
+def test_public_functions_are_documented():
+    for name in reference.MODULES:
+        module = jaxdata if name == "jaxdata" else getattr(jaxdata, name.partition(".")[2])
+        values = [getattr(module, each) for each in module.__all__]
+        assert [each for each in values if callable(each) and not inspect.getdoc(each)] == []
+
+
+def test_imports_point_down_and_spare_other_packages_private_modules():
+    height = {"DataError": 0, "DataWarning": 0}
+    height |= {name: number for number, layer in enumerate(LAYERS) for name in layer}
+    wrong = []
+    for path in (ROOT / "src/jaxdata").glob("*/**/*.py"):
+        own = path.relative_to(ROOT / "src/jaxdata").parts[0]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "jaxdata":
+                for alias in node.names:
+                    other = (target := f"{node.module}.{alias.name}").split(".")[1]
+                    if other != own and (height[other] >= height[own] or "._" in target):
+                        wrong.append(f"{path.name} imports {target}")
+    assert wrong == []
+
+
+def test_help_imports_nothing_slow():
+    code = """
+import contextlib, sys
+from jaxdata.cli import main
+for arguments in ["--help"], ["--version"], ["pythia", "analyze", "--help"]:
+    with contextlib.suppress(SystemExit):
+        main(arguments)
+print("slow:", *sorted({"jax", "numpy", "fsspec"} & sys.modules.keys()))
+"""
+    printed = run_python(code).stdout
+    assert f"\n{jaxdata.__version__}\n" in printed
+    assert printed.splitlines()[-1] == "slow:"
+
+
+@pytest.mark.parametrize("name", ["dependencies", "torch", "hf", "remote", "plot"])
+def test_lower_bounds_are_the_versions_that_the_tests_run_with(name):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    pinned = re.sub("_", "-", (ROOT / "constraints.txt").read_text().lower()).splitlines()
+    required = project.get(name) or project["optional-dependencies"][name]
+    assert [each for each in required if each.replace(">=", "==") not in pinned] == []
