@@ -15,6 +15,7 @@ from jaxdata.calibration._sampling import Sampler
 from jaxdata.calibration._set import CalibrationSet, checksum_of
 from jaxdata.calibration._strategies import STRATEGIES, Job, Row, TooLittle
 from jaxdata.errors import DataError, check_choice, whole_number
+from jaxdata.storage import limits
 from jaxdata.storage.progress import Progress
 from jaxdata.storage.records import open_records
 
@@ -77,6 +78,12 @@ def build(
     check_choice("strategy", strategy, STRATEGIES)
     check_choice("bos", bos, ("document", "row"))
     num_samples, length = whole_number("num_samples", num_samples), whole_number("length", length)
+    most_rows, most_tokens = limits.MOST_CALIBRATION_ROWS, limits.MOST_CALIBRATION_TOKENS
+    if num_samples > most_rows or num_samples * length > most_tokens:
+        raise DataError(
+            f"A calibration set holds at most {most_rows:,} rows and {most_tokens:,} tokens, not "
+            f"{num_samples:,} rows of {length:,}. Lower num_samples or length."
+        )
     min_length = whole_number("min_length", min_length, 0)
     seed = None if seed is None else whole_number("seed", seed, 0)
     if seed is None and strategy == "windows":
@@ -166,12 +173,14 @@ def rebuild(
             raise DataError(f"The recipe mixes {len(parts)} data sets. Give data for each.")
         functions = _parts.functions_for(parts, text)
         mixture = {
-            _parts.from_recipe(part, each, function): part["share"]
+            _parts.from_recipe(part, each, function): float(part["share"])
             for part, each, function in zip(parts, given, functions, strict=True)
         }
         options = {name: recipe[name] for name in _OPTIONS}
         tokenizer = recipe["tokenizer"] if tokenizer is None else tokenizer
-    except (AttributeError, KeyError, TypeError) as error:
+    except DataError:
+        raise
+    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         raise DataError(
             f"This is no recipe ({type(error).__name__}: {error}). Give a set's .recipe whole."
         ) from error

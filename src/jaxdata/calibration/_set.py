@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.loading.source import Arrays, BaseSource
-from jaxdata.storage import safetensors
+from jaxdata.storage import limits, safetensors
 from jaxdata.storage.destinations import new_file
 from jaxdata.storage.files import find_file
 from jaxdata.storage.fingerprint import fingerprint
@@ -81,7 +81,9 @@ def load(path: PathLike) -> CalibrationSet:
         if notes["version"] != str(VERSION):
             raise DataError(f"{file.path} has format version {notes['version']}. Upgrade jaxdata.")
         rows = {key: tensors[key].read() for key in ("input_ids", "attention_mask")}
-        saved = CalibrationSet(rows, json.loads(notes["recipe"]))
+        if any(each.dtype != np.int32 or each.ndim != 2 or not each.size for each in rows.values()):
+            raise ValueError("it holds no rows of int32")
+        saved = CalibrationSet(rows, limits.parse_json(notes["recipe"]))
         forms = {(each.dtype, each.shape) for each in rows.values()}
         whole = fingerprint(saved.fingerprint, notes["recipe"]) == notes["fingerprint"]
         if not whole or len(forms) > 1:

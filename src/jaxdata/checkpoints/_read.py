@@ -1,7 +1,6 @@
 """Opens a checkpoint of any format as one mapping."""
 
 import dataclasses
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from jaxdata.checkpoints._formats import distributed, orbax
 from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES, SeveralCheckpoints, locate
 from jaxdata.checkpoints._state_dict import state_dict_in
 from jaxdata.errors import DataError
-from jaxdata.storage import safetensors
+from jaxdata.storage import limits, safetensors
 from jaxdata.storage.access import Access, access_with
 from jaxdata.storage.files import File, find_file
 from jaxdata.storage.hub import is_hub_id
@@ -52,9 +51,8 @@ class Checkpoint(Mapping[str, np.ndarray]):
         file = self.file.sidecar(f"{os.path.dirname(self.file.path)}/config.json")
         if self.stored_config or file is None:
             return self.stored_config
-        file.head(0)
         with parsing(file.path, "a JSON object"):
-            return dict(json.loads(file.read()).items())
+            return dict(limits.read_json(file).items())
 
     def __getitem__(self, name: str) -> np.ndarray:
         return np.require(self.tensors[name].read(), requirements=["C", "W"])
@@ -136,18 +134,22 @@ def _read_file(file: File) -> tuple[str, Any]:
 
 
 def _read_shards(index: File, paths: list[str]) -> tuple[str, dict[str, Lazy]]:
-    index.head(0)
     tensors: dict[str, Lazy] = {}
     with parsing(index.path, "an index of shards"):
-        places = json.loads(index.read())["weight_map"]
-        for name in dict.fromkeys(places.values()):
+        places = limits.read_json(index)["weight_map"]
+        listed: dict[str, set[str]] = {}
+        for key, name in places.items():
+            listed.setdefault(name, set()).add(key)
+        if not listed:
+            raise ValueError("it lists no tensors")
+        for name, keys in listed.items():
             path = f"{os.path.dirname(index.path)}/{os.path.basename(name)}"
             if (file := index.sidecar(path)) is None:
                 raise DataError(f"{path} is missing, though {index.name} lists it. Copy it again.")
             paths.append(path)
             format, saved = _read_file(file)
             found = state_dict_in(saved, path, "")
-            if odd := found.keys() ^ {key for key, place in places.items() if place == name}:
+            if odd := found.keys() ^ keys:
                 raise DataError(
                     f"{path} and {index.name} disagree on {min(odd)!r}. They come from different "
                     "runs: copy both again."

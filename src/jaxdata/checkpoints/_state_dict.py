@@ -1,12 +1,13 @@
 """Finds the weights among all that a training script saves."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxdata.errors import DataError, warn
+from jaxdata.storage import limits
 from jaxdata.storage.pickles import LazyArray, Record
 from jaxdata.storage.tensors import InMemory, Lazy
 
@@ -15,11 +16,10 @@ _NOT_WEIGHTS = re.compile(
     re.IGNORECASE,
 )
 _OTHER_TENSOR = re.compile(r"torch\.(_utils\._rebuild|.*Tensor$)")
-_DEEPEST, _MOST_ITEMS = 64, 10_000_000
 
 
 def state_dict_in(saved: object, path: str, key: str | None) -> dict[str, Lazy]:
-    leaves = list(_leaves(saved, path))
+    leaves = list(_Walk(path).leaves(saved))
     if key is None:
         key = _only_key([keys for keys, value in leaves if _is_weight(keys, value)], path)
     tensors: dict[str, Lazy] = {}
@@ -82,43 +82,69 @@ def _only_key(weights: list[tuple[str, ...]], path: str) -> str:
     return parents[0] if parents else ""
 
 
-def _leaves(saved: object, path: str) -> Iterator[tuple[tuple[str, ...], Any]]:
-    pending: list[tuple[tuple[str, ...], Any, frozenset[int]]] = [((), saved, frozenset())]
-    for _ in range(_MOST_ITEMS):
-        if not pending:
+class _Walk:
+    """A pickle can share its containers, so that a few hundred bytes have endless paths."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._known: dict[int, list[tuple[str, Any]] | None] = {}
+        self._modules: set[int] = set()
+        self._repeats_left = limits.FREE_REPEATS
+
+    def leaves(self, saved: object) -> Iterator[tuple[tuple[str, ...], Any]]:
+        pending: list[tuple[tuple[str, ...], Any, frozenset[int]]] = [((), saved, frozenset())]
+        while pending:
+            keys, value, above = pending.pop()
+            self._check(len(keys), sum(map(len, keys if isinstance(value, Lazy) else keys[:-1])))
+            is_leaf = id(value) in above or not isinstance(value, Mapping | list | tuple | Record)
+            if is_leaf or (children := self._children(value)) is None:
+                yield keys, value
+            else:
+                above |= {id(value)}
+                pending += [((*keys, k), v, above) for k, v in reversed(children)]
+
+    def _children(self, value: Any) -> list[tuple[str, Any]] | None:
+        if not (again := id(value) in self._known):
+            items = self._items(value)
+            self._known[id(value)] = None if items is None else [(str(k), v) for k, v in items]
+        self._count(len(self._known[id(value)] or ()), again)
+        return self._known[id(value)]
+
+    def _items(self, value: Any) -> Iterable[tuple[Any, Any]] | None:
+        if isinstance(value, Mapping):
+            return value.items()
+        if isinstance(value, Record):
+            return list(self._module_tensors(value, "", 0)) or value.items.items() or None
+        holds_more = any(isinstance(each, Lazy | Mapping | Record) for each in value)
+        return enumerate(value) if holds_more else None
+
+    def _module_tensors(self, module: Any, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
+        """What `state_dict()` would give, for a module that was pickled whole."""
+        state = module.state if isinstance(module, Record) else None
+        if not isinstance(state, dict) or "_modules" not in state:
             return
-        keys, value, above = pending.pop()
-        if len(keys) > _DEEPEST:
-            break
-        children = None if id(value) in above else _children(value)
-        if children is None:
-            yield keys, value
-        else:
-            above |= {id(value)}
-            pending += [((*keys, str(k)), v, above) for k, v in reversed(children)]
-    raise DataError(f"{path} is nested too deeply or widely to be a checkpoint. Save a state dict.")
+        self._check(depth, len(prefix))
+        passing = state.get("_non_persistent_buffers_set", ())
+        own = {**state["_parameters"], **state["_buffers"]}
+        self._count(len(own) + len(state["_modules"]), id(state) in self._modules)
+        self._modules.add(id(state))
+        for name, value in own.items():
+            if value is not None and name not in passing:
+                self._check(depth, len(key := f"{prefix}{name}"))
+                yield key, value
+        for name, child in state["_modules"].items():
+            yield from self._module_tensors(child, f"{prefix}{name}.", depth + 1)
 
+    def _count(self, items: int, again: bool) -> None:
+        self._repeats_left += -items if again else items * limits.MOST_REPEATS
+        if self._repeats_left < 0:
+            raise self._error("refers to the same parts too often")
 
-def _children(value: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, list | tuple) and any(
-        isinstance(v, Lazy | Mapping | Record) for v in value
-    ):
-        return list(enumerate(value))
-    if isinstance(value, Record):
-        return _module_tensors(value, 0) or list(value.items.items()) or None
-    return None
+    def _check(self, depth: int, name_length: int) -> None:
+        if depth > limits.DEEPEST_CHECKPOINT:
+            raise self._error("is nested too deeply")
+        if name_length > limits.LONGEST_NAME:
+            raise self._error("has names that are too long")
 
-
-def _module_tensors(module: Any, depth: int) -> list[tuple[str, Any]]:
-    """What `state_dict()` would give, for a module that was pickled whole."""
-    state = module.state if isinstance(module, Record) else None
-    if not isinstance(state, dict) or "_modules" not in state or depth > _DEEPEST:
-        return []
-    passing = state.get("_non_persistent_buffers_set", ())
-    own = {**state["_parameters"], **state["_buffers"]}
-    found = [(k, v) for k, v in own.items() if v is not None and k not in passing]
-    for name, child in state["_modules"].items():
-        found += [(f"{name}.{key}", value) for key, value in _module_tensors(child, depth + 1)]
-    return found
+    def _error(self, cause: str) -> DataError:
+        return DataError(f"{self._path} {cause} to be a checkpoint. Save a state dict.")

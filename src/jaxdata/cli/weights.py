@@ -1,6 +1,7 @@
 """`jaxdata weights fit | encode | decode`."""
 
 import dataclasses
+import math
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -91,17 +92,25 @@ def decode(
     from jaxdata import checkpoints
     from jaxdata.storage.files import find_file
     from jaxdata.storage.pickles import parsing
+    from jaxdata.storage.tensors import npy_header
 
     if (file := find_file(tokens)) is None:
         raise DataError(f"{tokens} does not exist. Give the .npy file of tokens.")
-    with parsing(file.path, "a NumPy file of floats"), file.stream() as stream:
-        values = np.lib.format.read_array(stream, allow_pickle=False).astype(np.float32)
-    if values.ndim != 2:
-        raise DataError(f"{file.path} has the shape {values.shape}. Save one model's tokens.")
+    with parsing(file.path, "a NumPy file of floats"):
+        shape, fortran_order, dtype, start = npy_header(file)
+        if dtype.kind not in "fiub":
+            raise ValueError(f"it holds {dtype}")
+        if (size := start + math.prod(shape) * dtype.itemsize) != file.size:
+            raise ValueError(f"it should have {size:,} bytes, not {file.size:,}")
+    if len(shape) != 2:
+        raise DataError(f"{file.path} has the shape {shape}. Save one model's tokens.")
+    values = np.frombuffer(file.read(start), dtype).reshape(
+        shape, order="F" if fortran_order else "C"
+    )
     # A file holds flat names, whatever the nesting of the trees that were fitted.
     flat = dataclasses.replace(_load(tokenizer, token_size, granularity), structure=None)
     with np.errstate(all="ignore"):
-        decoded = flat.decode(values, restore_dtypes=True)
+        decoded = flat.decode(values.astype(np.float32), restore_dtypes=True)
     for entry in flat.entries:
         if not np.isfinite(decoded[entry.name]).all():
             raise DataError(
@@ -125,12 +134,12 @@ def _load(path: str, token_size: int | None, granularity: str | None) -> "Tokeni
 
 def list_layout(path: str) -> dict[str, Any]:
     """What `jaxdata inspect` says of a tokenizer."""
-    import numpy as np
-
     from jaxdata import weights
 
     tokenizer = weights.load_tokenizer(path)
-    counts = np.bincount(tokenizer.coordinates[:, 0], minlength=len(tokenizer.entries)).tolist()
+    layout, size = tokenizer.layout, tokenizer.token_size
+    # A token counts for the tensor of its first value.
+    counts = [-a // size - -b // size for a, b in zip(layout.starts, layout.stops, strict=True)]
     values = sum(entry.size for entry in tokenizer.entries)
     return {
         "tokens": tokenizer.num_tokens,

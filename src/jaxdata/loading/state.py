@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxdata.errors import DataError, whole_number
 from jaxdata.loading.batches import Batches
+from jaxdata.storage import limits
 
 VERSION = 1
 
@@ -21,6 +22,12 @@ def save(batches: Batches, position: int) -> dict[str, Any]:
 
 def restore(batches: Batches, state: object) -> int:
     """The position in `state`, if `batches` would have led there too."""
+    try:
+        limits.check_nesting(state)
+    except ValueError as error:
+        raise DataError(
+            f"This is not a loader state: {error}. Pass what get_state() gave."
+        ) from None
     if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
         raise DataError(
             f"The loader state has format version {state['version']!r}, and this jaxdata reads "
@@ -32,6 +39,11 @@ def restore(batches: Batches, state: object) -> int:
             "returned, from a pipeline with the same Grain steps."
         )
     position = whole_number("The loader state's 'rows'", state["rows"], 0)
+    if position > limits.MOST_LOADER_ROWS:
+        raise DataError(
+            f"The loader state is more than {limits.MOST_LOADER_ROWS:,} rows into a run, so it is "
+            "damaged. Use an earlier one."
+        )
     ours = save(batches, position)
     if state["fingerprint"] != ours["fingerprint"]:
         raise DataError(

@@ -1,8 +1,13 @@
 """The choices in which decoders differ."""
 
 import dataclasses
+import numbers
 
-from jaxdata.errors import DataError, check_choice
+from jaxdata.errors import DataError, check_choice, whole_number
+from jaxdata.storage import limits
+
+_SIZES = ("vocab_size", "width", "num_heads")
+_OPTIONAL_SIZES = ("num_layers", "num_kv_heads", "head_size", "mlp_width", "learned_positions")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +45,7 @@ class DecoderConfig:
         check_choice("qkv", self.qkv, ("joined", "by_head", "apart"))
         check_choice("activation", self.activation, ("gelu", "gelu_tanh", "relu", "silu"))
         check_choice("norm", self.norm, ("layer", "rms"))
+        self._check_numbers()
         if (self.head_size is None and self.width % self.num_heads) or self.rotary_size % 2:
             raise DataError(
                 f"width={self.width} does not give {self.num_heads} heads of an even size. "
@@ -47,6 +53,21 @@ class DecoderConfig:
             )
         if self.num_kv_heads not in (None, self.num_heads) and self.qkv != "apart":
             raise DataError("Fewer key and value heads need qkv='apart'.")
+
+    def _check_numbers(self) -> None:
+        for name in (*_SIZES, *_OPTIONAL_SIZES):
+            most = limits.MOST_LAYERS if name == "num_layers" else limits.LARGEST_MODEL_SIZE
+            if (size := getattr(self, name)) is None and name not in (*_SIZES, "num_layers"):
+                continue
+            if whole_number(name, size, int(name in _SIZES)) > most:
+                raise DataError(f"{name} must be at most {most:,}, not {size:,}.")
+        if self.num_heads * self.size_of_head > limits.LARGEST_MODEL_SIZE:
+            raise DataError(f"All heads together may be {limits.LARGEST_MODEL_SIZE:,} wide.")
+        reals = self.norm_epsilon, self.rotary_share, self.rotary_base, *(self.rotary_scaling or ())
+        if not all(isinstance(each, numbers.Real) and 0 <= float(each) < 1e308 for each in reals):
+            raise DataError("norm_epsilon and the rotary options must be finite and at least 0.")
+        if self.rotary_share > 1:
+            raise DataError(f"rotary_share must be at most 1, not {self.rotary_share}.")
 
     @property
     def size_of_head(self) -> int:

@@ -88,7 +88,7 @@ CONVENTIONS = {
 def decoder_config(stored: Mapping[str, Any] | None, path: str) -> DecoderConfig:
     """From a `config.json`. What that leaves out has the default of transformers."""
     family = (stored or {}).get("model_type")
-    if stored is None or family not in CONVENTIONS:
+    if stored is None or not isinstance(family, str) or family not in CONVENTIONS:
         found = "no config.json beside it" if stored is None else f"the model_type {family!r}"
         raise DataError(
             f"{path} has {found}, and the reference decoder is {', '.join(CONVENTIONS)}. For "
@@ -98,7 +98,7 @@ def decoder_config(stored: Mapping[str, Any] | None, path: str) -> DecoderConfig
     try:
         options = {"gpt2": _gpt2, "gpt_neox": _neox, "llama": _llama}[family](given)
         return DecoderConfig(vocab_size=given["vocab_size"], family=family, **options)
-    except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise DataError(
             f"The config.json of {path} has, or lacks, what the reference decoder cannot follow: "
             f"{error}. Write the Flax model, and give it as like."

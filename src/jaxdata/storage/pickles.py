@@ -7,22 +7,26 @@ told to treat any bytes as pointers to objects.
 
 import bz2
 import contextlib
+import functools
 import io
 import lzma
 import math
 import pickle
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.storage import limits
 from jaxdata.storage.files import File
 
 AllowList: TypeAlias = Mapping[str, object]
 """What stands in for each `module.name`."""
+
+_FLAT_KEYS = frozenset({str, int})
 
 
 class Record:
@@ -95,7 +99,23 @@ def _latin1(text: str = "", encoding: str = "latin1") -> bytes:
     return text.encode("latin1")
 
 
+def checked_keys(keys: Sequence[Any]) -> Sequence[Any]:
+    """Hashing or printing a tuple visits all within it: past the C stack's end, or for ever."""
+    if not _FLAT_KEYS.issuperset(map(type, keys)):
+        for key in keys:
+            parts = [key]
+            for part in parts:
+                if isinstance(part, tuple | frozenset):
+                    parts += part
+                if len(parts) > limits.MOST_KEY_PARTS:
+                    raise ValueError(f"a key has more than {limits.MOST_KEY_PARTS} parts")
+    return keys
+
+
 def _dict(items: Any = ()) -> dict[Any, Any]:
+    if not items or isinstance(items, dict):
+        return dict(items)
+    checked_keys([key for key, _ in items])
     return dict(items)
 
 
@@ -103,7 +123,7 @@ NUMPY: AllowList = {
     "collections.OrderedDict": _dict,
     "_codecs.encode": _latin1,
     "builtins.bytes": _latin1,
-    "builtins.set": lambda items=(): set(items),
+    "builtins.set": lambda items=(): set(checked_keys(items)),
     "numpy.ndarray": Record,
     "numpy.dtype": _Dtype,
     "numpy._core.multiarray._reconstruct": _PickledArray,
@@ -111,17 +131,29 @@ NUMPY: AllowList = {
     "numpy._core.numeric._frombuffer": _from_buffer,
 }
 _JOBLIB: AllowList = {**NUMPY, "joblib.numpy_pickle.NumpyArrayWrapper": _JoblibArray}
-_DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
-    b"\x78": zlib.decompress,
-    b"\x1f\x8b": lambda data: zlib.decompress(data, wbits=31),
-    b"BZh": bz2.decompress,
-    b"\xfd7zXZ": lzma.decompress,
-    b"\x5d\0\0": lzma.decompress,
+_lzma = functools.partial(lzma.LZMADecompressor, memlimit=limits.LARGEST_DICTIONARY)
+_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
+    b"\x78": zlib.decompressobj,
+    b"\x1f\x8b": functools.partial(zlib.decompressobj, wbits=31),
+    b"BZh": bz2.BZ2Decompressor,
+    b"\xfd7zXZ": _lzma,
+    b"\x5d\0\0": _lzma,
 }
 
 
 def _unknown(_: object) -> None:
     raise ValueError("it has an unknown instruction")
+
+
+def _hashing(code: bytes, keys: slice) -> Callable[[Any], None]:
+    """The stock instruction, after a look at the part of the stack that it hashes."""
+    stock = pickle._Unpickler.dispatch[code[0]]
+
+    def instruction(unpickler: Any) -> None:
+        checked_keys(unpickler.stack[keys])
+        stock(unpickler)
+
+    return instruction
 
 
 class Unpickler(pickle._Unpickler):
@@ -178,14 +210,25 @@ class Unpickler(pickle._Unpickler):
     def _read_joblib_array(self, header: dict[str, Any]) -> np.ndarray:
         if header.get("numpy_array_alignment_bytes"):
             self._stream.read(self._stream.read(1)[0])
-        shape, dtype = header["shape"], header["dtype"]
-        data = self._stream.read(math.prod(map(int, shape)) * dtype.resolve().itemsize)
+        shape, dtype = limits.checked_shape(header["shape"]), header["dtype"]
+        data = self._stream.read(math.prod(shape) * dtype.resolve().itemsize)
         return _from_buffer(data, dtype, shape, header["order"])
 
     def _bytearray(self) -> None:
         # The stock instruction allocates whatever size the file claims.
         self.dispatch[pickle.BINBYTES8[0]](self)
 
+    def _long(self) -> None:
+        if (size := int.from_bytes(self.read(4), "little")) > limits.LONGEST_INTEGER:
+            raise ValueError(f"an integer has more than {limits.LONGEST_INTEGER:,} bytes")
+        self.append(int.from_bytes(self.read(size), "little", signed=True))
+
+    dispatch[pickle.SETITEM[0]] = _hashing(pickle.SETITEM, slice(-2, -1))
+    dispatch[pickle.SETITEMS[0]] = _hashing(pickle.SETITEMS, slice(0, None, 2))
+    dispatch[pickle.DICT[0]] = _hashing(pickle.DICT, slice(0, None, 2))
+    dispatch[pickle.ADDITEMS[0]] = _hashing(pickle.ADDITEMS, slice(None))
+    dispatch[pickle.FROZENSET[0]] = _hashing(pickle.FROZENSET, slice(None))
+    dispatch[pickle.LONG4[0]] = _long
     dispatch[pickle.BUILD[0]] = _build
     dispatch[pickle.FRAME[0]] = lambda self: self.read(8)
     dispatch[pickle.BYTEARRAY8[0]] = _bytearray
@@ -214,8 +257,20 @@ def load_joblib(file: File) -> object:
     file.head(0)
     data = bytes(file.read())
     with parsing(file.path, "a joblib file"):
-        for magic, decompress in _DECOMPRESSORS.items():
+        for magic, decompressor in _DECOMPRESSORS.items():
             if data.startswith(magic):
-                data = decompress(data)
+                data = _unpacked(data, decompressor, file.path)
                 break
         return Unpickler(io.BytesIO(data), file.path, _JOBLIB).load()
+
+
+def _unpacked(data: bytes, decompressor: Callable[[], Any], path: str) -> bytes:
+    most, unpacker = limits.most_bytes_from(len(data)), decompressor()
+    if len(data := unpacker.decompress(data, most + 1)) > most:
+        raise DataError(
+            f"{path} unpacks to more than {limits.MOST_GROWTH:,} times its size. If it is sound, "
+            "save it without compression."
+        )
+    if not unpacker.eof:
+        raise EOFError
+    return data

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from typing import BinaryIO
 
 from jaxdata.errors import DataError
+from jaxdata.storage import limits
 from jaxdata.storage.files import File
 from jaxdata.storage.pickles import parsing
 from jaxdata.storage.tensors import InFile, Lazy, bytes_in_order
 from jaxdata.storage.torch_files import DTYPES
 
-_LARGEST_HEADER = 100_000_000  # The format's own limit.
 _CODES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -37,19 +37,17 @@ def read(file: File) -> dict[str, Lazy]:
 def read_with_notes(file: File, kind: str) -> tuple[dict[str, Lazy], dict[str, str]]:
     length = int.from_bytes(file.head(8), "little")
     with parsing(file.path, kind):
-        if length > min(_LARGEST_HEADER, file.size - 8):
+        if length > min(limits.LARGEST_SAFETENSORS_HEADER, file.size - 8):
             raise EOFError
-        header = json.loads(file.read(8, length))
+        header = limits.parse_json(file.read(8, length))
         notes = header.pop("__metadata__", None) or {}
         tensors: dict[str, Lazy] = {}
         position = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if entry["dtype"] not in _CODES:
                 raise DataError(f"{file.path}: {name!r} is {entry['dtype']!r}, which NumPy lacks.")
-            if not all(type(size) is int and size >= 0 for size in entry["shape"]):
-                raise ValueError(f"{name!r} has an impossible shape")
-            dtype = DTYPES[_CODES[entry["dtype"]]]
-            tensors[name] = InFile(file, 8 + length + position, dtype, entry["shape"])
+            dtype, shape = DTYPES[_CODES[entry["dtype"]]], limits.checked_shape(entry["shape"])
+            tensors[name] = InFile(file, 8 + length + position, dtype, shape)
             if entry["data_offsets"] != [position, position := position + tensors[name].nbytes]:
                 raise ValueError(f"the bytes of {name!r} do not fit its shape")
         if 8 + length + position != file.size:

@@ -1,13 +1,16 @@
 """Arrays that are read a box at a time, so that none need fit in memory."""
 
 import abc
+import io
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from jaxdata.storage import limits
 from jaxdata.storage.columns import Extent
 from jaxdata.storage.files import File
 
@@ -129,6 +132,18 @@ def read_strided(
     return np.ndarray(shape, dtype, data, 0, steps)
 
 
+def npy_header(file: File) -> tuple[tuple[int, ...], bool, np.dtype, int]:
+    """The shape, whether it is in Fortran order, the dtype, and where the values start."""
+    stream, npy = io.BytesIO(file.read(0, limits.LARGEST_NPY_HEADER)), np.lib.format
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            is_old = npy.read_magic(stream) == (1, 0)
+            header = (npy.read_array_header_1_0 if is_old else npy.read_array_header_2_0)(stream)
+    except Exception:  # It is Python source, whose parser can raise even a MemoryError.
+        raise ValueError("its NumPy header cannot be read") from None
+    return limits.checked_shape(header[0]), header[1], header[2], stream.tell()
+
+
 class InFile(Lazy):
     """Values that lie in a file in C order."""
 
@@ -171,15 +186,18 @@ class Pieced(Lazy):
         self._pieces = [(box, piece) for box, piece in pieces if all(shape_of(box))]
 
     def read_box(self, box: Box) -> np.ndarray:
-        values = np.empty(shape_of(box), self.dtype)
+        needed = []
         for place, piece in self._pieces:
             both = list(zip(box, place, strict=True))
             shared = [slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in both]
             if all(each.start < each.stop for each in shared):
-                part = piece().read_box(_within(shared, place))
-                if part.shape == values.shape:
-                    return part
-                values[_within(shared, box)] = part
+                needed.append((piece(), _within(shared, place), _within(shared, box)))
+        if len(needed) == 1 and shape_of(needed[0][1]) == shape_of(box):
+            return needed[0][0].read_box(needed[0][1])
+        # Only now, since opening the pieces has shown that there is so much to read.
+        values = np.empty(shape_of(box), self.dtype)
+        for tensor, source, target in needed:
+            values[target] = tensor.read_box(source)
         return values
 
     def checks(self) -> list[Callable[[], None]]:

@@ -22,6 +22,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.storage import limits
 from jaxdata.storage.access import DEFAULT_ACCESS
 from jaxdata.storage.columns import Extent
 from jaxdata.storage.files import File
@@ -79,10 +80,8 @@ class Storage:
         if magic != b"PK\x03\x04":
             raise ValueError(f"its entry {self.entry.filename} is not where it should be")
         offset = self.entry.header_offset + _ZIP_ENTRY.size + name_length + extra_length
-        if (
-            offset + (self.entry.compress_size if self.is_compressed else self.size)
-            > self.file.size
-        ):
+        stored = self.entry.compress_size if self.is_compressed else self.size
+        if offset + stored > self.file.size:
             raise EOFError
         return offset
 
@@ -133,9 +132,7 @@ class Storage:
         stored = self.entry.compress_size if self.entry and self.is_compressed else self.size
         inflater = zlib.decompressobj(-zlib.MAX_WBITS) if self.is_compressed else None
         for start in range(0, stored, _STEP):
-            data: bytes | bytearray = self.file.read(
-                self.offset + start, min(_STEP, stored - start)
-            )
+            data: Any = self.file.read(self.offset + start, min(_STEP, stored - start))
             if inflater is None:
                 yield data
             while inflater and (more := inflater.decompress(data, _STEP)):
@@ -154,9 +151,10 @@ class Tensor(Lazy, LazyArray):
     strides: tuple[int, ...]
 
     def __post_init__(self) -> None:
-        numbers = self.first, *self.shape, *self.strides
-        if not all(type(number) is int and number >= 0 for number in numbers):
-            raise ValueError("a tensor has an impossible shape")
+        if type(self.storage) is not Storage or not isinstance(self.dtype, np.dtype):
+            raise ValueError("a tensor has no storage or no dtype")
+        limits.check_view(self.shape, self.dtype.itemsize, self.storage.size)
+        limits.check_steps((self.first, *self.strides))
         last = self.first + sum((n - 1) * s for n, s in zip(self.shape, self.strides, strict=True))
         if all(self.shape) and (last + 1) * self.dtype.itemsize > self.storage.size:
             raise ValueError("a tensor reaches past its storage")
@@ -220,7 +218,7 @@ TORCH: AllowList = {
     **{f"torch.cuda.{kind}Storage": DTYPES[name] for kind, name in STORAGE_DTYPES.items()},
     **{f"torch.Q{kind}Storage": DTYPES[kind.lower()] for kind in ("Int8", "UInt8", "Int32")},
     "torch.storage.UntypedStorage": DTYPES["uint8"],
-    "torch.Size": lambda sizes: tuple(sizes),
+    "torch.Size": limits.checked_shape,
     "torch.Tensor": Record,
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
@@ -237,10 +235,14 @@ class _TorchUnpickler(Unpickler):
         self._file = file
         self.storages: dict[str, Storage] = {}
 
-    def persistent_load(self, reference: Any) -> Storage:
+    def persistent_load(self, reference: Any) -> Any:
+        if reference[0] == "module":  # The legacy format keeps a module's class with its source.
+            return reference[1]
         _, dtype, key, _device, count, *view = reference
         if any(view):
             raise ValueError("it has storage views, which only very old versions of torch wrote")
+        if type(key) is not str or type(count) is not int or count < 0:
+            raise ValueError("a storage has no name or no size")
         return self.storages.setdefault(key, Storage(self._file, dtype, count * dtype.itemsize))
 
 
@@ -263,15 +265,18 @@ def load_torch(file: File, *, preload: bool = False, tolerant: bool = False) -> 
 def _load_zip(stream: IO[bytes], file: File, tolerant: bool) -> tuple[object, list[Storage]]:
     with zipfile.ZipFile(stream) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
-        if "data.pkl" not in entries:
-            raise ValueError("it is a zip archive with no data.pkl")
-        if "constants.pkl" in entries:
-            raise DataError(f"{file.path} is TorchScript. Save its state_dict() with torch.save.")
-        if "byteorder" in entries and archive.read(entries["byteorder"]) != b"little":
-            raise ValueError("it was written on a big-endian machine")
-        pickled = entries["data.pkl"]
-        data = Storage(file, DTYPES["uint8"], pickled.file_size, pickled).data
-    unpickler = _TorchUnpickler(io.BytesIO(data), file, tolerant)
+
+    def content(entry: zipfile.ZipInfo) -> bytearray:
+        limits.check_zip_entry(entry)
+        return Storage(file, DTYPES["uint8"], entry.file_size, entry).data
+
+    if "data.pkl" not in entries:
+        raise ValueError("it is a zip archive with no data.pkl")
+    if "constants.pkl" in entries:
+        raise DataError(f"{file.path} is TorchScript. Save its state_dict() with torch.save.")
+    if "byteorder" in entries and content(entries["byteorder"]) != b"little":
+        raise ValueError("it was written on a big-endian machine")
+    unpickler = _TorchUnpickler(io.BytesIO(content(entries["data.pkl"])), file, tolerant)
     saved = unpickler.load()
     for key, storage in unpickler.storages.items():
         storage.entry = entries.get(f"data/{key}")
@@ -287,7 +292,7 @@ def _load_legacy(stream: IO[bytes], file: File, tolerant: bool) -> tuple[object,
         raise ValueError("torch.save did not write it")
     _, _, saved, keys = (unpickler.load() for unpickler in unpicklers[1:])
     storages, position = unpicklers[3].storages, stream.tell()
-    for key in keys:
+    for key in map(str.__str__, keys):  # Nothing else is safe to hash.
         storages[key].start = position + 8  # After its count of elements.
         position += 8 + storages[key].size
     if position > file.size or len(set(keys)) != len(storages):

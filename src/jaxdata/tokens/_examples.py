@@ -15,6 +15,10 @@ from jaxdata.tokens._shard import IGNORE, LARGEST_ID, SIDES, EndsIndex, Kind, Sh
 
 REFERENCE_KEYS = ("reference_chosen_logps", "reference_rejected_logps")
 _MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks")
+_FIELD_ENDINGS = (
+    *("input_ids", "target_ids", "target_weights", "labels", "attention_mask"),
+    *("seq_lens", "seq_lengths", *_MASK_KEYS, *REFERENCE_KEYS),
+)
 
 
 @dataclasses.dataclass
@@ -132,6 +136,11 @@ def parse_examples(name: str, records: Iterable[Any], ignore_index: int = IGNORE
     return Examples(name, items, kind, values)
 
 
+def is_field(key: object) -> bool:
+    """Whether `parse_examples` may read the value under this key."""
+    return isinstance(key, str) and key.endswith(_FIELD_ENDINGS)
+
+
 def arrow_records(table: Any) -> Iterator[dict[str, Any]]:
     """The rows of an Arrow table, with its lists as NumPy arrays."""
     columns = [column.to_numpy() for column in table.columns]
@@ -140,7 +149,8 @@ def arrow_records(table: Any) -> Iterator[dict[str, Any]]:
 
 def _field(fields: Mapping[str, Any], key: str, kinds: str, rank: int | None = 1) -> np.ndarray:
     if key not in fields:
-        raise ValueError(f"it has no {key}, only {', '.join(map(str, fields)) or 'nulls'}")
+        others = ", ".join(f"{name!s:.60}" for name in list(fields)[:30])
+        raise ValueError(f"it has no {key}, only {others or 'nulls'}")
     value = fields[key]
     if isinstance(value, list) and value and isinstance(value[0], LazyArray):
         value = [item.array() for item in value]

@@ -7,13 +7,14 @@ import re
 from typing import Any, TypeAlias, get_args
 
 from jaxdata.errors import DataError
+from jaxdata.storage import limits
 from jaxdata.storage.access import DEFAULT_ACCESS, Access, is_url
 from jaxdata.storage.files import File, find_file
 from jaxdata.storage.fingerprint import fingerprint
 from jaxdata.storage.paths import list_folder
 from jaxdata.storage.threads import map_waiting
 from jaxdata.tokens._formats.datatrove import loss_mask
-from jaxdata.tokens._shard import Kind, Shard, cut
+from jaxdata.tokens._shard import LARGEST_ID, Kind, Shard, cut
 
 FORMAT, VERSION = "jaxdata-corpus", 1
 _PREFIX = r"(?P<prefix>tokens(?:-[0-9]{5}-of-(?P<parts>[0-9]{5}))?)"
@@ -82,11 +83,13 @@ _Entry: TypeAlias = tuple[Manifest, StoredShard, dict[str, File]]
 def read_manifest(file: File) -> Manifest:
     file.head(0)
     try:
-        content = json.loads(file.read())
+        content = limits.read_json(file)
         if content["format"] != FORMAT:
             raise ValueError(f"its format is {content['format']!r}")
         if content["version"] == VERSION:
             return _parsed(content, file.name)
+    except DataError:
+        raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise cut(file, f"it is no corpus manifest ({type(error).__name__}: {error})") from error
     raise DataError(
@@ -98,9 +101,10 @@ def read_manifest(file: File) -> Manifest:
 def _parsed(content: dict[str, Any], file_name: str) -> Manifest:
     manifest = Manifest(**{key.name: content[key.name] for key in dataclasses.fields(Manifest)})
     manifest.shards = [StoredShard(**shard) for shard in content["shards"]]
+    _check_types(manifest)
     if manifest.file_name != file_name:
         raise ValueError(f"it was written as {manifest.file_name}")
-    if manifest.kind not in get_args(Kind) or type(manifest.eos_id) is not int:
+    if manifest.kind not in get_args(Kind) or manifest.eos_id > LARGEST_ID:
         raise ValueError("its kind or end-of-text id is not valid")
     manifest.difference(manifest)  # Touches every key that a comparison needs.
     suffixes = {"bin", "idx"} if manifest.kind == "documents" else {"bin", "idx", "loss"}
@@ -111,6 +115,21 @@ def _parsed(content: dict[str, Any], file_name: str) -> Manifest:
         }:
             raise ValueError(f"shard {number} is not listed properly")
     return manifest
+
+
+def _check_types(manifest: Manifest) -> None:
+    files = [file for shard in manifest.shards for file in shard.files.values()]
+    counts = [manifest.part, manifest.parts, manifest.eos_id, *manifest.skipped.values()]
+    counts += [
+        n for shard in manifest.shards for n in (shard.documents, shard.tokens, shard.targets)
+    ]
+    counts += [file["bytes"] for file in files]
+    if not all(type(count) is int and 0 <= count < 1 << 63 for count in counts):
+        raise ValueError("a count or an id is no whole number")
+    if not all(type(text) is str and text.isascii() for text in (file["sha256"] for file in files)):
+        raise ValueError("a checksum is no text")
+    if not manifest.part < manifest.parts <= limits.MOST_PARTS:
+        raise ValueError(f"it is part {manifest.part:,} of {manifest.parts:,}")
 
 
 def read_manifests(paths: list[str], access: Access = DEFAULT_ACCESS) -> list[Manifest]:

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata.errors import check_choice, whole_number
+from jaxdata.errors import DataError, check_choice, whole_number
+from jaxdata.storage import limits
 
 GRANULARITIES = ("flat", "layer", "row")
 VARIANCE_SHIFT = 0.05
@@ -45,6 +46,10 @@ class Layout:
 
     def __init__(self, entries: Sequence[Entry], token_size: int, granularity: str) -> None:
         self.token_size = size = whole_number("token_size", token_size)
+        if size > limits.LARGEST_WEIGHT_TOKEN:
+            raise DataError(
+                f"token_size is {size:,}. Give at most {limits.LARGEST_WEIGHT_TOKEN:,}."
+            )
         self.fills = [_row_fill(e.shape, size) if granularity == "row" else size for e in entries]
         self.starts: list[int] = []
         self.stops: list[int] = []
@@ -54,6 +59,11 @@ class Layout:
             room = entry.size if granularity == "flat" else -(-entry.size // fill) * size
             self.stops.append(self.starts[-1] + room)
         self.num_tokens = -(-self.stops[-1] // size)
+        if self.num_tokens > limits.MOST_WEIGHT_TOKENS:
+            raise DataError(
+                f"The tensors make {self.num_tokens:,} tokens, and {limits.MOST_WEIGHT_TOKENS:,} "
+                "is the most. Give a larger token_size."
+            )
         self.stops[-1] = self.num_tokens * size
         self._sizes = [entry.size for entry in entries]
         self._is_flat = granularity == "flat"
@@ -91,7 +101,11 @@ def _row_fill(shape: tuple[int, ...], token_size: int) -> int:
     while math.prod(shape[1:]) > token_size:
         shape = shape[1:]
     rows, row = (shape[0], math.prod(shape[1:])) if shape else (1, 1)
-    return row * next(k for k in range(min(token_size // row, rows), 0, -1) if rows % k == 0)
+    most = token_size // row
+    small = np.arange(1, min(math.isqrt(rows), most) + 1)  # Each larger divisor pairs with one.
+    small = small[rows % small == 0]
+    divisors = np.append(small, rows // small)
+    return row * int(divisors[divisors <= most].max())
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:

@@ -2,11 +2,11 @@
 
 import base64
 import dataclasses
-import json
 
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.storage import limits
 from jaxdata.storage.files import File, find_file
 from jaxdata.storage.paths import PathLike, as_path
 from jaxdata.storage.pickles import parsing
@@ -16,6 +16,7 @@ from jaxdata.weights._fit import make_entry
 from jaxdata.weights._layout import Entry
 from jaxdata.weights._models import Selection
 from jaxdata.weights._tokenizer import FORMAT, VERSION, Tokenizer, checked_options
+from jaxdata.weights._trees import unflatten
 
 
 def is_tokenizer(path: PathLike) -> bool:
@@ -46,6 +47,7 @@ def load_tokenizer(
         )
     with parsing(file.path, "a weight tokenizer"):
         tokenizer = _from_rpg(file) if is_pickle else _from_json(file)
+        _check(tokenizer)
     options = {
         "token_size": token_size,
         "granularity": granularity,
@@ -53,11 +55,43 @@ def load_tokenizer(
         "variance_floor": variance_floor,
     }
     given = {name: value for name, value in options.items() if value is not None}
-    return dataclasses.replace(tokenizer, **checked_options(**given))
+    tokenizer = dataclasses.replace(tokenizer, **checked_options(**given))
+    try:
+        _ = tokenizer.layout
+    except DataError as error:
+        raise DataError(f"{file.path}: {error}") from None
+    return tokenizer
+
+
+def _check(tokenizer: Tokenizer) -> None:
+    """A checksum shows only that the file is as it was written, by whatever wrote it."""
+    for entry in tokenizer.entries:
+        scale = 1 if entry.variance_scale is None else entry.variance_scale
+        is_finite = all(map(limits.is_finite_number, (entry.mean, entry.std, scale)))
+        is_filled = all(limits.checked_shape(entry.shape))
+        if not (is_finite and entry.std > 0 and is_filled and entry.dtype in DTYPES):
+            raise ValueError(f"the statistics or the shape of {entry.name!r} are not valid")
+    if not tokenizer.entries:
+        raise ValueError("it has no tensors")
+    selection, names = tokenizer.selection, tokenizer.names
+    texts = *names, *selection.include, *selection.exclude, selection.key or ""
+    held = [*(entry.name for entry in tokenizer.entries), *tokenizer.constants]
+    if not all(type(text) is str for text in texts) or sorted(names) != sorted(held):
+        raise ValueError("its names do not match its tensors")
+    if tokenizer.structure is not None:
+        unflatten(tokenizer.structure, dict.fromkeys(names))
+    options = {
+        name: getattr(tokenizer, name) for name in ("token_size", "granularity", "variance_floor")
+    }
+    try:
+        if checked_options(**options) != options:
+            raise ValueError("its options are not valid")
+    except DataError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
 
 
 def _from_json(file: File) -> Tokenizer:
-    saved = json.loads(file.read())
+    saved = limits.read_json(file)
     if saved["format"] != FORMAT:
         raise ValueError(f"its format is {saved['format']!r}")
     if saved["version"] != VERSION:
@@ -90,13 +124,11 @@ def _from_rpg(file: File) -> Tokenizer:
             constants[name] = np.array(values[0].read())
             continue
         *scale, mean, std = (float(v if isinstance(v, float) else v.read()) for v in values)
-        if not np.isfinite([*scale, mean, std]).all() or not all(size > 0 for size in shape):
-            raise ValueError(f"the statistics or the shape of {name!r} are not valid")
+        if not np.isfinite(std):
+            raise ValueError(f"the statistics of {name!r} are not valid")
         entries.append(
             make_entry(name, tuple(shape), "float32", mean, std, scale[0] if scale else None)
         )
-    if not entries:
-        raise ValueError("it has no tensors")
     return Tokenizer(
         tuple(entries), constants, tuple(structure), None, Selection(), 1, "layer", 0.0, 0.0
     )

@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.storage.files import File
-from jaxdata.storage.pickles import Unpickler, parsing
+from jaxdata.storage.limits import checked_shape
+from jaxdata.storage.pickles import Unpickler, checked_keys, parsing
 from jaxdata.storage.tensors import Box, Lazy, Pieced, shape_of
 from jaxdata.storage.torch_files import TORCH, Tensor, load_torch
 
@@ -26,25 +27,28 @@ def read(metadata: File) -> dict[Any, Any]:
         saved = Unpickler(stream, metadata.path, TORCH, tolerant=True).load().state
         shard = functools.cache(functools.partial(_shard, metadata))
         places = {
-            (index.state["fqn"], index.state.get("offset")): info.state
+            tuple(checked_keys([index.state["fqn"], index.state.get("offset")])): info.state
             for index, info in saved["storage_data"].items()
         }
         tree: dict[Any, Any] = {}
         for name, entry in saved["state_dict_metadata"].items():
             if not entry.name.endswith(".TensorStorageMetadata"):
                 continue
-            shape, properties = entry.state["size"], entry.state["properties"].state
+            shape, properties = checked_shape(entry.state["size"]), entry.state["properties"].state
             dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
             pieces: list[tuple[Box, Callable[[], Lazy]]] = []
             for chunk in (each.state for each in entry.state["chunks"]):
-                both = zip(chunk["offsets"], chunk["sizes"], strict=True)
+                both = zip(
+                    checked_shape(chunk["offsets"]), checked_shape(chunk["sizes"]), strict=True
+                )
                 box = tuple(slice(start, start + size) for start, size in both)
                 if all(chunk["sizes"]):
                     place = places[name, chunk["offsets"]]
-                    arguments = shard(place["relative_path"]), place, shape_of(box), dtype
+                    file = shard(os.path.basename(place["relative_path"]))
+                    arguments = file, place, shape_of(box), dtype
                     pieces.append((box, functools.cache(functools.partial(_piece, *arguments))))
             _check_cover(name, shape, [box for box, _ in pieces])
-            *parents, leaf = (saved.get("planner_data") or {}).get(name, [name])
+            *parents, leaf = checked_keys((saved.get("planner_data") or {}).get(name, [name]))
             node = functools.reduce(lambda node, key: node.setdefault(key, {}), parents, tree)
             node[leaf] = Pieced(shape, np.dtype(dtype.name), pieces)
     return tree
@@ -61,7 +65,7 @@ def _check_cover(name: str, shape: tuple[int, ...], boxes: list[Box]) -> None:
 
 
 def _shard(metadata: File, name: str) -> File:
-    path = os.path.join(os.path.dirname(metadata.path), os.path.basename(name))
+    path = os.path.join(os.path.dirname(metadata.path), name)
     if (file := metadata.sidecar(path)) is None:
         raise DataError(f"{path} is missing, though .metadata lists it. Copy every rank's files.")
     return file

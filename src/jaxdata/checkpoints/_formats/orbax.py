@@ -7,6 +7,7 @@ without OCDBT. The tests restore it with stock Orbax.
 
 import functools
 import json
+import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.storage import limits
 from jaxdata.storage.access import Access, is_url
 from jaxdata.storage.destinations import Folder
 from jaxdata.storage.files import File, find_file
@@ -27,7 +29,6 @@ from jaxdata.storage.tensors import (
     box_shape,
     in_c_order,
     raw_bytes,
-    shape_of,
     tiles,
 )
 from jaxdata.storage.threads import map_ahead, map_waiting
@@ -40,6 +41,7 @@ _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardC
 _RESERVED = {MARK, "_CHECKPOINT_METADATA", "_UNFINISHED", "commit_success.txt", "manifest.ocdbt"}
 _DICT_KEY = 2
 _THREADS = 6
+_UNQUESTIONED_CHUNKS = 256
 
 
 def check_names(names: Mapping[str, object]) -> None:
@@ -124,14 +126,17 @@ def _chunk_name(box: Box, chunk: tuple[int, ...]) -> str:
 
 def read(metadata: File) -> tuple[dict[str, Lazy], dict[str, Any]]:
     """The arrays by dotted name, and our notes if we wrote it."""
-    metadata.head(0)
     with parsing(metadata.path, _KIND):
-        content = json.loads(metadata.read())
+        content = limits.read_json(metadata)
         notes = (content.get("custom_metadata") or {}).get("jaxdata", {})
         if notes.get("version", VERSION) != VERSION:
             raise DataError(
                 f"{metadata.path} has format version {notes['version']}. Upgrade jaxdata."
             )
+        if not isinstance(notes.get("config"), dict | None):
+            raise ValueError("its config is no JSON object")
+        if notes.get("layout") not in ("torch", "flax", None):
+            raise ValueError("its layout is unknown")
         names = [
             ".".join(str(key["key"]) for key in leaf["key_metadata"])
             for leaf in content["tree_metadata"].values()
@@ -166,10 +171,19 @@ def plain_array(folder: str, access: Access, name: str) -> Lazy:
             raise DataError(f"{file.path} is cut or damaged. Copy the checkpoint again.")
         return stored
 
-    layout = json.loads(find(".zarray").read())
-    dtype = DTYPES[layout["dtype"] if layout["dtype"] in DTYPES else np.dtype(layout["dtype"]).name]
-    shape, chunk = tuple(layout["shape"]), tuple(layout["chunks"])
-    boxes = [box for box in tiles(shape, chunk) if all(shape_of(box))]
+    with parsing((file := find(".zarray")).path, _KIND):
+        layout = limits.read_json(file)
+        code = layout["dtype"]
+        dtype = DTYPES[code if code in DTYPES else np.dtype(code).name]
+        if layout["order"] != "C" or layout["compressor"] or code not in (dtype.name, dtype.str):
+            raise ValueError("its values are not stored plainly")
+        shape, chunk = limits.checked_shape(layout["shape"]), limits.checked_shape(layout["chunks"])
+        count = math.prod(-(-size // step) for size, step in zip(shape, chunk, strict=True))
+        if count > limits.MOST_CHUNKS:
+            raise ValueError(f"it claims more than {limits.MOST_CHUNKS:,} chunks")
+    if count > _UNQUESTIONED_CHUNKS:  # Look for the last before listing them all.
+        piece(tuple(slice(size - 1, size) for size in shape))
+    boxes = tiles(shape, chunk) if count else ()
     return Pieced(shape, dtype, [(b, functools.cache(functools.partial(piece, b))) for b in boxes])
 
 
@@ -188,7 +202,8 @@ class _Stored(Lazy):
         self._array = tensorstore.open(
             spec | {"fill_missing_data_reads": False}, read=True
         ).result()
-        self.shape, self.dtype = tuple(self._array.shape), self._array.dtype.numpy_dtype
+        self.shape = limits.checked_shape(self._array.shape)
+        self.dtype = self._array.dtype.numpy_dtype
 
     def read_box(self, box: Box) -> np.ndarray:
         with parsing(self._folder, _KIND):

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxdata.errors import DataError, require
+from jaxdata.storage import limits
 
 COMPRESSIONS = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 DAMAGE = (EOFError, OSError, zlib.error, lzma.LZMAError, UnicodeError)
@@ -20,12 +21,14 @@ _UNDECODABLE = "\udc80"  # No codec gives this, and unlike an exception it keeps
 codecs.register_error("jaxdata.mark", lambda error: (_UNDECODABLE, error.end))
 
 
-def read_text(raw: Any, path: str, encoding: str | None, most: int = -1) -> Iterator[str]:
+def read_text(raw: Any, path: str, encoding: str | None, most: int = 0) -> Iterator[str]:
     """Lines that end in a plain newline. One longer than `most` comes in several chunks."""
-    line, starts_line = 1, True
+    line, starts_line, longest = 1, True, limits.LONGEST_RECORD
     try:
         with _opened(raw, encoding) as text:
-            while chunk := text.readline(most):
+            while chunk := text.readline(most or longest + 1):
+                if len(chunk) > longest:
+                    raise too_long(path, line)
                 if _UNDECODABLE in chunk or "\0" in chunk:
                     raise DataError(f"{path}, line {line}: {_fault(chunk, text.encoding)}")
                 # Joined files keep their byte-order marks.
@@ -36,6 +39,13 @@ def read_text(raw: Any, path: str, encoding: str | None, most: int = -1) -> Iter
         raise DataError(
             f"{path} is cut or damaged, at line {line} or later: {error}. Copy it again."
         ) from error
+
+
+def too_long(path: str, line: int) -> DataError:
+    return DataError(
+        f"{path}, line {line}: the record has more than {limits.LONGEST_RECORD:,} characters. "
+        "Split it into documents; if it should be short, look for a quote that does not close."
+    )
 
 
 def decode_line(data: bytes, path: str, line: int) -> str:

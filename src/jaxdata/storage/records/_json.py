@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxdata.errors import DataError
+from jaxdata.storage import limits
+from jaxdata.storage.records._decoding import too_long
 
 _READ_CHARACTERS = 1 << 16
 _NOT_SPACE = re.compile(r"[^ \t\n]")
@@ -48,8 +50,8 @@ def json_values(chunks: Iterator[str], path: str) -> Iterator[tuple[int, Any]]:
 def json_line(text: str, path: str, line: int) -> Any:
     """The value of a line that was taken out of a file."""
     try:
-        return json.loads(text)
-    except (RecursionError, ValueError) as error:
+        return limits.parse_json(text)
+    except ValueError as error:
         cause = getattr(error, "msg", str(error)).removesuffix(" at")
         raise _Scanner(iter(()), path, line).error(line, cause) from None
 
@@ -80,13 +82,17 @@ class _Scanner:
         while True:
             try:
                 value, end = _decode(self._text, self._at)
+                if end - self._at > 2 * limits.DEEPEST_JSON:
+                    limits.check_nesting(value)
             except json.JSONDecodeError as error:
                 # Only a fault at the very end of what was read can be mended by reading on.
                 unfinished = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 9
                 fault = self.line + self._text.count("\n", self._at, error.pos)
                 if not (unfinished and self._read_more()):
                     raise self.error(fault, error.msg.removesuffix(" at")) from None
-            except (RecursionError, ValueError) as error:
+            except RecursionError:
+                raise self.error(self.line, str(limits.too_deep())) from None
+            except ValueError as error:
                 raise self.error(self.line, str(error)) from None
             else:
                 line = self.line
@@ -106,7 +112,9 @@ class _Scanner:
 
     def _read_more(self) -> bool:
         parts = [self._text[self._at :]]
-        wanted = max(len(parts[0]), _READ_CHARACTERS)  # Doubling keeps a long value linear.
+        if (room := limits.LONGEST_RECORD - len(parts[0])) < 0:
+            raise too_long(self._path, self.line)
+        wanted = min(max(len(parts[0]), _READ_CHARACTERS), room + 1)  # Doubling keeps it linear.
         for chunk in self._chunks:
             parts.append(chunk)
             wanted -= len(chunk)

@@ -1,5 +1,6 @@
 """CSV, TSV and Parquet."""
 
+import collections
 import contextlib
 import csv
 import itertools
@@ -10,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from jaxdata.errors import DataError, require
+from jaxdata.storage import limits
+from jaxdata.storage.records._decoding import too_long
 from jaxdata.storage.records._record import Only
 from jaxdata.storage.runs import offsets_of
 
 _DELIMITERS = "\t,;|"
 _UNQUOTED = "If quotes are just text in this file, give --no-quoting (quoting=False)."
+_MISCOUNTED = "its counts of rows disagree"
 _LONGEST_CELL = (1 << 31) - 1
 
 
@@ -35,10 +39,20 @@ def csv_rows(lines: Iterator[str], path: str, quoting: bool | None) -> Iterator[
     in_doubt = quoting is None and (delimiter in "\t|" or ".tsv" in path.lower()[-9:])
     widths: list[int] = []  # Of the current row's lines, if quotes were text.
 
-    def measured(line: str) -> str:
-        if in_doubt and line.strip():
-            widths.append(line.count(delimiter) + 1)
-        return line
+    if first.count(delimiter) >= limits.MOST_COLUMNS:
+        raise DataError(
+            f"{path}, line {before + 1}: the header has more than {limits.MOST_COLUMNS:,} "
+            "columns. Check that the file is a table, with a line for each row."
+        )
+    size = 0  # Of the current row, which quotes can spread over any number of lines.
+
+    def measured(text: str) -> str:
+        nonlocal size
+        if (size := size + len(text)) > limits.LONGEST_RECORD:
+            raise too_long(path, line)
+        if in_doubt and text.strip():
+            widths.append(text.count(delimiter) + 1)
+        return text
 
     reader = csv.reader(
         map(measured, itertools.chain([first], lines)),
@@ -53,7 +67,9 @@ def csv_rows(lines: Iterator[str], path: str, quoting: bool | None) -> Iterator[
         names = _names(header, f"{path}, line {line}")
         line = before + reader.line_num + 1
         widths.clear()
+        size = 0
         for cells in reader:
+            size = 0
             if len(widths) > 1 and set(widths) == {len(header)}:
                 raise DataError(
                     f"{path}, line {line}: quotes join {len(widths)} lines that each look like a "
@@ -90,8 +106,8 @@ def _names(header: list[str], place: str) -> list[str]:
     names = [name.strip() for name in header]
     while names and not names[-1]:
         names.pop()
-    for name in filter(None, names):
-        if names.count(name) > 1:
+    for name, count in collections.Counter(filter(None, names)).items():
+        if count > 1:
             raise DataError(f"{place}: the header has {name!r} twice. Rename one of the columns.")
     return names
 
@@ -99,7 +115,11 @@ def _names(header: list[str], place: str) -> list[str]:
 def parquet_rows(raw: Any, path: str, only: Only) -> Iterator[tuple[int, Any]]:
     with _parquet(raw, path) as file:
         batches = file.iter_batches(256, columns=_columns(file, only), use_threads=False)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+        number = 0
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield number, row
+        if number != file.metadata.num_rows:
+            raise ValueError(_MISCOUNTED)
 
 
 def parquet_count(raw: Any, path: str) -> int:
@@ -112,8 +132,7 @@ def parquet_pick(
 ) -> Iterator[tuple[int, Any]]:
     """For ascending ordinals. Row groups that hold none of them are not read."""
     with _parquet(raw, path) as file:
-        sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
-        starts = offsets_of(sizes)
+        starts = offsets_of(_group_sizes(file))
         for group in np.unique(starts.searchsorted(ordinals, "right") - 1).tolist():
             first = starts[group]
             for batch in file.iter_batches(1024, [group], _columns(file, only), use_threads=False):
@@ -121,6 +140,12 @@ def parquet_pick(
                 rows = batch.take(wanted - first).to_pylist()
                 yield from zip((wanted + 1).tolist(), rows, strict=True)
                 first += len(batch)
+            if first != starts[group + 1]:
+                raise ValueError(_MISCOUNTED)
+
+
+def _group_sizes(file: Any) -> list[int]:
+    return [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
 
 
 def _columns(file: Any, only: Only) -> list[str] | None:
@@ -132,11 +157,16 @@ def _columns(file: Any, only: Only) -> list[str] | None:
 
 @contextlib.contextmanager
 def _parquet(raw: Any, path: str) -> Iterator[Any]:
-    arrow = require("pyarrow", "hf", "Reading Parquet")
     parquet = require("pyarrow.parquet", "hf", "Reading Parquet")
     try:
-        yield parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-    except (arrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        file = parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        sizes = _group_sizes(file)
+        if min(sizes, default=0) < 0 or sum(sizes) != file.metadata.num_rows:
+            raise ValueError(_MISCOUNTED)
+        yield file
+    except DataError:
+        raise
+    except Exception as error:  # Arrow raises Python's own too, such as for a date out of range.
         raise DataError(
             f"{path} is cut, damaged or not Parquet ({str(error).strip()}). Copy it again."
         ) from error

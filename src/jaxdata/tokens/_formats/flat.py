@@ -1,16 +1,14 @@
 """Formats that are one array in one file: raw tokens, llm.c and NumPy."""
 
-import io
 import math
 import struct
-import tokenize
-import warnings
 
 import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.storage.columns import Extent
 from jaxdata.storage.files import File
+from jaxdata.storage.tensors import npy_header
 from jaxdata.tokens._shard import RowsIndex, Shard, check_stored_dtype, cut, sample
 
 HEAD_BYTES = 1024
@@ -20,7 +18,6 @@ _LLMC_FORMATS: dict[int, tuple[int, np.dtype]] = {
     20240520: (1, np.dtype("<u2")),
     20240801: (7, np.dtype("<u4")),
 }
-_NPY_HEADER_LIMIT = 10_000
 _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
     b"\x1f\x8b\x08": "compressed with gzip",
@@ -50,16 +47,13 @@ def is_npy(head: bytes) -> bool:
 
 
 def open_npy(file: File, dtype: np.dtype | None) -> Shard:
-    stream = io.BytesIO(file.read(0, _NPY_HEADER_LIMIT))
     try:
-        with warnings.catch_warnings(action="ignore"):
-            if np.lib.format.read_magic(stream) == (1, 0):
-                shape, fortran_order, stored = np.lib.format.read_array_header_1_0(stream)
-            else:
-                shape, fortran_order, stored = np.lib.format.read_array_header_2_0(stream)
-    except (ValueError, TypeError, SyntaxError, RecursionError, tokenize.TokenError) as error:
-        raise cut(file, "its NumPy header cannot be read") from error
-    if stored.kind not in "iu" or len(shape) not in (1, 2) or min(shape) < 0:
+        shape, fortran_order, stored, start = npy_header(file)
+    except DataError:
+        raise
+    except ValueError as error:
+        raise cut(file, str(error)) from error
+    if stored.kind not in "iu" or len(shape) not in (1, 2):
         raise DataError(
             f"{file.path} holds {stored} of shape {shape}, which are not tokens. "
             "Save a 1-D or 2-D array of integers."
@@ -69,7 +63,7 @@ def open_npy(file: File, dtype: np.dtype | None) -> Shard:
             f"{file.path} is stored column by column. Save np.ascontiguousarray(tokens) instead."
         )
     check_stored_dtype(file, stored, dtype)
-    tokens = _whole_extent(file, stream.tell(), math.prod(shape), stored)
+    tokens = _whole_extent(file, start, math.prod(shape), stored)
     index = RowsIndex(*shape) if len(shape) == 2 and len(tokens) else None
     return Shard(file.path, "npy", {"input_ids": tokens}, index)
 

@@ -1,18 +1,22 @@
 """PyTorch's `.pt` and allamo's `.alm`: one tensor of tokens, or a list of examples."""
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxdata.errors import DataError
+from jaxdata.storage import limits
 from jaxdata.storage.columns import Part
 from jaxdata.storage.files import File
 from jaxdata.storage.pickles import LazyArray, load_joblib, parsing
 from jaxdata.storage.torch_files import Tensor, load_torch
-from jaxdata.tokens._examples import Examples, parse_examples
+from jaxdata.tokens._examples import Examples, is_field, parse_examples
 from jaxdata.tokens._shard import IGNORE, RowsIndex, Shard
 
 SUFFIXES = (".pt", ".alm")
+_NUMBERS = frozenset({int, float, bool})
 
 
 def open_file(file: File) -> Shard:
@@ -26,14 +30,50 @@ def read_file(file: File, ignore_index: int = IGNORE) -> Shard | Examples:
     saved = load_joblib(file) if _format(file) == "alm" else load_torch(file, preload=True)
     with parsing(file.path, "a file of tokens"):
         if isinstance(saved, list | tuple):
+            _check_size(file, saved)
             return parse_examples(file.path, saved, ignore_index)
         if isinstance(saved, LazyArray | np.ndarray):
+            _check_size(file, [saved])
             return _one_array(file, saved)
-    keys = f" with the keys {list(saved)[:5]}" if isinstance(saved, dict) else ""
+    keys = f" with the keys {list(saved)[:5]!s:.200}" if isinstance(saved, dict) else ""
     raise DataError(
         f"{file.path} holds a {type(saved).__name__}{keys}, not tokens. Save a tensor of tokens, "
         "a list of them, or a list of dicts with input_ids."
     )
+
+
+def _check_size(file: File, records: Sequence[Any]) -> None:
+    """A pickle may refer to one value many times, and each time it would be copied."""
+    left = limits.most_bytes_from(file.size)
+    for number, record in enumerate(records):
+        for key, value in record.items() if type(record) is dict else [("input_ids", record)]:
+            left -= 1
+            if not is_field(key):
+                continue
+            if isinstance(value, list | tuple):
+                left -= 4 * len(value)
+                if not _NUMBERS.issuperset(map(type, value)):
+                    if not all(isinstance(each, LazyArray | int | float) for each in value):
+                        raise DataError(
+                            f"{file.path}, example {number}: {key} is not a list of numbers. "
+                            "Mend or remove it."
+                        )
+                    left -= sum(map(_bytes_of, value))
+            else:
+                left -= _bytes_of(value)
+            if left < 0:
+                break
+        if left < 0:
+            raise DataError(
+                f"{file.path} repeats its values to more than {limits.MOST_GROWTH:,} times its "
+                "size. Save each example once, and repeat them with epochs or a mixture."
+            )
+
+
+def _bytes_of(value: object) -> int:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.nbytes
+    return value.array().nbytes if isinstance(value, LazyArray) else 0
 
 
 def _format(file: File) -> str:
