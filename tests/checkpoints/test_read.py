@@ -1,5 +1,4 @@
 import argparse
-import contextlib
 import json
 import os
 from pathlib import Path
@@ -8,8 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-import safetensors.torch
-import torch
 from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,6 +16,7 @@ from jaxdata.checkpoints._views import Reshaped
 from jaxdata.storage.tensors import InMemory
 from tests.checkpoints.oracle import assert_bit_exact, odd_tensors
 from tests.helpers import run_python
+from tests.optional import torch
 from tests.storage.test_pickles import save_torch
 
 STATE = odd_tensors()
@@ -44,7 +42,7 @@ def test_cuda_tags(tmp_path, monkeypatch):
 def test_shards_and_their_index(tmp_path, suffix):
     places = {name: f"model-{number % 2}.{suffix}" for number, name in enumerate(PLAIN)}
     for shard in set(places.values()):
-        save = torch.save if suffix == "bin" else safetensors.torch.save_file
+        save = torch.save if suffix == "bin" else pytest.importorskip("safetensors.torch").save_file
         save({name: PLAIN[name] for name in PLAIN if places[name] == shard}, tmp_path / shard)
     index = tmp_path / f"model.{suffix}.index.json"
     index.write_text("\ufeff" + json.dumps({"weight_map": places}, indent=1), newline="\r\n")
@@ -73,7 +71,7 @@ model = {f"by.{axis}": distribute_tensor(whole, mesh, [Shard(axis)]) for axis in
 state = {"model": model, "optimizer": {"state": {"w": {"exp_avg": whole}}}, "step": 3}
 dcp.save(state, checkpoint_id=f"{folder}/saved")
 dist.destroy_process_group()
-sys.exit(other and other.wait())
+os._exit(other.wait() if other else 0)  # gloo sometimes aborts at a normal exit.
 """
     run_python(code, tmp_path, 0)
     found, whole = checkpoints.read(tmp_path / "saved"), torch.arange(35.0).reshape(5, 7)
@@ -175,23 +173,6 @@ def test_any_box_of_any_reshape(data, old, new):
     values, box = np.arange(24), boxes(data, new)
     found = Reshaped(InMemory(values.reshape(old)), new).read(box)
     np.testing.assert_array_equal(found, values.reshape(new)[box])
-
-
-@pytest.mark.filterwarnings("ignore::jaxdata.DataWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", ["a.safetensors", "a.pt", "a/_METADATA", "a/z.weight/.zarray"])
-def test_mutated_files_raise_nothing_but_data_errors(tmp_path, name):
-    top, path = tmp_path / name.split("/")[0], tmp_path / name
-    checkpoints.write({"z.weight": np.ones((2, 3)), "b": np.arange(3)}, top)
-    original, rng, refused = path.read_bytes(), np.random.default_rng(0), 300
-    for trial in range(300):
-        damaged, place = bytearray(original), rng.integers(len(original))
-        damaged[place] = rng.choice([rng.integers(256), rng.integers(48, 58)])
-        path.write_bytes(damaged if trial % 4 else original[:place])
-        with contextlib.suppress(DataError):
-            dict(checkpoints.read(top))
-            assert trial % 4
-            refused -= 1
-    assert refused > 100
 
 
 def test_paths_that_are_no_checkpoint(tmp_path):

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import pickle
 import zipfile
@@ -10,9 +9,8 @@ from jaxdata import DataError, tokens
 from jaxdata.storage.files import find_file
 from jaxdata.storage.pickles import LazyArray, load_joblib
 from jaxdata.storage.torch_files import DTYPES, load_torch
-from tests.helpers import DATA
+from tests.optional import torch
 
-torch = pytest.importorskip("torch")
 joblib = pytest.importorskip("joblib")
 
 ARRAYS = [np.arange(6, dtype=">i2").reshape(2, 3).T, np.zeros(0, "f2"), np.array([True])]
@@ -86,21 +84,3 @@ def test_a_flipped_bit_fails_the_checksum(tmp_path):
     (tmp_path / "a.pt").write_bytes((tmp_path / "a.pt").read_bytes().replace(b"ZZ\0\0", b"Z[\0\0"))
     with pytest.raises(DataError, match="checksum"):
         tokens.load(tmp_path / "a.pt")
-
-
-@pytest.mark.filterwarnings("ignore::jaxdata.DataWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", ["packed.alm", "dpo.alm", "list.pt", "stream.pt", "legacy.pt"])
-def test_cut_or_mutated_files_raise_nothing_but_data_errors(tmp_path, name):
-    path, rng, refused = tmp_path / name, np.random.default_rng(0), 400
-    if name == "legacy.pt":
-        save_torch([torch.arange(3), torch.arange(4)], path, "legacy")
-    original = (path if name == "legacy.pt" else DATA / "allamo" / name).read_bytes()
-    for trial in range(400):
-        damaged, place = bytearray(original), rng.integers(len(original))
-        damaged[place] = rng.integers(256)
-        path.write_bytes(damaged if trial % 4 else original[:place])
-        with contextlib.suppress(DataError):
-            list(tokens.load(path))
-            assert trial % 4
-            refused -= 1
-    assert refused > 150

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import shutil
 
@@ -11,7 +10,6 @@ from tests.helpers import (
     documents_of,
     every_row,
     random_documents,
-    write_llmc,
     write_megatron,
     write_raw,
 )
@@ -199,20 +197,3 @@ def test_npy_that_holds_no_tokens(tmp_path, array):
     np.save(tmp_path / "a.npy", array)
     with pytest.raises(DataError, match="a.npy .*Save"):
         tokens.load(tmp_path / "a.npy")
-
-
-@pytest.mark.parametrize("name", ["large.megatron.idx", "small.ds.index", "a.npy", "b.bin"])
-def test_mutated_headers_raise_nothing_but_data_errors(copies, name):
-    np.save(copies / "a.npy", STREAM)
-    write_llmc(copies / "b.bin", STREAM)
-    original, rng, refused = (copies / name).read_bytes(), np.random.default_rng(0), 300
-    reach = {"a.npy": 80, "b.bin": 12}.get(name, len(original))
-    for _ in range(300):
-        damaged = bytearray(original)
-        damaged[rng.integers(reach)] = rng.choice([0, 128, 255, rng.integers(256)])
-        (copies / name).write_bytes(damaged)
-        with contextlib.suppress(DataError):
-            corpus = tokens.load(copies / name)
-            assert sum(map(len, documents_of(corpus))) == corpus.num_tokens
-            refused -= 1
-    assert refused > 100

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import os
 import pickle
@@ -8,7 +7,6 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 from flax import linen, nnx
 from huggingface_hub import hf_hub_download
 from hypothesis import given
@@ -16,6 +14,7 @@ from hypothesis import strategies as st
 
 from jaxdata import DataError, DataWarning, checkpoints, weights
 from tests.helpers import DATA, from_hub
+from tests.optional import torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
 ZOO = DATA / "rpg/zoo"
@@ -228,20 +227,6 @@ def test_nothing_in_a_cache_runs_not_even_in_its_storages(tmp_path):
     assert not (tmp_path / "ran").exists()
     with pytest.raises(DataError, match="Give token_size and granularity"):
         weights.load_tokenizer(DATA / "rpg/structure.cache")
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", ["weight_tokenizer_v1.json", "rpg/structure.cache"])
-def test_mutated_files_raise_nothing_but_data_errors(tmp_path, name):
-    original, rng, refused = (DATA / name).read_bytes(), np.random.default_rng(0), 150
-    for _ in range(150):
-        damaged = bytearray(original)
-        damaged[rng.integers(len(original))] ^= 1 << rng.integers(8)
-        (tmp_path / "a").write_bytes(damaged)
-        with contextlib.suppress(DataError):
-            weights.load_tokenizer(tmp_path / "a", token_size=16, granularity=1)
-            refused -= 1
-    assert refused > (145 if name.endswith("json") else 50)
 
 
 def test_the_commands_give_a_file_that_torch_loads_strictly(command, tmp_path):

@@ -1,0 +1,300 @@
+"""Every reader meets damage. For a longer hunt, set MUTATION_TRIALS and MUTATION_SEED."""
+
+import bz2
+import contextlib
+import gzip
+import json
+import lzma
+import os
+import shutil
+import warnings
+import zipfile
+from functools import partial
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import jaxdata
+from jaxdata import calibration, checkpoints, tokens, weights
+from jaxdata.cli import calibration as calibration_command
+from jaxdata.cli import weights as weights_command
+from jaxdata.models._families import decoder_config
+from jaxdata.storage.fingerprint import fingerprint
+from jaxdata.storage.records import open_records
+from tests.helpers import DATA, Numbers, documents_of, every_row, random_documents, write_megatron
+from tests.mutations import assert_only_data_errors, json_mutants, mutants
+
+TRIALS = int(os.environ.get("MUTATION_TRIALS", 64))
+SEED = int(os.environ.get("MUTATION_SEED", 0))
+STATE = {"z.weight": np.ones((2, 3), np.float32), "b": np.arange(3)}
+ROWS = [{"text": f'Row {n}, "é"\nand more.', "number": n} for n in range(6)]
+TEXTS = {
+    "txt": "".join(f"Line {n} é\n" for n in range(9)),
+    "jsonl": "".join(json.dumps(row) + "\n" for row in ROWS),
+    "json": json.dumps(ROWS, indent=1),
+    "csv": "text,number\n" + "".join(f'"Row, ""é""\nand more.",{n}\n' for n in range(6)),
+}
+CONFIGS = {
+    "gpt2": {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 16, "layer_norm_epsilon": 1e-5},
+    "llama": {
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "head_dim": 4,
+        "intermediate_size": 16,
+        "rope_parameters": {"rope_theta": 1e4},
+        "hidden_act": "silu",
+    },
+}
+
+# Each case writes into a folder, and returns the file to damage and a call that reads everything.
+
+
+def read_tokens(path, **options):
+    corpus = tokens.load(path, **options)
+    if corpus.kind == "documents":
+        assert sum(map(len, documents_of(corpus))) == corpus.num_tokens
+    return list(corpus), corpus.fingerprint
+
+
+def read_checkpoint(path):
+    found = checkpoints.read(path)
+    checked = [check() for each in found.tensors.values() for check in each.checks()]
+    return dict(found), found.config, checked
+
+
+def read_tokenizer(path, **options):
+    tokenizer = weights.load_tokenizer(path, **options)
+    if tokenizer.num_tokens * tokenizer.token_size < 1 << 20:  # It may describe a large model.
+        tokenizer.decode(np.zeros(tokenizer.mask.shape, np.float32), restore_dtypes=True)
+
+
+def stored(name, read, folder, opened=None, **options):
+    """A copy of a file in tests/data, with those beside it."""
+    shutil.copytree((DATA / name).parent, folder, dirs_exist_ok=True)
+    path = folder / os.path.basename(name)
+    return path, partial(read, path if opened is None else folder / opened, **options)
+
+
+def loss_mask(folder):
+    path, read = stored("tokens/small.ds.loss", read_tokens, folder, "small.ds")
+    path.write_bytes(b"\1" * 222)
+    return path, read
+
+
+def fairseq(folder):
+    path = write_megatron(folder / "a", random_documents(0, 6), fairseq=True)
+    return folder / "a.idx", partial(read_tokens, path)
+
+
+def npy(folder):
+    np.save(folder / "a.npy", np.arange(24, dtype=np.uint16).reshape(4, 6))
+    return folder / "a.npy", partial(read_tokens, folder / "a.npy")
+
+
+def alm(compression, folder):
+    examples = [{"input_ids": np.arange(5), "target_ids": [1, 2, 3, 4, -100]}] * 2
+    pytest.importorskip("joblib").dump(examples, folder / "a.alm", compress=compression)
+    return folder / "a.alm", partial(read_tokens, folder / "a.alm")
+
+
+def deflated(folder):
+    source, path = zipfile.ZipFile(DATA / "allamo/list.pt"), folder / "a.pt"
+    with source, zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in source.namelist():
+            archive.writestr(zipfile.ZipInfo(name), source.read(name), zipfile.ZIP_DEFLATED)
+    return path, partial(read_tokens, path)
+
+
+def legacy(is_module, folder):
+    """With no checksum, so that damage reaches the unpickler."""
+    torch, path = pytest.importorskip("torch"), folder / "a.pt"
+    saved = torch.nn.Linear(1, 1) if is_module else [torch.arange(3), torch.arange(4)]
+    torch.save(saved, path, _use_new_zipfile_serialization=False)
+    return path, partial(read_checkpoint if is_module else read_tokens, path)
+
+
+def written(name, folder):
+    checkpoints.write(STATE, folder / name)
+    return folder / name, partial(read_checkpoint, folder / name)
+
+
+def shard_index(folder):
+    places = {name: f"{number}.safetensors" for number, name in enumerate(STATE)}
+    for name, place in places.items():
+        checkpoints.write({name: STATE[name]}, folder / place)
+    (path := folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return path, partial(read_checkpoint, path)
+
+
+def config(family, folder):
+    checkpoints.write(STATE, folder / "model.safetensors")
+    content = {"model_type": family, "vocab_size": 32, **CONFIGS[family]}
+    (folder / "config.json").write_text(json.dumps(content))
+    # What `models.abstract` does, less the tracing, which would take most of the time.
+    return folder / "config.json", lambda: decoder_config(checkpoints.read(folder).config, "a")
+
+
+def distributed(name, folder):
+    torch = pytest.importorskip("torch")
+    with warnings.catch_warnings(action="ignore"):
+        save = pytest.importorskip("torch.distributed.checkpoint").save
+        save({"model": {"w": torch.ones(2, 3)}}, checkpoint_id=folder, no_dist=True)
+    return folder / name, partial(read_checkpoint, folder)
+
+
+def orbax(name, folder):
+    shutil.copytree(DATA / "checkpoint_v1", folder, dirs_exist_ok=True)
+    return folder / name, partial(read_checkpoint, folder)
+
+
+def tokenizer_json(folder):
+    """The checksum is made right again, or it would hide every other check."""
+    path = shutil.copy(DATA / "weight_tokenizer_v1.json", folder / "a.json")
+
+    def read():
+        with contextlib.suppress(ValueError, AttributeError):
+            content = json.loads(path.read_bytes())
+            body = {
+                k: v for k, v in content.items() if k not in ("format", "version", "fingerprint")
+            }
+            path.write_text(json.dumps(content | {"fingerprint": fingerprint(json.dumps(body))}))
+        read_tokenizer(path)
+
+    return path, read
+
+
+def tokens_to_decode(folder):
+    weights.fit([STATE], token_size=4).save(saved := folder / "a.json")
+    np.save(path := folder / "a.npy", np.zeros((2, 4), np.float32))
+    arguments = map(str, (saved, path, folder / "a.safetensors"))
+    return path, partial(weights_command.decode, *arguments, overwrite=True)
+
+
+def calibration_set(folder):
+    path = shutil.copy(DATA / "calibration_v1.safetensors", folder / "a")
+    return path, lambda: every_row(calibration.load(path))
+
+
+def recipe(folder):
+    content = calibration.load(DATA / "calibration_v1.safetensors").recipe
+    content["data"][0] |= {"data": ["a.txt"], "options": {"field": "text", "limit": 9}}
+    (path := folder / "a.json").write_text(json.dumps(content | {"tokenizer": "a"}))
+
+    def read():
+        # It stops at the tokenizer, before anything that a recipe names is opened.
+        stop = mock.patch(
+            "jaxdata.calibration._build.Encoder", mock.Mock(side_effect=StopIteration)
+        )
+        with stop, contextlib.suppress(StopIteration):
+            calibration.rebuild(calibration_command._recipe(str(path)))
+
+    return path, read
+
+
+def loader_state(folder):
+    source = jaxdata.mix({"a": Numbers(9), "b": Numbers(5)}, {"a": 1, "b": 2}, size=20)
+    batches = iter(jaxdata.loader(source, 2, epochs=None))
+    next(batches)
+    (path := folder / "a.json").write_text(json.dumps(batches.get_state()))
+
+    def read():
+        state = path.read_bytes()
+        with contextlib.suppress(ValueError):  # The caller does the parsing.
+            state = json.loads(state)
+        batches.set_state(state)
+        next(batches)
+
+    return path, read
+
+
+def cache_entry(folder):
+    """Damage to the footer is mended, not refused. The values before it have no checksum."""
+    load = partial(tokens.load, DATA / "tokens/small.megatron.idx")
+    expected = documents_of(load())
+    [entry] = (each for each in folder.rglob("*") if each.is_file())
+    values = entry.read_bytes()[:-16]
+    (path := folder / "footer").write_bytes(entry.read_bytes()[-16:])
+
+    def read():
+        entry.write_bytes(values + path.read_bytes())
+        assert documents_of(load()) == expected
+
+    return path, read
+
+
+def records(name, folder):
+    path, (_, form, *packing) = folder / name, name.split(".")
+    if form == "parquet":
+        table = pytest.importorskip("pyarrow").Table.from_pylist(ROWS)
+        pytest.importorskip("pyarrow.parquet").write_table(table, path, row_group_size=4)
+    else:
+        packers = {"gz": partial(gzip.compress, mtime=0), "bz2": bz2.compress, "xz": lzma.compress}
+        packers["zst"] = lambda data: pytest.importorskip("zstandard").compress(data)
+        data = TEXTS[form].encode()
+        path.write_bytes(packers[packing[0]](data) if packing else data)
+
+    def read():
+        found = None
+        with contextlib.suppress(jaxdata.DataError):  # So that both ways meet the damage.
+            opened = open_records(path)
+            found = list(opened.pick(np.arange(opened.count)))
+        whole = list(open_records(path).read())
+        assert found is None or len(found) == len(whole)
+
+    return path, read
+
+
+JSON_CASES = {
+    "manifest": partial(stored, "corpus_v1/tokens.manifest.json", read_tokens, opened=""),
+    "shard index": shard_index,
+    **{f"{family} config": partial(config, family) for family in CONFIGS},
+    "_METADATA": partial(orbax, "_METADATA"),
+    ".zarray": partial(orbax, "layer.weight/.zarray"),
+    "weight tokenizer": tokenizer_json,
+    "recipe": recipe,
+    "loader state": loader_state,
+}
+PACKED = ("a.txt.gz", "a.jsonl.zst", "a.csv.bz2", "a.json.xz")
+CASES = {
+    **{
+        name: partial(stored, f"tokens/{name}", read_tokens)
+        for name in ("small.raw.bin", "small.llmc.bin", "large.megatron.idx", "small.ds")
+    },
+    "small.ds.index": partial(stored, "tokens/small.ds.index", read_tokens),
+    "small.ds.metadata": partial(stored, "tokens/small.ds.metadata", read_tokens),
+    "small.ds.loss": loss_mask,
+    "fairseq": fairseq,
+    "npy": npy,
+    **{
+        name: partial(stored, f"allamo/{name}", read_tokens)
+        for name in ("list.pt", "stream.pt", "packed.alm", "dpo.alm")
+    },
+    **{f"{kind} alm": partial(alm, kind) for kind in ("zlib", "bz2", "xz")},
+    "deflated pt": deflated,
+    "legacy pt": partial(legacy, False),
+    "pickled module": partial(legacy, True),
+    **{name: partial(written, name) for name in ("a.safetensors", "a.pth")},
+    **{name: partial(distributed, name) for name in (".metadata", "__0_0.distcp")},
+    "rpg": partial(stored, "rpg/structure.cache", read_tokenizer, token_size=16, granularity=1),
+    "tokens to decode": tokens_to_decode,
+    "calibration set": calibration_set,
+    "cache entry": cache_entry,
+    **{name: partial(records, name) for name in (*map("a.{}".format, TEXTS), "a.parquet", *PACKED)},
+    **JSON_CASES,
+}
+# Nearly any bytes are sound in these, or are put right.
+FORGIVING = ("small.raw.bin", "small.ds.metadata", "cache entry")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_damage_gives_only_data_errors(name, tmp_path, request):
+    path, read = CASES[name](request.getfixturevalue("cache") if "cache" in name else tmp_path)
+
+    def read_bytes(content):
+        path.write_bytes(content)
+        read()
+
+    least, mutate = 0 if name in FORGIVING else 0.1, json_mutants if name in JSON_CASES else mutants
+    assert_only_data_errors(path.read_bytes(), read_bytes, TRIALS, least, seed=SEED, mutate=mutate)
