@@ -16,9 +16,9 @@ INTRODUCTION = """# Reference
 Every name, argument and flag here stays in later releases, and all else is private. `help()` and
 `--help` explain each argument. A class without arguments is only returned, and not to be built.
 
-Wherever there is `progress`, it is a function of the amount done and the total, or None if that is not
-known. A `save` method replaces its file; other writers need `overwrite=True`. `scripts/reference.py`
-writes this page.
+Wherever there is `progress`, it is a function of the amount done and the total, or None if that is
+not known. A `save` method replaces its file; other writers need `overwrite=True`.
+`scripts/reference.py` writes this page.
 """
 MODULES = {
     "jaxdata": "loading.md",

@@ -47,7 +47,7 @@ def test_public_functions_are_documented():
 
 
 def test_imports_point_down_and_spare_other_packages_private_modules():
-    height = {"DataError": 0, "DataWarning": 0}
+    height = {"DataError": 0, "DataWarning": 0} | dict.fromkeys(["Source", "loader", "split"], 2)
     height |= {name: number for number, layer in enumerate(LAYERS) for name in layer}
     wrong = []
     for path in (ROOT / "src/jaxdata").glob("*/**/*.py"):

@@ -1,4 +1,8 @@
-"""`calibration.build` from JSONL, beside the tokenizer alone and the usual script."""
+"""Calibration
+
+From JSONL in the page cache, with the tokenizer already loaded. The time that grows with the file
+is the search for its line ends. The last row is the usual script: read, shuffle, tokenize, cut.
+"""
 
 import json
 import random
@@ -6,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness import peak_heap, print_machine, print_table, race
+from harness import headline, peak_heap, print_table, race
 from tokenizing import TOKENIZER, documents
 from transformers import AutoTokenizer
 
@@ -45,6 +49,12 @@ def main(folder: Path) -> None:
     seconds = race(contenders)
     contenders[usual := "Tokenizing all 50 MB first"] = everything
     seconds |= race({usual: everything}, rounds=1)
+    headline(
+        "A calibration set",
+        seconds["`build` from 50 MB"],
+        {"Tokenizing all": seconds[usual]},
+        {"The tokenizer alone": seconds[limit]},
+    )
     print_table(
         f"{ROWS} x {LENGTH} tokens of {TOKENIZER}",
         ["", "Seconds", "Against the tokenizer", "Peak heap, MB"],
@@ -61,6 +71,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    print_machine("tokenizers", "transformers")
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

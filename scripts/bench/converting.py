@@ -1,4 +1,10 @@
-"""Converting a 2 GB torch file to Orbax, beside load-then-save and `cp`. Each ends on the disk."""
+"""Converting
+
+A 2 GB float32 torch file in the page cache to Orbax, each way in a fresh process and timed until
+its result is on the disk. jaxdata checks CRCs and does not compress. Load-then-save is
+`torch.load(mmap=True)` and an Orbax save, by default with zstd. Peak heap is the process's
+anonymous memory, imports included. "Transposing" converts into `nnx.Linear` layers.
+"""
 
 import json
 import os
@@ -6,11 +12,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from pathlib import Path
 
-from harness import print_machine, print_table
+from harness import headline, measured, print_table
 
 LAYERS, WIDTH, ROUNDS = 30, 4096, 3
 
@@ -57,29 +61,13 @@ def contender(name: str, source: Path, destination: Path):
     return load_then_save
 
 
-def anonymous_bytes() -> int:
-    """All memory that no file backs, whichever library took it."""
-    status = Path("/proc/self/status").read_text()
-    return 1024 * int(status.partition("RssAnon:")[2].split()[0])
-
-
 def measure(name: str, source: Path, destination: Path) -> None:
-    run, peak = contender(name, source, destination), [0]
-
-    def watch() -> None:
-        while True:
-            peak[0] = max(peak[0], anonymous_bytes())
-            time.sleep(0.02)
-
-    threading.Thread(target=watch, daemon=True).start()
-    began = time.perf_counter()
-    run()
-    os.sync()
-    print(json.dumps([time.perf_counter() - began, peak[0]]))
+    run = contender(name, source, destination)
+    seconds, _, peak = measured(lambda: (run(), os.sync()))
+    print(json.dumps([seconds, peak]))
 
 
 def main() -> None:
-    print_machine("torch", "orbax-checkpoint")
     names = [
         "jaxdata",
         "jaxdata, transposing",
@@ -112,6 +100,11 @@ def main() -> None:
                 )
                 for name, each in results.items()
             ]
+            peers = {"Load-then-save": seconds[names[2]], "Uncompressed": seconds[names[3]]}
+            limit = {"`cp`": seconds["cp"]}
+            if file == "layers.pt":
+                headline("Converting", seconds["jaxdata"], peers, limit)
+                headline("Converting, with transposing", seconds[names[1]], {}, limit)
             print_table(title, ("Way", "Seconds", "Against jaxdata", "Peak heap, GB"), rows)
 
 

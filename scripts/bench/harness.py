@@ -1,15 +1,19 @@
 """Timing and tables for the benchmarks."""
 
 import ctypes
+import json
 import os
 import platform
 import subprocess
 import sys
+import threading
 import time
 import tracemalloc
 from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
+
+HEADLINES = "BENCH_HEADLINES"
 
 
 def keep_freed_memory() -> None:
@@ -49,8 +53,41 @@ def in_fresh_process(*arguments: object) -> None:
     subprocess.run([sys.executable, sys.argv[0], *map(str, arguments)], check=True)
 
 
-def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n{title}\n")
+def anonymous_bytes() -> int:
+    """All memory that no file backs, whichever library took it."""
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("RssAnon:")[2].split()[0])
+
+
+def measured(run: Callable[[], object]) -> tuple[float, int, int]:
+    """The seconds that a call takes, and the anonymous memory before it and at its peak."""
+    before = peak = anonymous_bytes()
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.02):
+            peak = max(peak, anonymous_bytes())
+
+    done = threading.Event()
+    threading.Thread(target=watch).start()
+    began = time.perf_counter()
+    try:
+        _result = run()  # Kept, so that its memory counts.
+        return time.perf_counter() - began, before, max(peak, anonymous_bytes())
+    finally:
+        done.set()
+
+
+def headline(task: str, seconds: float, peers: dict[str, float], limit: dict[str, float]) -> None:
+    """Gives the page's first table a row."""
+    with open(os.environ.get(HEADLINES, os.devnull), "a") as stream:
+        print(json.dumps([task, seconds, peers, limit]), file=stream)
+
+
+def print_table(
+    title: str | None, header: Sequence[str], rows: Iterable[Sequence[str]], level: int = 3
+) -> None:
+    print(f"\n{'#' * level} {title}\n" if title else "")
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(row)} |", flush=True)
 
@@ -61,4 +98,4 @@ def print_machine(*packages: str) -> None:
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     processor = names[0] if names else platform.machine()
-    print(f"{os.cpu_count()} cores of {processor}; Python {platform.python_version()}, {versions}")
+    print(f"{os.cpu_count()} cores of {processor}; Python {platform.python_version()}, {versions}.")

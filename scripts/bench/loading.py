@@ -1,4 +1,13 @@
-"""Shuffled [32, 2048] batches of inputs and targets, beside Grain, nanoGPT's way and memcpy."""
+"""Loading
+
+Shuffled `[32, 2048]` int32 inputs and targets, from a 200 MB uint16 file in the page cache.
+
+- **Grain** is `source(rows).shuffle().batch().map(split)` with no threads, its fastest setting
+  here. Ratios are against the faster way of running it. jaxdata reads ahead in a second thread.
+- **nanoGPT style** stacks slices from random offsets, so it has neither epochs nor resuming.
+- **memcpy** copies a batch's 512 KiB from the file in order, on one core.
+- **Peak heap** is what `tracemalloc` sees. It leaves out mapped files and the batches themselves.
+"""
 
 import itertools
 import os
@@ -10,7 +19,7 @@ from pathlib import Path
 import grain
 import jax
 import numpy as np
-from harness import in_fresh_process, peak_heap, print_machine, print_table, race
+from harness import headline, in_fresh_process, peak_heap, print_table, race
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -89,6 +98,11 @@ def report(title: str, seconds: dict[str, float]) -> None:
         (name, f"{BATCHES * BATCH * LENGTH / time / 1e6:,.0f}", f"{baseline / time:.1f}x")
         for name, time in seconds.items()
     ]
+    limit = {"memcpy": seconds["memcpy"]} if "memcpy" in seconds else {}
+    simple = min(time for name, time in seconds.items() if name.startswith("nanoGPT"))
+    headline(
+        f"Loading {title}", seconds["jaxdata"], {"Grain": baseline, "nanoGPT style": simple}, limit
+    )
     print_table(title, ("Loader", "M tokens/s", "Against Grain"), rows)
 
 
@@ -131,7 +145,6 @@ def start_up(files: dict[str, Path]) -> None:
 
 
 def main() -> None:
-    print_machine("numpy", "jax", "grain")
     with tempfile.TemporaryDirectory() as scratch:
         whole, large, shards = (Path(scratch, name) for name in ("a.bin", "b.bin", "shards"))
         stream = np.random.default_rng(0).integers(50257, size=TOKENS, dtype=np.uint16)

@@ -1,4 +1,9 @@
-"""Packing 200,000 documents into rows of 2048, beside TRL and Grain; and planning ten million."""
+"""Packing
+
+Log-normal documents (median 300 tokens, sigma 1) into rows of 2048. jaxdata's time covers opening
+the file, planning with an empty cache, and a shuffled epoch of all five arrays. The peers get the
+same pieces, already split and in memory.
+"""
 
 import os
 import sys
@@ -7,7 +12,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from harness import in_fresh_process, peak_heap, print_machine, print_table, race
+from harness import headline, in_fresh_process, peak_heap, print_table, race
 
 import jaxdata
 from jaxdata import tokens
@@ -97,6 +102,13 @@ def beside_peers(folder: Path) -> None:
         (name, f"{time:.3f}", f"{time / own:.1f}x", f"{offsets[-1] / rows[name] / LENGTH:.3%}")
         for name, time in seconds.items()
     ]
+    trl_best = min(time for name, time in seconds.items() if name.startswith("TRL"))
+    headline(
+        "Packing",
+        own,
+        {"TRL": trl_best},
+        {"Filling the arrays": seconds["Only filling five arrays"]},
+    )
     print_table("200,000 documents", ("Packer", "Seconds", "Against jaxdata", "Fill"), table)
 
 
@@ -123,7 +135,6 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         planning(Path(sys.argv[1]))
     else:
-        print_machine("numpy", "grain", "trl")
         with tempfile.TemporaryDirectory() as scratch:
             beside_peers(Path(scratch))
             in_fresh_process(scratch)

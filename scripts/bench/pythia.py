@@ -1,4 +1,7 @@
-"""One layer of a large pickle, beside `pickle.load` and a plain read of the layer's bytes."""
+"""Pythia
+
+A pickle with the shapes of Pythia 410m, in the page cache.
+"""
 
 import pickle
 import sys
@@ -8,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import peak_heap, print_machine, print_table, race
+from harness import headline, peak_heap, print_table, race
 
 from jaxdata import pythia
 
@@ -49,6 +52,8 @@ def main(root: Path) -> None:
     # Before the race, which tunes the allocator to keep the memory that is freed.
     fresh = min(timeit.repeat(stock, number=1, repeat=3))
     seconds = race(contenders, rounds=15)
+    own, peer, limit = seconds.values()
+    headline("One layer of a pickle", own, {"`pickle.load`": peer}, {"Reading its bytes": limit})
     print_table(
         f"One layer of {layer.nbytes / 1e6:.1f} MB, of {path.stat().st_size / 1e6:.0f} MB",
         ["", "ms", "Against `pickle.load`", "Peak heap, MB"],
@@ -62,13 +67,12 @@ def main(root: Path) -> None:
             for name, time in seconds.items()
         ],
     )
-    print(f"\nWith the allocator as it comes, `pickle.load` takes {1e3 * fresh:,.0f} ms.")
+    print(f"\nWith the allocator as it comes, `pickle.load` takes {fresh / own:.0f} times ours.")
     with serving(root, latency=0.03) as server:
         time = race({"": lambda: ours(server.url)}, rounds=2)[""]
     print(f"From a server that waits 30 ms: {time:.2f} s, and {server.sent / 2e6:.1f} MB fetched.")
 
 
 if __name__ == "__main__":
-    print_machine("numpy", "torch")
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))

@@ -1,4 +1,13 @@
-"""Shuffled batches from a server that takes 30 ms a request; and a host's cost among many."""
+"""Buckets and many hosts
+
+The same 200 MB file and `[32, 2048]` batches, from an HTTP server on loopback that waits 30 ms
+before each answer and shares the two cores. A real network's bandwidth is not modelled.
+
+Hosts are simulated in one process: the loader is the first of a mesh with one device a host, and
+the copy to the device is left out. The times are for local files; requests and bytes are for the
+server with `shuffle_block=256`. A host's own rows are 131 kB a step. It fetches more because ranges
+that lie close share a request, and because what is fetched ahead is counted too.
+"""
 
 import itertools
 import multiprocessing
@@ -11,7 +20,7 @@ from unittest import mock
 import fsspec
 import jax
 import numpy as np
-from harness import print_machine, print_table, race
+from harness import headline, print_table, race
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -66,6 +75,14 @@ def throughput(url: str) -> None:
         (name, f"{batches * BATCH * LENGTH / seconds[name] / 1e6:.1f}")
         for name, (batches, _) in contenders.items()
     ]
+    blocks, full, ranged, download = (seconds[name] / n for name, (n, _) in contenders.items())
+    headline(
+        "From a server, in blocks",
+        blocks,
+        {"fsspec, random rows": ranged},
+        {"Downloading": download},
+    )
+    headline("From a server, fully shuffled", full, {"fsspec, random rows": ranged}, {})
     print_table("At 30 ms a request", ("Reader", "M tokens/s"), table)
 
 
@@ -114,7 +131,6 @@ def many_hosts(path: Path, url: str, pipe) -> None:
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", HOSTS)
-    print_machine("fsspec", "aiohttp")
     with (
         tempfile.TemporaryDirectory() as scratch,
         mock.patch.dict("os.environ", JAXDATA_CACHE=scratch),

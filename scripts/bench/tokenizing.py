@@ -1,6 +1,6 @@
-"""`tokenize` from a file to a finished corpus, beside the tokenizer alone on text in memory.
+"""Tokenizing
 
-An argument sets the megabytes of text.
+On both cores. The tokenizer alone gets its texts in memory, and writes nothing.
 """
 
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from harness import print_machine, print_table, race
+from harness import headline, print_table, race
 from transformers import AutoTokenizer
 
 from jaxdata import tokens
@@ -31,7 +31,6 @@ def documents(size: int) -> list[str]:
 
 
 def main(megabytes: float) -> None:
-    print_machine("tokenizers", "transformers")
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     backend, texts = tokenizer.backend_tokenizer, documents(int(megabytes * 1e6))
     counts = set()
@@ -51,6 +50,12 @@ def main(megabytes: float) -> None:
         peer = f"`encode_batch_fast`, {BATCH:,} texts at a time"
         seconds = race({peer: alone, "`tokenize`, JSONL to shards": whole}, rounds=5)
     (count,) = counts
+    headline(
+        "Tokenizing",
+        seconds["`tokenize`, JSONL to shards"],
+        {},
+        {"The tokenizer alone": seconds[peer]},
+    )
     print_table(
         f"{megabytes:g} MB in {len(texts):,} documents, {count:,} tokens of {TOKENIZER}",
         ["", "Seconds", "Million tokens/s", "Of the tokenizer's speed"],

@@ -1,4 +1,9 @@
-"""Zoo rows, fitting, windows and position embeddings, beside RPG's way in plain PyTorch."""
+"""Weights as data
+
+Four random float32 torch files of each model's shapes, in the page cache, at a token size of 8192.
+RPG's way is `torch.load`, normalise, pad and concatenate. torch and jaxdata both use two threads,
+and the copy one.
+"""
 
 import os
 import tempfile
@@ -6,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import peak_heap, print_machine, print_table, race
+from harness import headline, peak_heap, print_table, race
 
 from jaxdata import weights
 
@@ -98,6 +103,10 @@ def measure(name: str, shapes: dict[str, tuple[int, ...]], folder: Path) -> None
     )
     ms = {key: 1e3 * time / MODELS for key, time in seconds.items()}
     ms |= {"windows": ms["windows"] / 10, **{k: 1e3 * seconds[k] for k in ("embedding", "grid")}}
+    headline(
+        f"A zoo row of {name}", ms["row"], {"RPG's way": ms["torch row"]}, {"A copy": ms["copy"]}
+    )
+    headline(f"`fit` on {name}", ms["fit"], {"torch": ms["torch fit"]}, {"A copy": ms["copy"]})
     comparisons = {
         "A row, against RPG's way": ("row", "torch row"),
         "A row, against copying the file into memory": ("row", "copy"),
@@ -117,7 +126,6 @@ def measure(name: str, shapes: dict[str, tuple[int, ...]], folder: Path) -> None
 
 
 if __name__ == "__main__":
-    print_machine("numpy", "torch")
     with tempfile.TemporaryDirectory() as scratch:
         measure("ResNet-18", resnet_18(), Path(scratch))
         measure("ViT-Base", vit_base(), Path(scratch))
