@@ -6,7 +6,7 @@ from flax import nnx
 from huggingface_hub import snapshot_download
 from jax.sharding import AxisType
 
-from jaxdata import DataError, checkpoints, models
+from jaxdata import DataError, DataWarning, checkpoints, models
 from tests.checkpoints.oracle import assert_bit_exact, randomized
 from tests.helpers import from_hub, make_mesh
 from tests.optional import safetensors, torch
@@ -111,3 +111,22 @@ def test_real_models_agree_as_well_as_torch_does_with_itself(name):
         *(f"{e:.1e}" for e in errors),
     )
     assert errors[1] < 2 * errors[2]
+
+
+def test_a_trained_bfloat16_model_is_not_rounded_silently(tmp_path, command):
+    original = tmp_path / "original"
+    tiny("llama", original).bfloat16().save_pretrained(original)
+    model = models.from_pretrained(original)
+    checkpoints.export(model, tmp_path / "same", like=original)
+    nnx.update(model, jax.tree.map(lambda weight: weight * 1.001, nnx.state(model)))
+    with pytest.warns(DataWarning, match="rounded to the original's bfloat16"):
+        checkpoints.export(model, tmp_path / "rounded", like=original)
+    checkpoints.export(model, tmp_path / "tuned", like=original, dtype="float32")
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert tuned.dtype == torch.float32
+    np.testing.assert_allclose(call(model, IDS), logits_of(tuned, IDS), atol=1e-4)
+
+    assert command("convert", original, tmp_path / "out", "--like", "auto")[0] == 0
+    options = "--like", original, "--dtype", "float16"
+    assert command("export", tmp_path / "out", tmp_path / "half.pt", *options)[0] == 0
+    assert {each.dtype for each in torch.load(tmp_path / "half.pt").values()} == {torch.float16}

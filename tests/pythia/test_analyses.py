@@ -233,7 +233,7 @@ def test_commands(root, tmp_path, command):
     (row,) = csv.DictReader(printed.splitlines())
     assert (status, float(row["effective_rank"])) == (0, pytest.approx(rank(weight(10))))
     outputs = "-o", tmp_path / "a.json", "-o", tmp_path / "a.svg"
-    assert command(*analyze, *outputs)[:2] == (0, "")
+    assert command(*analyze, *outputs)[1].count("Wrote") == 2
     assert len(json.loads((tmp_path / "a.json").read_text())) == 18
     assert "exists" in command(*analyze, *outputs)[2]
     assert "must end in" in command(*analyze, "-o", "a.txt")[2]

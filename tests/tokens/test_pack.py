@@ -115,11 +115,11 @@ def test_each_pair_appears_exactly_once(
 
     stats, overlong_count = rows.stats, sum(len(each) > length for each in pairs)
     untargeted = sum(not any(w for piece in each for *_, w in piece) for each in pieces)
-    assert stats.pairs == sum(map(len, expected)) == sum(map(len, pairs)) - stats.lost_pairs
-    assert stats.fill == stats.pairs / (len(rows) * length)
+    assert stats.tokens == sum(map(len, expected)) == sum(map(len, pairs)) - stats.lost_tokens
+    assert stats.fill == stats.tokens / (len(rows) * length)
     assert stats.split + stats.truncated + stats.dropped == overlong_count
     assert stats.without_targets == untargeted - stats.dropped
-    assert len(caught) == bool(stats.lost_pairs) + bool(stats.without_targets)
+    assert len(caught) == bool(stats.lost_tokens) + bool(stats.without_targets)
     assert_good_source(rows)
     batches = list(jaxdata.loader(rows, 2, drop_remainder=False))
     joined = {key: np.concatenate([b[key] for b in batches])[: len(rows)] for key in rows[0]}

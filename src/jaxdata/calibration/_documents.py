@@ -3,14 +3,14 @@
 import collections
 import functools
 import re
-import string
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxdata.calibration._data import Data
-from jaxdata.errors import DataError, warn
+from jaxdata.errors import DataError
 from jaxdata.storage.records import Record
 from jaxdata.text.chat import ChatTemplate, as_messages, parsed, tools_of
+from jaxdata.text.templates import FieldTemplate
 
 _USUAL_FIELDS = ("text", "messages", "conversations")
 _LIST_START = re.compile(r"\s*\[\s*[]{]")
@@ -31,7 +31,6 @@ class Cleaner:
         self._chat = chat
         self._field = data.field
         self.dropped: collections.Counter[str] = collections.Counter()
-        self._null_fields: set[str] = set()
         self._value: Callable[[Record], tuple[str, Any]] = self._of_field
         named = _USUAL_FIELDS if data.field is None else (data.field,)
         self.columns: tuple[str, ...] | None = (*named, "tools")
@@ -39,7 +38,9 @@ class Cleaner:
         if data.text is not None:
             self._value, self.columns = functools.partial(_of_function, data.text), None
         elif data.template is not None or data.fields is not None:
-            self._value, self.columns = functools.partial(self._filled, _parsed(data)), None
+            template = FieldTemplate(data.template, data.fields or ())
+            self._value = lambda record: ("each field of the template", template.fill(record))
+            self.columns = None
 
     def __call__(self, record: Record) -> Document | None:
         origin, value = self._value(record) if record.fields is not None else ("the record", None)
@@ -72,27 +73,6 @@ class Cleaner:
             )
         return f"the field {name!r}", value
 
-    def _filled(self, template: list[tuple[str, str | None]], record: Record) -> tuple[str, Any]:
-        values = {name: record.get(name) for _, name in template if name is not None}
-        for name, value in values.items():
-            if not isinstance(value, str | int | float | None):
-                raise record.error(
-                    f"the field {name!r} holds {type(value).__name__}, which a template cannot "
-                    "print. Give a function of the record, as text=."
-                )
-        texts = {name: "" if value is None else str(value) for name, value in values.items()}
-        if not any(map(str.strip, texts.values())):
-            null = all(value is None for value in values.values())
-            return "each field of the template", None if null else ""
-        for name, value in values.items():
-            if value is None and name not in self._null_fields:
-                self._null_fields.add(name)
-                problem = f"the field {name!r} is null. Here and elsewhere, it is left empty."
-                warn(str(record.error(problem)))
-        return "the template", "".join(
-            literal + (texts[name] if name else "") for literal, name in template
-        )
-
     def _rendered(self, value: Any, record: Record) -> str | None:
         if not (messages := as_messages(value, self._field or "messages", record)):
             return None
@@ -124,25 +104,3 @@ def _of_function(function: Callable[[Any], Any], record: Record) -> tuple[str, A
         raise record.error(
             f"the function fails ({type(error).__name__}: {error}). {record.listing()}"
         ) from error
-
-
-def _parsed(data: Data) -> list[tuple[str, str | None]]:
-    """Each literal text, and the field after it. Unlike in `str.format`, a name is only a name."""
-    numbered = {f"field{number}": name for number, name in enumerate(data.fields or (), 1)}
-    template = data.template
-    if template is None:
-        template = " ".join(f"{{{name}}}" for name in numbered)
-    usage = "Write {name} for a field, {field1} for the first of `fields`, and {{ for a brace."
-    try:
-        pieces = list(string.Formatter().parse(template))
-    except (TypeError, ValueError) as error:
-        raise DataError(f"The template {template!r} is not valid: {error}. {usage}") from None
-    names = [name for _, name, _, _ in pieces if name is not None]
-    if not names or "" in names or any(spec or conversion for _, _, spec, conversion in pieces):
-        raise DataError(f"The template {template!r} must name fields, and only that. {usage}")
-    for name in names:
-        if numbered and name not in numbered and re.fullmatch(r"field[0-9]+", name):
-            raise DataError(
-                f"The template has {{{name}}}, and fields lists {len(numbered)}. Add one to it."
-            )
-    return [(literal, numbered.get(name or "", name)) for literal, name, _, _ in pieces]

@@ -14,14 +14,13 @@ from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES
 from jaxdata.checkpoints._match import Conventions, match
 from jaxdata.checkpoints._names import Rename
 from jaxdata.checkpoints._read import Checkpoint, opened
-from jaxdata.checkpoints._views import cast, is_float
+from jaxdata.checkpoints._views import cast, float_dtype, is_float
 from jaxdata.checkpoints._write import spare, write_orbax
 from jaxdata.errors import DataError
 from jaxdata.storage.access import access_with
 from jaxdata.storage.paths import PathLike, as_path
 from jaxdata.storage.progress import Progress
 from jaxdata.storage.tensors import Lazy
-from jaxdata.storage.torch_files import DTYPES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +59,7 @@ def plan(
             if link.plus:
                 twins = twins | {link.plus: ""}
     if dtype is not None:
-        steps = [_cast(step, _float_dtype(dtype)) for step in steps]
+        steps = [_cast(step, float_dtype(dtype)) for step in steps]
     order = {name: place for place, name in enumerate(checkpoint)}
     for name in order.keys() - {step.source for step in steps}:
         why = {None: "left out", "": "added to another"}.get(twins.get(name))
@@ -126,14 +125,6 @@ def _as_they_are(checkpoint: Checkpoint, conventions: Conventions) -> list[Step]
         if not _names.matches(short, conventions.ignore)
     )
     return [Step(name, new, "", checkpoint.tensors[name]) for new, name in names.items()]
-
-
-def _float_dtype(dtype: Any) -> np.dtype:
-    with contextlib.suppress(TypeError, KeyError):
-        if is_float(found := DTYPES[np.dtype(dtype).name]):
-            return found
-    floats = ", ".join(name for name in DTYPES if "float" in name)
-    raise DataError(f"dtype must be one of {floats}, not {dtype!r}.")
 
 
 def _cast(step: Step, dtype: np.dtype) -> Step:

@@ -2,21 +2,23 @@
 
 import dataclasses
 import functools
+import json
 import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxdata.checkpoints._layouts import Rule
 from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES
 from jaxdata.checkpoints._match import Conventions, Link, is_in_flax_layout, match, unmatched_links
 from jaxdata.checkpoints._names import Rename, join
 from jaxdata.checkpoints._read import Checkpoint, opened
-from jaxdata.checkpoints._views import cast
+from jaxdata.checkpoints._views import cast, float_dtype, is_float
 from jaxdata.checkpoints._write import checking, checks_of, spare, write_file
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 from jaxdata.storage import safetensors
 from jaxdata.storage.access import Access, access_with
 from jaxdata.storage.destinations import new_folder
@@ -38,6 +40,7 @@ def export(
     rename: Rename | None = None,
     layouts: Mapping[str, str | Rule] | None = None,
     ignore: Sequence[str] = (),
+    dtype: DTypeLike | None = None,
     variables: Any = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -50,6 +53,8 @@ def export(
             `model.safetensors` and the configuration and tokenizer files beside `like`.
         like: The original checkpoint. It supplies names, dtypes, ties and ignored buffers.
         rename, layouts, ignore: The same as on the way in. `rename` needs `like`.
+        dtype: Of the floats, instead of the original's. Rounding to those warns if it changes a
+            weight, as it does once a bfloat16 model has been trained in float32.
         variables: Linen's variables; or a checkpoint of the model, which is then streamed.
         overwrite: Replaces an earlier export.
         storage_options: For fsspec, where a path is a URL.
@@ -76,8 +81,21 @@ def export(
         tensors = _by_own_names(target, values, conventions)
     else:
         tensors = _by_original(target, values, conventions, original)
+    floats, rounded = None if dtype is None else float_dtype(dtype), set[str]()
+    for name, tensor in tensors.items():
+        usual = original.tensors[name].dtype if original else tensor.dtype
+        if floats is not None and is_float(usual):
+            tensors[name] = cast(tensor, floats, name)
+        else:
+            tensors[name] = cast(tensor, usual, name, rounded)
     if jax.process_index() == 0:
-        _write(tensors, path, original, overwrite, access_with(storage_options))
+        _write(tensors, path, original, floats, overwrite, access_with(storage_options))
+    if rounded:
+        warn(
+            f"{path}: {len(rounded):,} tensors, such as {min(rounded)!r}, were rounded to the "
+            f"original's {tensors[min(rounded)].dtype}, which undoes small updates. To keep them, "
+            "give dtype='float32' (--dtype float32)."
+        )
 
 
 def _values(target: "Target", variables: Any) -> dict[str, Lazy]:
@@ -104,7 +122,9 @@ def _values(target: "Target", variables: Any) -> dict[str, Lazy]:
 
 def _by_own_names(target: "Target", values: dict[str, Lazy], given: Conventions) -> dict[str, Lazy]:
     if given.rename is not None or getattr(target.model, "torch_conventions", given).rename:
-        raise DataError("Renamed weights need the original checkpoint, for its names. Give like.")
+        raise DataError(
+            "The model's names differ from torch's. Give the original checkpoint as like (--like)."
+        )
     if target.has_shared_weights:
         raise DataError("The model shares weights among layers. For all their names, give like.")
     links = unmatched_links(target, given.over(target.model).layouts or {}, {})
@@ -125,7 +145,6 @@ def _by_original(
         raise DataError(f"{original.path} is in Flax's layout. like is the torch checkpoint.")
     matched = match(original, target, given)
     new = _assemble(matched.links, values)
-    new = {name: cast(each, original.tensors[name].dtype, name) for name, each in new.items()}
     return {
         name: new.get(matched.twins.get(name, name), tensor)
         for name, tensor in original.tensors.items()
@@ -165,6 +184,7 @@ def _write(
     tensors: dict[str, Lazy],
     path: str,
     original: Checkpoint | None,
+    floats: np.dtype | None,
     overwrite: bool,
     access: Access,
 ) -> None:
@@ -172,10 +192,14 @@ def _write(
         write_file(tensors, path, overwrite, access)
         return
     beside = dict(_beside(original))
+    if floats is not None and original and "config.json" in beside:  # transformers loads in these.
+        config = original.config or {}
+        config |= {key: floats.name for key in ("dtype", "torch_dtype") if key in config}
+        beside["config.json"] = original.file.holding(json.dumps(config, indent=2).encode())
     is_result = {_WEIGHTS, *beside}.issuperset  # Nothing is lost that is not written again.
     with new_folder(path, overwrite=overwrite, is_result=is_result, access=access) as folder:
         for name, source in beside.items():
-            with folder.create(name) as stream, source.opened() as content:
+            with folder.create(name) as stream, source.stream() as content:
                 shutil.copyfileobj(content, stream)
         with folder.create(_WEIGHTS) as stream, checking(checks_of(tensors.values())):
             safetensors.write(tensors, stream)

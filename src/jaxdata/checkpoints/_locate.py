@@ -60,6 +60,14 @@ def _entry(folder: str, access: Access) -> File | None:
 def _download(hub_id: str) -> str:
     """The small files, and the weights in the best of the formats that are there."""
     hub = require("huggingface_hub", "hf", "A hub id")
+
+    class Bar(require("huggingface_hub.utils", "hf", "A hub id").tqdm):  # type: ignore[misc]
+        """Shows only on a terminal, and only for a download that takes a while."""
+
+        def __init__(self, *arguments: object, **options: object) -> None:
+            quiet = {"disable": options.get("disable") or None, "delay": 1, "leave": False}
+            super().__init__(*arguments, **options | quiet)
+
     name, _, revision = hub_id.partition("@")
     for weights in (["model*.safetensors"], ["pytorch_model*.bin"], ["*.safetensors"], ["*.pt*"]):
         try:
@@ -68,6 +76,7 @@ def _download(hub_id: str) -> str:
                 revision=revision or None,
                 allow_patterns=[*_SMALL_FILES, *weights],
                 ignore_patterns="*/*",
+                tqdm_class=Bar,
             )
         except Exception as error:
             raise DataError(

@@ -1,13 +1,16 @@
 """Lazy tensors made from others. Each reads only what the box that it is asked for needs."""
 
+import contextlib
 import math
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.storage.tensors import Box, Lazy, shape_of
+from jaxdata.storage.torch_files import DTYPES
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -122,8 +125,10 @@ class Sum(View):
 class Cast(View):
     """Rounds, but refuses to turn a number into another or into infinity."""
 
-    def __init__(self, base: Lazy, dtype: np.dtype, name: str) -> None:
+    def __init__(self, base: Lazy, dtype: np.dtype, name: str, rounded: set[str] | None) -> None:
+        """`rounded` gains the name once a value has changed."""
         super().__init__(base, base.shape)
+        self._rounded = rounded
         self.dtype = dtype
         self._name = name
 
@@ -131,6 +136,8 @@ class Cast(View):
         values = self.base.read_box(box)
         with np.errstate(all="ignore"):
             result = values.astype(self.dtype)
+            if self._rounded is not None and _differ(result.astype(values.dtype), values):
+                self._rounded.add(self._name)
             if not is_float(self.dtype):
                 lost = (result != values) & (self.dtype.kind != "c")
             elif (is_float(values.dtype) and _largest(values.dtype) <= _largest(self.dtype)) or (
@@ -151,9 +158,21 @@ class Cast(View):
         return self.base.identity, self.dtype
 
 
+def _differ(one: np.ndarray, other: np.ndarray) -> bool:
+    return bool(((one != other) & (other == other)).any())
+
+
 def _largest(dtype: np.dtype) -> float:
     return float(ml_dtypes.finfo(dtype).max)
 
 
-def cast(tensor: Lazy, dtype: np.dtype, name: str) -> Lazy:
-    return tensor if tensor.dtype == dtype else Cast(tensor, dtype, name)
+def float_dtype(dtype: Any) -> np.dtype:
+    with contextlib.suppress(TypeError, KeyError):
+        if is_float(found := DTYPES[np.dtype(dtype).name]):
+            return found
+    floats = ", ".join(name for name in DTYPES if "float" in name)
+    raise DataError(f"dtype must be one of {floats}, not {dtype!r}.")
+
+
+def cast(tensor: Lazy, dtype: np.dtype, name: str, rounded: set[str] | None = None) -> Lazy:
+    return tensor if tensor.dtype == dtype else Cast(tensor, dtype, name, rounded)

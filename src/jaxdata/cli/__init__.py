@@ -1,5 +1,6 @@
 """The `jaxdata` command. Each command imports the library only when it runs, to keep help fast."""
 
+import re
 import sys
 import warnings
 from typing import Annotated
@@ -11,10 +12,16 @@ from jaxdata.cli import calibration, convert, demo, export, inspect, pythia, tok
 from jaxdata.cli.output import complain
 from jaxdata.errors import DataError
 
+_ARGUMENT = re.compile(
+    r"(?<= )(num_heads|num_samples|eos_id|pad_id|token_size|gradient_steps|chat_template)"
+    r"(?=[ ,=]|\.( |$))"
+)
+
 app = typer.Typer(
     help="Feed data and weights from the PyTorch world to JAX.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # Its boxes cut long flags short.
     pretty_exceptions_enable=False,
 )
 app.command()(convert.convert)
@@ -42,11 +49,16 @@ def _options(
     pass
 
 
+def _with_flags(message: object) -> str:
+    """The library's advice names Python's arguments, such as num_heads."""
+    return _ARGUMENT.sub(lambda name: "--" + name[0].replace("_", "-"), str(message))
+
+
 def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: complain("warning", str(message))
+        warnings.showwarning = lambda message, *_: complain("warning", _with_flags(message))
         try:
             app(arguments, prog_name="jaxdata")
         except (DataError, OSError) as error:
-            complain("error", str(error))
+            complain("error", _with_flags(error))
             sys.exit(1)

@@ -77,7 +77,7 @@ def build(
             length=length,
             seed=None if in_order else seed,
             strategy=strategy,
-            separator=_unescaped(separator),
+            separator=options.unescaped(separator),
             bos=bos,
             min_length=min_length,
             pad_id=pad_id,
@@ -86,7 +86,7 @@ def build(
             split=split,
             revision=revision,
             field=field[0] if field and not joins else None,
-            template=None if template is None else _unescaped(template),
+            template=None if template is None else options.unescaped(template),
             fields=field if field and joins else None,
             limit=limit,
             encoding=encoding,
@@ -94,7 +94,8 @@ def build(
             progress=progress,
         )
     rows.save(output, overwrite=overwrite)
-    print(json.dumps(rows.recipe, indent=2) if as_json else describe_recipe(rows.recipe))
+    summary = f"{describe_recipe(rows.recipe)}\n\nWrote {printable(output)}."
+    print(json.dumps(rows.recipe, indent=2) if as_json else summary)
 
 
 def _data(inputs: list[str], shares: list[float] | None) -> Any:
@@ -107,12 +108,6 @@ def _data(inputs: list[str], shares: list[float] | None) -> Any:
     if len(shares or ()) != len(inputs):
         raise DataError(f"Give --share once for each of the {len(inputs)} data sets.")
     return dict(zip(map(calibration.Data, inputs), shares or (), strict=True))
-
-
-def _unescaped(text: str) -> str:
-    """A line break is awkward to type in a shell."""
-    parts = (part.replace("\\n", "\n").replace("\\t", "\t") for part in text.split("\\\\"))
-    return "\\".join(parts)
 
 
 @app.command()

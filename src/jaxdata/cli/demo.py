@@ -99,7 +99,7 @@ def demo(
             progress(run.step, steps)
             if report:
                 out.print(_line(report))
-    out.print(printable(f"Saved step {run.step} in {output}. A larger --steps trains on."))
+    out.print(printable(f"Saved step {run.step} in {output}. With a larger --steps, it trains on."))
 
 
 def _line(report: "Report") -> str:

@@ -19,6 +19,9 @@ def export(
     model: Annotated[
         str, typer.Option(help=f"The model that the weights are of: {shared.MODEL_HELP}")
     ] = "auto",
+    dtype: Annotated[
+        str | None, typer.Option(help="Of the floats, such as float32; by default the original's.")
+    ] = None,
     rename: shared.Rename = None,
     layouts: shared.Layouts = None,
     ignore: shared.Ignore = None,
@@ -29,6 +32,7 @@ def export(
     from jaxdata import checkpoints
 
     options = shared.mapping(rename, layouts, ignore)
+    options["dtype"] = dtype
     stored = checkpoints.read(source, key=key)
     original = checkpoints.read(like) if like else None
     needs_no_model = stored.layout == "torch" and model == "auto" and not any(options.values())

@@ -29,10 +29,12 @@ def inspect(
 ) -> None:
     """Show the format, size, ids and document lengths of token files; or a checkpoint's tensors."""
     from jaxdata import calibration, checkpoints, weights
+    from jaxdata.storage.pickles import parsing
 
     if len(paths) == 1 and calibration.is_saved_set(paths[0]):
         recipe = calibration.load(paths[0]).recipe
-        print(json.dumps(recipe, indent=2) if as_json else describe_recipe(recipe))
+        with parsing(paths[0], "a calibration set"):
+            print(json.dumps(recipe, indent=2) if as_json else describe_recipe(recipe))
         return
     if len(paths) == 1 and weights.is_tokenizer(paths[0]):
         listing = list_layout(paths[0])
@@ -55,6 +57,7 @@ def _list_tensors(checkpoint: Any) -> dict[str, Any]:
     tensors = checkpoint.tensors
     return {
         "format": checkpoint.format,
+        "layout": checkpoint.layout,
         "values": sum(math.prod(tensor.shape) for tensor in tensors.values()),
         "bytes": sum(tensor.nbytes for tensor in tensors.values()),
         "tensors": [
@@ -66,9 +69,10 @@ def _list_tensors(checkpoint: Any) -> dict[str, Any]:
 
 def _describe_tensors(listing: dict[str, Any]) -> str:
     rows = [(each["name"], each["dtype"], str(each["shape"])) for each in listing["tensors"]]
+    layout = ", in Flax's layout" * (listing["layout"] == "flax")
     return (
         f"{table([('name', 'dtype', 'shape'), *rows])}\n\n{listing['format']}: {len(rows):,} "
-        f"tensors, {listing['values']:,} values, {listing['bytes'] / 1e6:,.1f} MB"
+        f"tensors, {listing['values']:,} values, {listing['bytes'] / 1e6:,.1f} MB{layout}"
     )
 
 
@@ -85,6 +89,8 @@ def _describe(summary: dict[str, Any]) -> str:
         facts["documents"] += f" {summary['kind']} with targets"
     if summary["boundaries"] == "files":
         facts["documents"] += " (a file with no index counts as one; --eos-id finds more)"
+    if summary["eos_id"] is not None:
+        facts["eos id"] = str(summary["eos_id"])
     if summary["tokens"]:
         sampled = " (sampled; --full scans all)" if ids["sampled"] else ""
         facts["ids"] = f"{ids['min']:,} to {ids['max']:,}{sampled}"

@@ -59,3 +59,9 @@ def read_template(path: Path | None) -> str | None:
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save the template as UTF-8.") from None
+
+
+def unescaped(text: str) -> str:
+    """A line break is awkward to type in a shell."""
+    parts = (part.replace("\\n", "\n").replace("\\t", "\t") for part in text.split("\\\\"))
+    return "\\".join(parts)

@@ -134,5 +134,7 @@ def _numbers(text: str | None) -> list[int] | None:
 def _write(table: Any, paths: list[str] | None, as_json: bool) -> None:
     for path in paths or ():
         table.save(path)
+        if not as_json:
+            print(printable(f"Wrote {path}."))
     if as_json or not paths:
         print(printable(table.to_json() if as_json else table.to_csv()), end="")

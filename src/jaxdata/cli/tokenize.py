@@ -25,7 +25,8 @@ def tokenize(
         list[str] | None,
         typer.Option(
             help="The field with the text; or ROLE=FIELD, once for each of messages, prompt, "
-            "completion, chosen or rejected."
+            "completion, chosen or rejected. A field may be a path, as answers.0.text, or a "
+            "template, as '{instruction}\\n{input}'."
         ),
     ] = None,
     chat: Annotated[
@@ -94,5 +95,5 @@ def _fields(given: list[str]) -> dict[str, str]:
         role, name = option.split("=", 1) if "=" in option else ("text", option)
         if role in fields:
             raise DataError(f"--field names two fields for {role}. Give each role one field.")
-        fields[role] = name
+        fields[role] = options.unescaped(name) if "{" in name else name
     return fields

@@ -54,7 +54,8 @@ def fit(
             progress=progress,
         )
     fitted.save(tokenizer, overwrite=overwrite)
-    print(printable(f"Wrote {fitted} to {tokenizer}."))
+    padding = 1 - sum(each.size for each in fitted.entries) / fitted.num_tokens / token_size
+    print(printable(f"Wrote {fitted}, {padding:.1%} padding, to {tokenizer}."))
 
 
 @app.command()
@@ -162,5 +163,5 @@ def describe_layout(listing: dict[str, Any]) -> str:
     return (
         f"{table([('name', 'shape', 'tokens', 'mean', 'std'), *rows])}\n\n{listing['tokens']:,} "
         f"tokens of {listing['token_size']:,}, by {listing['granularity']}; "
-        f"{listing['padding']:.1%} padding; {len(listing['constants']):,} constants"
+        f"{listing['padding']:.1%} padding; constants: {len(listing['constants']):,}"
     )

@@ -118,6 +118,7 @@ class Run:
 
         self._folder = folder
         self._vocab_size = vocab_size
+        self._options = {"--length": len(rows[0]["input_ids"]), "--seed": seed}
         self._batches.start_prefetch()  # Compares the hosts, before any collective can hang.
         options = ocp.CheckpointManagerOptions(max_to_keep=2, cleanup_tmp_directories=True)
         self._manager = ocp.CheckpointManager(folder / "checkpoints", options=options)
@@ -184,7 +185,9 @@ class Run:
                 model=ocp.args.StandardSave(self._state["model"]),
                 optimizer=ocp.args.StandardSave(self._state["optimizer"]),
                 data=ocp.args.JsonSave(self._batches.get_state()),
-                run=ocp.args.JsonSave({"vocab_size": self._vocab_size, "history": history}),
+                run=ocp.args.JsonSave(
+                    {"vocab_size": self._vocab_size, "options": self._options, "history": history}
+                ),
             ),
         )
 
@@ -192,6 +195,9 @@ class Run:
         small = ocp.args.Composite(data=ocp.args.JsonRestore(), run=ocp.args.JsonRestore())
         try:
             saved = self._manager.restore(self.step, args=small)
+            for flag, value in saved["run"]["options"].items():
+                if value != self._options[flag]:
+                    raise DataError(f"It was started with {flag} {value}. Or give that again.")
             self._batches.set_state(saved["data"])
             if saved["run"]["vocab_size"] != self._vocab_size:
                 raise DataError(f"It has a vocabulary of {saved['run']['vocab_size']:,}.")

@@ -12,6 +12,8 @@ _OPTIONAL_SIZES = ("num_layers", "num_kv_heads", "head_size", "mlp_width", "lear
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
+    """The sizes and the design of a `Decoder`."""
+
     vocab_size: int
     width: int = 64
     num_layers: int = 2

@@ -4,7 +4,7 @@ from jaxdata.tokens._allamo import allamo
 from jaxdata.tokens._blocks import blocks
 from jaxdata.tokens._corpus import Corpus
 from jaxdata.tokens._load import from_arrays, load
-from jaxdata.tokens._pack import pack, pad, pairs
+from jaxdata.tokens._pack import Planned, pack, pad, pairs
 from jaxdata.tokens._pack_batch import PackedBatch, pack_batch
 from jaxdata.tokens._pieces import Stats
 from jaxdata.tokens._summary import id_range, summarize
@@ -14,6 +14,7 @@ from jaxdata.tokens._transforms import attention_mask, cross_entropy, positions,
 __all__ = [
     "Corpus",
     "PackedBatch",
+    "Planned",
     "Stats",
     "Tokenized",
     "allamo",

@@ -108,9 +108,9 @@ class _Stream:
         total, step = self.corpus.num_tokens, options.world_size * self._width
         self.size = -(-total // step) * options.world_size if total >= step else 0
         self._wrapped = SubsetColumn(self.corpus.tokens, Runs([0, 0], [total, total]))
-        self.stats = Stats(documents=1, pairs=self.size * options.block_size)
+        self.stats = Stats(documents=1, tokens=self.size * options.block_size)
         if not self.size:
-            self.stats = Stats(documents=1, dropped=1, lost_pairs=max(total - 1, 0))
+            self.stats = Stats(documents=1, dropped=1, lost_tokens=max(total - 1, 0))
 
     def read(self, samples: np.ndarray) -> Arrays:
         windows = self.corpus.check_ids(self._wrapped.windows(samples * self._width, self._width))
@@ -145,13 +145,13 @@ class _List:
         repeated = np.arange(self.size * sides) % len(items)
         self.stats = Stats(
             documents=len(items),
-            pairs=int(np.minimum(pairs, limit)[repeated].sum()),
+            tokens=int(np.minimum(pairs, limit)[repeated].sum()),
             truncated=int((pairs > limit).sum()),
-            lost_pairs=int(np.maximum(pairs - limit, 0).sum()),
+            lost_tokens=int(np.maximum(pairs - limit, 0).sum()),
             without_targets=int((~targeted).sum()),
         )
         if not self.size:
-            self.stats = Stats(len(items), dropped=len(items), lost_pairs=int(pairs.sum()))
+            self.stats = Stats(len(items), dropped=len(items), lost_tokens=int(pairs.sum()))
 
     def _as_allamo_sees(self, item: Example) -> Example:
         if item.is_bare:  # It keeps the last token as an input, with no target.

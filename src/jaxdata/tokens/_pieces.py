@@ -19,31 +19,31 @@ class Stats:
     """What became of a corpus. Each side of a preference pair counts as a document."""
 
     documents: int = 0
-    pairs: int = 0
-    """The (input, target) pairs in the rows."""
+    tokens: int = 0
+    """The inputs in the rows, less padding."""
     capacity: int = 0
-    """The pairs that the rows have room for."""
+    """The inputs that the rows have room for."""
     split: int = 0
     truncated: int = 0
     dropped: int = 0
-    lost_pairs: int = 0
+    lost_tokens: int = 0
     """In the truncated and the dropped documents."""
     without_targets: int = 0
     """Documents that were not dropped, but are left with no counted target."""
 
     @property
     def fill(self) -> float:
-        return self.pairs / self.capacity if self.capacity else 0.0
+        return self.tokens / self.capacity if self.capacity else 0.0
 
     def __add__(self, other: "Stats") -> "Stats":
         both = zip(vars(self).values(), vars(other).values(), strict=True)
         return Stats(*(one + two for one, two in both))
 
     def warn_of_losses(self, name: str) -> None:
-        if self.lost_pairs:
+        if self.lost_tokens:
             warn(
                 f"{name}: of {self.documents:,} documents, {self.truncated:,} were truncated and "
-                f"{self.dropped:,} dropped, which loses {self.lost_pairs:,} tokens."
+                f"{self.dropped:,} dropped, which loses {self.lost_tokens:,} tokens."
             )
         if self.without_targets:
             warn(
@@ -90,11 +90,11 @@ def cut_pieces(
         starts, pairs, affected = starts[kept], pairs[kept], documents - int(kept.sum())
     stats = Stats(
         documents=documents,
-        pairs=int(pairs.sum()),
+        tokens=int(pairs.sum()),
         split=affected * (overlong == "split"),
         truncated=affected * (overlong == "truncate"),
         dropped=affected * (overlong == "drop"),
-        lost_pairs=total - int(pairs.sum()),
+        lost_tokens=total - int(pairs.sum()),
         without_targets=len(pairs) - int(corpus.has_targets(starts, pairs).sum()),
     )
     if stats.split:

@@ -38,7 +38,7 @@ class Plan:
         self._pointers = Runs(table[:, 1], table[:, 0])
         self.rows = self._pointers.total
         self.stats = Stats(*data[-1 - _STATS : -1].tolist())
-        if not self.stats.pairs:
+        if not self.stats.tokens:
             fix = "Use longer rows." if self.stats.dropped else "A document needs two tokens."
             raise DataError(f"{corpus.name} leaves nothing for rows of {recipe.length:,}. {fix}")
 

@@ -4,10 +4,11 @@ from jaxdata.weights._embeddings import sincos_1d, sincos_2d
 from jaxdata.weights._fit import fit
 from jaxdata.weights._load import is_tokenizer, load_tokenizer
 from jaxdata.weights._tokenizer import Tokenizer
-from jaxdata.weights._zoo import from_name, zoo
+from jaxdata.weights._zoo import Zoo, from_name, zoo
 
 __all__ = [
     "Tokenizer",
+    "Zoo",
     "fit",
     "from_name",
     "is_tokenizer",

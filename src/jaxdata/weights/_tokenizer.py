@@ -83,9 +83,11 @@ class Tokenizer:
         NumPy arrays give NumPy, and JAX arrays JAX. Leaves may have leading batch axes.
         """
         if isinstance(params, str | os.PathLike | Checkpoint):
-            tokens = np.empty((self.num_tokens, self.token_size), np.float32)
             where = params.path if isinstance(params, Checkpoint) else as_path(params)
-            encode_into(self, self.reader(params, where), 0, tokens)
+            reader = self.reader(params, where)
+            encode_into(
+                self, reader, 0, tokens := np.empty((self.num_tokens, self.token_size), np.float32)
+            )
             return tokens
         leaves = {
             name: as_array(leaf, name, "The parameters")

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdata.errors import DataError, whole_number
-from jaxdata.loading.source import Arrays, BaseSource, Source
+from jaxdata.loading.source import Arrays, BaseSource
 from jaxdata.storage import buffers
 from jaxdata.storage.files import find_file
 from jaxdata.storage.fingerprint import fingerprint, spread
@@ -29,7 +29,7 @@ def zoo(
     *,
     window: int | None = None,
     condition: ArrayLike | Callable[[Any], ArrayLike] | None = None,
-) -> Source:
+) -> "Zoo":
     """Rows of `tokens`, `mask`, `coordinates`, `token_index` and `checkpoint_id`.
 
     Args:
@@ -79,10 +79,13 @@ def from_name(*fields: str) -> Callable[[str], np.ndarray]:
 
 
 class Zoo(BaseSource):
+    """What `zoo` returns. `paths` has the file of each `checkpoint_id`, or None for a tree."""
+
     def __init__(
         self, members: list[Any], tokenizer: Tokenizer, length: int, conditions: np.ndarray | None
     ) -> None:
         self._members = members
+        self.paths = [each if isinstance(each, str) else None for each in members]
         self._tokenizer = tokenizer
         self._length = length
         self._conditions = conditions

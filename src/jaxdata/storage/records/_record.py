@@ -9,6 +9,7 @@ Only: TypeAlias = str | tuple[str, ...] | None
 """The field that is needed; or that one, and then others that are needed if they exist."""
 
 _MOST_LISTED = 30
+_MISSING = object()
 
 
 class Position(NamedTuple):
@@ -37,14 +38,33 @@ class Record(NamedTuple):
         alike = [key for key in self.fields or () if str(key).lower() == str(name).lower()]
         return alike[0] if len(alike) == 1 else None
 
+    def has(self, name: str) -> bool:
+        return self._find(name) is not _MISSING
+
     def get(self, name: str) -> Any:
         """A field that must exist. Null, and the NaN that pandas writes for it, give None."""
         if self.fields is None:
             return None
-        if (key := self.key(name)) is None:
-            raise self.error(f"there is no field {name!r}. {self.listing()} Name one of those.")
-        value = self.fields[key]
+        if (value := self._find(name)) is _MISSING:
+            raise self.error(
+                f"there is no field {name!r}. {self.listing()} Name one of those, or a part of one, "
+                "as in answers.0.text."
+            )
         return None if isinstance(value, float) and value != value else value
+
+    def _find(self, name: str) -> Any:
+        """A name with dots is a field of that name if there is one, and else a path into one."""
+        if self.fields and (key := self.key(name)) is not None:
+            return self.fields[key]
+        value: Any = self.fields or {}
+        for part in str(name).split("."):
+            if isinstance(value, Mapping) and part in value:
+                value = value[part]
+            elif isinstance(value, list | tuple) and part.isdecimal() and len(part) < 10:
+                value = value[int(part)] if int(part) < len(value) else None
+            elif value is not None:
+                return _MISSING
+        return value
 
     def text(self, name: str) -> str | None:
         """A field that must be text or null."""

@@ -38,8 +38,8 @@ def open_shard(file: File, dtype: np.dtype | None) -> Shard:
         shard = Shard(file.path, "raw", {"input_ids": flat.raw_tokens(file, head, dtype)})
     else:
         raise DataError(
-            f"{file.path} is not a token file: those end in {', '.join(SUFFIXES)}. Tokenize text "
-            "first; for raw tokens under another name, give their dtype."
+            f"{file.path} is not a token file: those end in {', '.join(SUFFIXES)}. Text needs "
+            "`jaxdata tokenize` first; for raw tokens under another name, give their dtype."
         )
     _ = shard.stream_fingerprint  # Samples the ids now, so that a wrong dtype fails here.
     return shard

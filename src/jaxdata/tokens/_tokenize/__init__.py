@@ -1,7 +1,7 @@
 """From text records to a corpus on disk.
 
-`layout` says what a record means, `chat` renders conversations, `encoder` makes ids and masks,
-`writer` makes shards, `destination` guards the folder, and `run` joins them.
+`fields` and `layout` say what a record means, `chat` renders conversations, `encoder` makes ids and
+masks, `writer` makes shards, `destination` guards the folder, and `run` joins them.
 """
 
 from jaxdata.tokens._tokenize.run import Tokenized, tokenize

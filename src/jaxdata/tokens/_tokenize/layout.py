@@ -1,14 +1,13 @@
-"""Which fields of a record are used, and which of their text is trained on."""
+"""What a record's fields mean: which of their text is trained on."""
 
 import os
 import re
-from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxdata.errors import DataError, warn
 from jaxdata.storage.records import Record
 from jaxdata.text.chat import Message, as_messages, parsed, tools_of
-from jaxdata.tokens._shard import Kind
+from jaxdata.tokens._tokenize.fields import KINDS, Derived, holds
 
 
 class Completion(NamedTuple):
@@ -26,15 +25,6 @@ class Conversation(NamedTuple):
 
 Item: TypeAlias = str | Completion | Conversation
 
-# In the order in which they are looked for: preference sets often have `messages` too.
-_LAYOUTS: dict[tuple[str, ...], Kind] = {
-    ("prompt", "chosen", "rejected"): "pairs",
-    ("chosen", "rejected"): "pairs",
-    ("messages",): "examples",
-    ("prompt", "completion"): "examples",
-    ("text",): "documents",
-}
-_CHOICES = "text; messages; prompt and completion; or chosen and rejected, with or without prompt"
 BLANK, UNANSWERED = "blank or null", "without an assistant's turn"
 EMPTY = "with an empty answer"
 _SYSTEM_NAMES = ("system", "system_prompt")
@@ -52,41 +42,12 @@ class Skipped(Exception):
     """The record has nothing to train on. The argument says why."""
 
 
-def choose_fields(field: str | Mapping[str, str] | None, first: Record) -> dict[str, str]:
-    """The name of the field for each role, as given or as found in the first record."""
-    if field is not None and not isinstance(field, str | Mapping):
-        raise DataError(f"field must be a name, or a dict from role to name, not {field!r}.")
-    given = {"text": field} if isinstance(field, str) else dict(field or {})
-    names: dict[str, str] = {}
-    if first.key("conversations") and not _holds(first, "messages"):
-        names["messages"] = "conversations"
-    names |= given
-    possible = [roles for roles in _LAYOUTS if given.keys() <= set(roles)]
-    if not possible:
-        raise DataError(f"field names the roles {list(given)}. They must be: {_CHOICES}.")
-    for name in given.values():
-        first.get(name)
-    found = [{role: names.get(role, role) for role in roles} for roles in possible]
-    found = [each for each in found if all(first.key(name) is not None for name in each.values())]
-    # Tables give each record the columns of all others, as nulls.
-    for each in found:
-        if any(_holds(first, name) for role, name in each.items() if role != "prompt"):
-            return each
-    if found:
-        return found[0]
-    raise first.error(
-        f"the record lacks the usual fields ({_CHOICES}). {first.listing()} Name the text with "
-        "--field NAME, or each role as in --field prompt=NAME --field completion=NAME."
-    )
-
-
-def _holds(record: Record, name: str) -> bool:
-    return record.key(name) is not None and record.get(name) not in (None, "", [])
-
-
 class Layout:
-    def __init__(self, fields: dict[str, str], chat: bool, has_template: bool = False) -> None:
-        self.kind = _LAYOUTS[tuple(fields)]
+    def __init__(
+        self, fields: dict[str, str], chat: bool, has_template: bool, derived: Derived
+    ) -> None:
+        self._derived = derived
+        self.kind = KINDS[tuple(fields)]
         self._fields = fields
         self._chat = chat
         self._has_template = has_template
@@ -101,6 +62,7 @@ class Layout:
 
     def items(self, record: Record) -> tuple[Item, ...]:
         """The record's one document, or the two of a pair."""
+        record = self._derived(record)
         if self.kind == "documents":
             text = record.text(self._fields["text"])
             if not text or text.isspace():
@@ -154,7 +116,7 @@ class Layout:
 
     def _system(self, record: Record) -> list[Message]:
         for name in _SYSTEM_NAMES:
-            if name not in self._used and _holds(record, name):
+            if name not in self._used and holds(record, name):
                 text = record.text(name) or ""
                 if text.strip():
                     return [{"role": "system", "content": text}]

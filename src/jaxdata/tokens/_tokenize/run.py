@@ -17,7 +17,8 @@ from jaxdata.tokens._tokenize.batches import Batch, Batcher
 from jaxdata.tokens._tokenize.cutting import cut_at_shards
 from jaxdata.tokens._tokenize.destination import claimed, other_run, save, verify
 from jaxdata.tokens._tokenize.encoder import Encoded, Encoder
-from jaxdata.tokens._tokenize.layout import Layout, choose_fields
+from jaxdata.tokens._tokenize.fields import Derived, choose_fields
+from jaxdata.tokens._tokenize.layout import Layout
 from jaxdata.tokens._tokenize.tokenizer import Tokenizer
 from jaxdata.tokens._tokenize.writer import ShardWriter
 
@@ -93,8 +94,9 @@ def tokenize(
     )
     if (first := records.first()) is None:
         raise DataError(f"{records.name} holds no records. Check the input.")
-    fields = choose_fields(field, first)
-    layout = Layout(fields, chat, has_template=chat_template is not None)
+    derived = Derived(field, first)
+    fields = choose_fields(field, first := derived(first))
+    layout = Layout(fields, chat, chat_template is not None, derived)
     if layout.kind == "documents" and not field:
         layout.warn_of_ignored(first, [str(first.get(fields["text"]))])
     loaded = Tokenizer(tokenizer, eos_id, parse_special_tokens)

@@ -1,0 +1,65 @@
+"""Which field of a record has which role."""
+
+from collections.abc import Mapping
+
+from jaxdata.errors import DataError
+from jaxdata.storage.records import Record
+from jaxdata.text.templates import FieldTemplate
+from jaxdata.tokens._shard import Kind
+
+# In the order in which they are looked for: preference sets often have `messages` too.
+KINDS: dict[tuple[str, ...], Kind] = {
+    ("prompt", "chosen", "rejected"): "pairs",
+    ("chosen", "rejected"): "pairs",
+    ("messages",): "examples",
+    ("prompt", "completion"): "examples",
+    ("text",): "documents",
+}
+_CHOICES = "text; messages; prompt and completion; or chosen and rejected, with or without prompt"
+
+
+class Derived:
+    """Gives records a field for each template that `field` has, under the template's own text."""
+
+    def __init__(self, field: object, first: Record) -> None:
+        names = field.values() if isinstance(field, Mapping) else [field]
+        wanted = (name for name in names if isinstance(name, str) and "{" in name)
+        self._templates = {name: FieldTemplate(name) for name in wanted if not first.has(name)}
+
+    def __call__(self, record: Record) -> Record:
+        if not self._templates or record.fields is None:
+            return record
+        texts = {name: template.fill(record) for name, template in self._templates.items()}
+        return record._replace(fields={**record.fields, **texts})
+
+
+def choose_fields(field: str | Mapping[str, str] | None, first: Record) -> dict[str, str]:
+    """The name of the field for each role, as given or as found in the first record."""
+    if field is not None and not isinstance(field, str | Mapping):
+        raise DataError(f"field must be a name, or a dict from role to name, not {field!r}.")
+    given = {"text": field} if isinstance(field, str) else dict(field or {})
+    names: dict[str, str] = {}
+    if first.key("conversations") and not holds(first, "messages"):
+        names["messages"] = "conversations"
+    names |= given
+    possible = [roles for roles in KINDS if given.keys() <= set(roles)]
+    if not possible:
+        raise DataError(f"field names the roles {list(given)}. They must be: {_CHOICES}.")
+    for name in given.values():
+        first.get(name)
+    found = [{role: names.get(role, role) for role in roles} for roles in possible]
+    found = [each for each in found if all(map(first.has, each.values()))]
+    # Tables give each record the columns of all others, as nulls.
+    for each in found:
+        if any(holds(first, name) for role, name in each.items() if role != "prompt"):
+            return each
+    if found:
+        return found[0]
+    raise first.error(
+        f"the record lacks the usual fields ({_CHOICES}). {first.listing()} Name the text with "
+        "--field NAME, or each role as in --field prompt=NAME --field completion=NAME."
+    )
+
+
+def holds(record: Record, name: str) -> bool:
+    return record.has(name) and record.get(name) not in (None, "", [])
