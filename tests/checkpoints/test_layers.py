@@ -262,7 +262,7 @@ def test_restore_checks_crcs_and_read_does_not(net_file):
 
 
 def test_export_needs_names_and_values(tmp_path):
-    with pytest.raises(DataError, match="Give like"):
+    with pytest.raises(DataError, match="as like"):
         checkpoints.export(Net(), tmp_path / "a.pt", rename=[("a", "b")])
     with pytest.raises(DataError, match="has no values"):
         checkpoints.export(nnx.eval_shape(Net), tmp_path / "a.pt")

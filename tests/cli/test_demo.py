@@ -75,12 +75,14 @@ def test_users_files_continue_only_on_the_same_data(command, tmp_path):
     assert output.startswith("222 tokens")
     status, _, errors = command("demo", *options, "--length", 5)
     assert status == 1
-    assert "give a new --output" in errors
+    assert re.search("give a new --output.*started with --length 4", errors)
     for path in (tmp_path / "checkpoints/1/model").rglob("d/*"):
         path.write_bytes(b"cut")
-    status, _, errors = command("demo", *options, "--length", 4)
-    assert status == 1
-    assert "checkpoints/1 is damaged" in errors
+    # In a process of its own, because Orbax leaves reads running when one of them fails.
+    arguments = [*JAXDATA, "demo", *map(str, options), "--length", "4"]
+    result = subprocess.run(arguments, capture_output=True, text=True, env=CPU_ONLY)
+    assert result.returncode == 1
+    assert "checkpoints/1 is damaged" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdata import DataError
-from jaxdata.storage import columns
 from jaxdata.storage.columns import Extent, join
 from jaxdata.storage.files import find_file
 
@@ -42,7 +41,7 @@ def test_any_parts_read_like_one_array(tmp_path_factory, sizes, kind, data):
 
 
 def test_batches_read_ahead_arrive_in_order(monkeypatch):
-    monkeypatch.setattr(columns, "_READ_BYTES", 200)
+    monkeypatch.setattr("jaxdata.storage.threads._READ_BYTES", 200)
     starts = np.random.default_rng(0).integers(90, size=(41, 3))
     batches = list(join([np.arange(100)]).window_batches(starts, 2))
     np.testing.assert_array_equal(batches, np.stack([starts, starts + 1], -1))
@@ -54,3 +53,13 @@ def test_a_file_cut_after_opening_is_an_error(tmp_path, header):
     (tmp_path / "a").write_bytes(b"cut")
     with pytest.raises(DataError, match="no longer has"):
         column.windows(np.array([4000]), 10)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i8"])
+@pytest.mark.parametrize("reach", [4000, 4700])
+def test_many_ranges_are_gathered_in_strides_unless_one_is_near_the_end(dtype, reach):
+    rng = np.random.default_rng(0)
+    values = rng.integers(256, size=5000).astype(dtype)
+    starts, lengths = rng.integers(reach, size=3000), rng.choice([0, 1, 32, 128, 256, 300], 3000)
+    expected = np.concatenate([values[a : a + n] for a, n in zip(starts, lengths, strict=True)])
+    np.testing.assert_array_equal(join([values]).gather(starts, lengths), expected, strict=True)

@@ -237,3 +237,16 @@ def test_options_change_the_fingerprint():
 def test_bad_input_names_its_cause(make, name, message):
     with pytest.raises(DataError, match=message):
         make(tokens.load(DATA / "allamo" / name), 4)
+
+
+def test_batches_that_are_read_ahead_equal_rows_read_alone(monkeypatch):
+    monkeypatch.setattr("jaxdata.storage.threads._READ_BYTES", 50_000)
+    rng = np.random.default_rng(0)
+    documents = [
+        rng.integers(999, size=size, dtype=np.uint16) for size in rng.integers(2, 40, 9000)
+    ]
+    rows = tokens.pack(tokens.from_arrays(documents), 256)
+    batches = list(jaxdata.loader(rows, 8, drop_remainder=True))
+    for number in range(0, 8 * len(batches), 7):
+        batch = batches[number // 8]
+        assert_same({key: batch[key][number % 8] for key in rows.blank}, rows[number])

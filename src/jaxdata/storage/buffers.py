@@ -5,14 +5,16 @@ ten times as much as filling it. And JAX copies any host array that is not align
 """
 
 import collections
+import contextlib
 import math
 import mmap
 import weakref
 
 import numpy as np
 
-_SMALLEST, _LARGEST = 1 << 16, 1 << 25
-_MOST_IDLE_BYTES = 1 << 25  # For each size, and sizes are powers of two.
+_SMALLEST, _LARGEST = 1 << 16, 1 << 27
+_MOST_IDLE_BYTES = 1 << 25  # For each size, or else one buffer. Sizes are powers of two.
+_HUGE_FROM = 1 << 22
 
 _idle: collections.defaultdict[int, list[mmap.mmap]] = collections.defaultdict(list)
 _in_use: dict[int, tuple[weakref.ref, mmap.mmap]] = {}
@@ -28,6 +30,9 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         memory = _idle[size].pop()
     except IndexError:
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        if size >= _HUGE_FROM:
+            with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages.
+                memory.madvise(mmap.MADV_HUGEPAGE)
     array = np.ndarray(shape, dtype, memory)
     reference = weakref.ref(array, _recycle)
     _in_use[id(reference)] = reference, memory

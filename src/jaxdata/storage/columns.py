@@ -12,12 +12,12 @@ import numpy as np
 from jaxdata.storage.files import File, Range, read_files
 from jaxdata.storage.mapping import map_files
 from jaxdata.storage.runs import Runs, join_ranges, offsets_of
-from jaxdata.storage.threads import map_ahead
+from jaxdata.storage.threads import map_ahead, read_ahead
 
 CHUNK = 1 << 22
 """Values in one step of a scan."""
 
-_READ_BYTES = 3 << 19  # Enough to pay for waking a thread, and little enough to stay in cache.
+_STRIDE_BYTES, _MANY_RANGES = 256, 512
 _REMOTE_READ_BYTES, _REMOTE_REQUESTS = 1 << 26, 512
 
 
@@ -99,23 +99,16 @@ class Column(abc.ABC):
             yield group
 
     def window_batches(self, starts: np.ndarray, width: int) -> Iterator[np.ndarray]:
-        """`windows` for each line of `[batches, rows]` starts.
-
-        Even from the page cache, random reads mostly wait for memory. So they are made a little
-        ahead in a thread, where NumPy runs them without the interpreter's lock.
-        """
+        """`windows` for each line of `[batches, rows]` starts."""
         batches, rows = starts.shape
         if self.is_remote:
             ranges = starts.ravel(), np.full(starts.size, width), np.arange(batches + 1) * rows
             return (values.reshape(rows, width) for values in self.gather_batches(*ranges))
-        size = max(_READ_BYTES // max(rows * width * self.dtype.itemsize, 1), 1)
-        groups = [starts[first : first + size] for first in range(0, batches, size)]
 
-        def read(group: np.ndarray) -> np.ndarray:
-            return self.windows(group.ravel(), width).reshape(*group.shape, width)
+        def read(group: slice) -> np.ndarray:
+            return self.windows(starts[group].ravel(), width).reshape(*starts[group].shape, width)
 
-        reads = map_ahead(read, groups, ahead=2) if len(groups) > 1 else map(read, groups)
-        return itertools.chain.from_iterable(reads)
+        return read_ahead(read, batches, rows * width * self.dtype.itemsize)
 
     def slice(self, start: int, stop: int) -> np.ndarray:
         return self.gather(np.array([start]), np.array([stop - start]))
@@ -135,6 +128,12 @@ def join(parts: Sequence[Part]) -> Column:
     return JoinedColumn([join([part]) for part in parts])
 
 
+def _windows_of(values: np.ndarray, width: int) -> np.ndarray:
+    """Each window as one opaque item, which NumPy moves with a single memcpy."""
+    step = values.itemsize
+    return np.ndarray(len(values) - width + 1, f"V{width * step}", values, strides=(step,))
+
+
 class ArrayColumn(Column):
     def __init__(self, values: np.ndarray) -> None:
         super().__init__(len(values), values.dtype)
@@ -143,6 +142,9 @@ class ArrayColumn(Column):
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         if not self._values.flags.c_contiguous:
             return self._values[join_ranges(starts, lengths)]
+        step = _STRIDE_BYTES // self.dtype.itemsize
+        if len(starts) >= _MANY_RANGES and (starts + lengths).max() + step <= self.size:
+            return self._gather_in_strides(starts, lengths, step)
         if self.size:  # Starts all the cache misses at once, and not one after another.
             self._values.take(starts, mode="clip")
         # Joining memory views costs a third of what concatenating arrays does.
@@ -151,13 +153,22 @@ class ArrayColumn(Column):
         joined = bytearray().join([values[start:stop] for start, stop in bounds])
         return np.frombuffer(joined, self.dtype)
 
+    def _gather_in_strides(self, starts: np.ndarray, lengths: np.ndarray, step: int) -> np.ndarray:
+        """With no Python for each range, and so without the interpreter's lock.
+
+        A range is copied in whole strides, and what it overshoots the next one overwrites.
+        """
+        counts, places = -(-lengths // step), offsets_of(lengths)
+        within = join_ranges(0, counts) * step
+        joined = np.empty(places[-1] + step, self.dtype)
+        strides = _windows_of(self._values, step)[starts.repeat(counts) + within]
+        _windows_of(joined, step)[places[:-1].repeat(counts) + within] = strides
+        return joined[:-step]
+
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
         if width > self.size or not self._values.flags.c_contiguous:
             return super().windows(starts, width)
-        # Each window as one opaque item, which NumPy gathers with a single memcpy.
-        step, shape = self.dtype.itemsize, (self.size - width + 1, 1)
-        items = np.ndarray(shape, f"V{width * step}", self._values, strides=(step, step))
-        return items[starts].view(self.dtype)
+        return _windows_of(self._values, width)[starts].view(self.dtype).reshape(-1, width)
 
     def resident(self, starts: np.ndarray, lengths: np.ndarray) -> Resident | None:
         return self._values, starts

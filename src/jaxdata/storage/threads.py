@@ -1,12 +1,15 @@
 """Work that waits for memory, disks or networks, done beside the caller."""
 
 import collections
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_READ_BYTES = 3 << 19  # Enough to pay for waking a thread, and little enough to stay in cache.
 
 
 def map_waiting(function: Callable[[T], R], items: Sequence[T], *, remote: bool) -> list[R]:
@@ -39,3 +42,15 @@ def map_ahead(
             yield pending.popleft().result()
     finally:
         pool.shutdown(wait=wait, cancel_futures=True)
+
+
+def read_ahead(read: Callable[[slice], Iterable[T]], batches: int, batch_bytes: int) -> Iterator[T]:
+    """Calls `read` for a few of the batches at a time, and joins its results.
+
+    Even from the page cache, random reads mostly wait for memory. So they are made a little ahead
+    in a thread, where NumPy runs them without the interpreter's lock.
+    """
+    size = max(_READ_BYTES // max(batch_bytes, 1), 1)
+    groups = [slice(first, min(first + size, batches)) for first in range(0, batches, size)]
+    reads = map_ahead(read, groups, ahead=2) if len(groups) > 1 else map(read, groups)
+    return itertools.chain.from_iterable(reads)

@@ -2,17 +2,23 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 
 from jaxdata.loading.source import Arrays
 from jaxdata.storage import buffers
-from jaxdata.storage.columns import ArrayColumn, Column, Resident
+from jaxdata.storage.columns import ArrayColumn, Column
 from jaxdata.storage.runs import join_ranges, offsets_of
+from jaxdata.storage.threads import read_ahead
 from jaxdata.tokens._corpus import Corpus
 from jaxdata.tokens._rows import INT32, number_segments
 from jaxdata.tokens._shard import IGNORE
+
+_Values: TypeAlias = tuple[np.ndarray, np.ndarray]
+"""A column's values beside a batch's inputs, and the one that follows each cell."""
 
 
 @dataclasses.dataclass
@@ -43,7 +49,7 @@ def fill_batches(
         return np.insert(of_pieces, row_bounds[padded + 1], of_padding)
 
     first_rows = np.arange(batches + 1) * size
-    cell_bounds = row_bounds[first_rows] + padded.searchsorted(first_rows)
+    cell_bounds = (row_bounds[first_rows] + padded.searchsorted(first_rows)).tolist()
     cell_lengths = with_padding(lengths, gaps[padded])
     places = offsets_of(cell_lengths)[:-1] % max(size * length, 1)
     segment_ids = with_padding(join_ranges(1, counts.ravel())).astype(np.min_scalar_type(length))
@@ -51,10 +57,10 @@ def fill_batches(
     # A plain document's last token is only a target, so a piece is one token longer than its cell.
     ranges = starts, lengths if corpus.is_shifted else lengths + 1
     reads = {
-        key: _read(column, *ranges, with_padding, cell_bounds, length)
+        key: _read(column, *ranges, with_padding, cell_lengths, cell_bounds, (size, length))
         for key, column in corpus.columns.items()
     }
-    for first, stop in itertools.pairwise(cell_bounds.tolist()):
+    for first, stop in itertools.pairwise(cell_bounds):
         cells = _Cells(cell_lengths[first:stop], places[first:stop], segment_ids[first:stop], [])
         for start in cells.places[cells.segment_ids == 0].tolist():
             cells.padding.append(slice(start, start - start % length + length))
@@ -67,25 +73,38 @@ def _read(
     starts: np.ndarray,
     lengths: np.ndarray,
     with_padding: Callable[[np.ndarray], np.ndarray],
-    cell_bounds: np.ndarray,
-    length: int,
-) -> Iterator[Resident]:
-    """For each batch, an array and the start of each cell in it. Padding may hold anything."""
-    bounds = itertools.pairwise(cell_bounds.tolist())
+    cell_lengths: np.ndarray,
+    cell_bounds: list[int],
+    shape: tuple[int, int],
+) -> Iterator[_Values]:
+    """Each batch's values. Padding may hold anything."""
     resident = column.resident(starts, lengths)
-    if resident is not None and len(resident[0]) > length:
+    if resident is not None and len(resident[0]) > shape[1]:
         values, sources = resident[0], with_padding(resident[1])
-        yield from ((values, sources[first:stop]) for first, stop in bounds)
+
+        def read(batches: slice) -> Iterator[_Values]:
+            bounds = cell_bounds[batches.start : batches.stop + 1]
+            cells = slice(bounds[0], bounds[-1])
+            laid, lasts = _laid_out(values, sources[cells], cell_lengths[cells])
+            by_batch = [lasts[a - bounds[0] : b - bounds[0]] for a, b in itertools.pairwise(bounds)]
+            return zip(laid.reshape(len(by_batch), math.prod(shape)), by_batch, strict=True)
+
+        yield from read_ahead(read, len(cell_bounds) - 1, math.prod(shape) * values.itemsize)
         return
     starts, lengths = with_padding(starts), with_padding(lengths)
-    spare = np.zeros(length + 1, column.dtype)
-    reads = column.gather_batches(starts, lengths, cell_bounds)
-    for (first, stop), values in zip(bounds, reads, strict=True):
-        yield np.concatenate([values, spare]), offsets_of(lengths[first:stop])[:-1]
+    spare = np.zeros(shape[1] + 1, column.dtype)
+    reads = column.gather_batches(starts, lengths, np.array(cell_bounds))
+    for (first, stop), joined in zip(itertools.pairwise(cell_bounds), reads, strict=True):
+        places = offsets_of(lengths[first:stop])[:-1]
+        yield _laid_out(np.concatenate([joined, spare]), places, cell_lengths[first:stop])
+
+
+def _laid_out(values: np.ndarray, sources: np.ndarray, lengths: np.ndarray) -> _Values:
+    return ArrayColumn(values).gather(sources, lengths), values.take(sources + lengths, mode="clip")
 
 
 def _fill(
-    corpus: Corpus, values: dict[str, Resident], cells: _Cells, shape: tuple[int, int], pad_id: int
+    corpus: Corpus, values: dict[str, _Values], cells: _Cells, shape: tuple[int, int], pad_id: int
 ) -> Arrays:
     rows, length = shape
     block = buffers.empty((5, rows * length), INT32)
@@ -94,12 +113,11 @@ def _fill(
 
     def lay_out(key: str, following: np.ndarray | None = None) -> np.ndarray:
         """The values beside the inputs. Writes those one token later to `following`."""
-        read, sources = values[key]
-        laid = ArrayColumn(read).gather(sources, cells.lengths)
+        laid, lasts = values[key]
         for padding in cells.padding:
             laid[padding] = 0
         if following is not None:
-            lasts = read[sources + cells.lengths] * (cells.segment_ids > 0)
+            lasts = lasts * (cells.segment_ids > 0)
             following[:-1] = laid[1:]
             following[cells.places + cells.lengths - 1] = corpus.check_ids(lasts)
         return laid

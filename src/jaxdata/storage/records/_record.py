@@ -47,8 +47,8 @@ class Record(NamedTuple):
             return None
         if (value := self._find(name)) is _MISSING:
             raise self.error(
-                f"there is no field {name!r}. {self.listing()} Name one of those, or a part of one, "
-                "as in answers.0.text."
+                f"there is no field {name!r}. {self.listing()} Name one of those, or a part of "
+                "one, as in answers.0.text."
             )
         return None if isinstance(value, float) and value != value else value
 
