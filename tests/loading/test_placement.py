@@ -65,3 +65,20 @@ def test_sizes_that_the_mesh_does_not_divide(by_row):
         loader(Numbers(9), 4, sharding=by_row, microbatches=2)
     with pytest.raises(DataError, match="Axis 1 of 'wide' has length 3"):
         next(iter(loader(Numbers(9, 3), 4, sharding=by_row.update(spec=P("data", "model")))))
+
+
+@pytest.mark.parametrize("spec", [P("data"), P(), P(None, "model")])
+def test_batches_do_not_depend_on_jaxs_private_shortcut(monkeypatch, spec):
+    sharding, public, calls = (
+        NamedSharding(make_mesh((2, 2)), spec),
+        jax.make_array_from_callback,
+        [],
+    )
+    monkeypatch.setattr(jax, "make_array_from_callback", lambda *a: calls.append(1) or public(*a))
+    direct = list(loader(Numbers(12), 4, sharding=sharding))
+    assert len(calls) == 3  # Once for each key, so this JAX has the shortcut.
+    monkeypatch.setattr("jaxdata.loading.assembling.functools", None)
+    for one, other in zip(direct, loader(Numbers(12), 4, sharding=sharding), strict=True):
+        assert_same(one, other)
+        assert one["wide"].sharding == other["wide"].sharding
+    assert len(calls) == 3 + 7

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata.errors import DataError
+from jaxdata.loading.assembling import Assembler
 from jaxdata.loading.source import Arrays
 from jaxdata.storage.fingerprint import fingerprint
 
@@ -114,25 +115,19 @@ class DevicePlacement(HostPlacement):
         sharding = self._sharding_of(self._outer, value.ndim)
         dtype = jax.dtypes.canonicalize_dtype(value.dtype)
         row_axis = len(self._outer)
-        local_slices = {}
-        for index in sharding.addressable_devices_indices_map(shape).values():
+        indices = {}
+        for device, index in sharding.addressable_devices_indices_map(shape).items():
             assert index is not None
             start, stop, _ = index[row_axis].indices(self._microbatch_size)
             first = int(self._held.searchsorted(start))
-            local_slices[start] = slice(first, first + stop - start)
+            rows = slice(first, first + stop - start)
+            indices[device] = (*index[:row_axis], rows, *index[row_axis + 1 :])
+        assemble = Assembler(shape, dtype, sharding)
 
         def place(local: np.ndarray) -> jax.Array:
             if local.dtype != dtype:
                 local = _narrowed(key, local, dtype)
-
-            def shard(index: Any) -> np.ndarray:
-                rows = local_slices[index[row_axis].start or 0]
-                return local[(*index[:row_axis], rows, *index[row_axis + 1 :])]
-
-            whole = local.shape == shape
-            return jax.make_array_from_callback(
-                shape, sharding, local.__getitem__ if whole else shard, dtype
-            )
+            return assemble([local[index] for index in indices.values()])
 
         return place
 

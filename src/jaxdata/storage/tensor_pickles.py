@@ -13,7 +13,8 @@ from jaxdata.storage.files import File, Range
 from jaxdata.storage.pickles import AllowList, Record, Unpickler, parsing
 from jaxdata.storage.skimming import Skimmer, skimming
 from jaxdata.storage.tensors import Box, Lazy, read_strided
-from jaxdata.storage.torch_files import TORCH, Storage, load_torch
+from jaxdata.storage.torch_files import TORCH, load_torch
+from jaxdata.storage.torch_storages import Storage
 
 KIND = "a pickle of tensors"
 _HEAD = 512  # Holds the header that torch writes before a storage's bytes.

@@ -9,7 +9,7 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_READ_BYTES = 3 << 19  # Enough to pay for waking a thread, and little enough to stay in cache.
+_READ_BYTES = 5 << 20  # Enough to pay for waking a thread, and little enough to stay in cache.
 
 
 def map_waiting(function: Callable[[T], R], items: Sequence[T], *, remote: bool) -> list[R]:

@@ -5,17 +5,10 @@ each tensor lies, so that it can be mapped, or fetched from a bucket, by itself.
 """
 
 import dataclasses
-import functools
 import io
 import math
-import os
-import struct
-import tempfile
-import threading
-import weakref
 import zipfile
-import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import IO, Any
 
 import ml_dtypes
@@ -23,17 +16,13 @@ import numpy as np
 
 from jaxdata.errors import DataError
 from jaxdata.storage import limits
-from jaxdata.storage.access import DEFAULT_ACCESS
 from jaxdata.storage.columns import Extent
 from jaxdata.storage.files import File
 from jaxdata.storage.pickles import NUMPY, AllowList, LazyArray, Record, Unpickler, parsing
 from jaxdata.storage.tensors import Box, Lazy, read_strided
+from jaxdata.storage.torch_storages import KIND, Storage, read_headers
 
-_KIND = "a PyTorch file"
-_STEP = 1 << 22
-_inflating = threading.Lock()
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_ZIP_ENTRY = struct.Struct("<4s22xHH")  # Magic, and the lengths of the name and the extra field.
 STORAGE_DTYPES = {
     "Bool": "bool",
     "Byte": "uint8",
@@ -56,90 +45,6 @@ DTYPES: dict[str, np.dtype] = {
 """By torch's name."""
 
 
-@dataclasses.dataclass(eq=False)
-class Storage:
-    """Bytes in a zip entry, or at `start` of a legacy file."""
-
-    file: File
-    dtype: np.dtype
-    size: int
-    entry: zipfile.ZipInfo | None = None
-    start: int = -1
-    _inflated: File | None = None
-
-    @property
-    def is_compressed(self) -> bool:
-        return self.entry is not None and self.entry.compress_type != zipfile.ZIP_STORED
-
-    @functools.cached_property
-    def offset(self) -> int:
-        if self.entry is None:
-            return self.start
-        header = self.file.read(self.entry.header_offset, _ZIP_ENTRY.size)
-        magic, name_length, extra_length = _ZIP_ENTRY.unpack(header)
-        if magic != b"PK\x03\x04":
-            raise ValueError(f"its entry {self.entry.filename} is not where it should be")
-        offset = self.entry.header_offset + _ZIP_ENTRY.size + name_length + extra_length
-        stored = self.entry.compress_size if self.is_compressed else self.size
-        if offset + stored > self.file.size:
-            raise EOFError
-        return offset
-
-    @functools.cached_property
-    def data(self) -> bytearray:
-        return bytearray().join(self._checked_bytes())
-
-    def check(self) -> None:
-        """Compares the bytes with the zip's CRC. A legacy file has none."""
-        with parsing(self.file.path, _KIND):
-            if self.is_compressed:
-                self.plain()
-            elif self.entry is not None and self.entry.CRC:
-                for _ in self._checked_bytes():
-                    pass
-
-    def plain(self) -> tuple[File, int]:
-        """Where the bytes can be read at random: for a compressed entry, in a temporary file."""
-        if not self.is_compressed:
-            return self.file, self.offset
-        with _inflating:
-            if self._inflated is None:
-                handle, path = tempfile.mkstemp(prefix="jaxdata-")
-                weakref.finalize(self, os.remove, path)
-                try:
-                    with open(handle, "wb") as stream:
-                        stream.writelines(self._checked_bytes())
-                except OSError as error:
-                    raise DataError(
-                        f"{self.file.path} is compressed, and cannot be unpacked to {path}: "
-                        f"{error.strerror}. Set TMPDIR to a folder with room."
-                    ) from error
-                self._inflated = File(path, self.size, "", DEFAULT_ACCESS)
-        return self._inflated, 0
-
-    def _checked_bytes(self) -> Iterator[bytes | bytearray]:
-        crc = size = 0
-        for data in self._bytes():
-            crc, size = zlib.crc32(data, crc), size + len(data)
-            if size > self.size:
-                break
-            yield data
-        # torch can be told to skip checksums, and then writes 0.
-        if self.entry and (size != self.size or self.entry.CRC not in (0, crc)):
-            raise ValueError(f"its entry {self.entry.filename} fails its checksum")
-
-    def _bytes(self) -> Iterator[bytes | bytearray]:
-        stored = self.entry.compress_size if self.entry and self.is_compressed else self.size
-        inflater = zlib.decompressobj(-zlib.MAX_WBITS) if self.is_compressed else None
-        for start in range(0, stored, _STEP):
-            data: Any = self.file.read(self.offset + start, min(_STEP, stored - start))
-            if inflater is None:
-                yield data
-            while inflater and (more := inflater.decompress(data, _STEP)):
-                yield more
-                data = inflater.unconsumed_tail
-
-
 @dataclasses.dataclass(frozen=True)
 class Tensor(Lazy, LazyArray):
     """`first` and `strides` count elements."""
@@ -160,7 +65,7 @@ class Tensor(Lazy, LazyArray):
             raise ValueError("a tensor reaches past its storage")
 
     def read_box(self, box: Box) -> np.ndarray:
-        with parsing(self.storage.file.path, _KIND):
+        with parsing(self.storage.file.path, KIND):
             file, offset = self.storage.plain()
         offset += self.first * self.dtype.itemsize
         return read_strided(file, offset, self.dtype, self.strides, box)
@@ -178,7 +83,7 @@ class Tensor(Lazy, LazyArray):
 
     def array(self) -> np.ndarray:
         """Reads the whole storage, and checks it."""
-        with parsing(self.storage.file.path, _KIND):
+        with parsing(self.storage.file.path, KIND):
             if not all(self.shape):
                 return np.empty(self.shape, self.dtype)
             width = self.dtype.itemsize
@@ -194,7 +99,7 @@ class Tensor(Lazy, LazyArray):
         )
         if self.storage.is_compressed or not in_order:
             return None
-        with parsing(self.storage.file.path, _KIND):
+        with parsing(self.storage.file.path, KIND):
             offset = self.storage.offset + self.first * self.dtype.itemsize
         return Extent(self.storage.file, offset, math.prod(self.shape), self.dtype)
 
@@ -253,12 +158,14 @@ def load_torch(file: File, *, preload: bool = False, tolerant: bool = False) -> 
     With `tolerant`, other objects become inert `Record`s instead of an error.
     """
     is_zip = file.head(2) == b"PK"
-    with parsing(file.path, _KIND), file.stream() as stream:
+    with parsing(file.path, KIND), file.stream() as stream:
         saved, storages = (_load_zip if is_zip else _load_legacy)(stream, file, tolerant)
     if preload and len(storages) > 1:
         loaded = file.loaded()
         for storage in storages:
             storage.file = loaded
+    elif is_zip and not file.is_remote:
+        read_headers(file, storages)
     return saved
 
 

@@ -16,6 +16,7 @@ from jaxdata.weights._models import Selection, check_alike, find_members, name_o
 from jaxdata.weights._reader import CHUNK, Reader
 from jaxdata.weights._tokenizer import Tokenizer, checked_options
 
+_VALUES_FOR_THREADS = 1 << 25
 _ONES = np.ones(CHUNK, np.float32)
 _SMALLEST_STD = 1e-5  # Of the values' size. Below it, tokens would be rounding noise.
 
@@ -84,7 +85,10 @@ def fit(
 
     found: list[np.ndarray] = []
     lost: list[str] = []
-    for statistics, differing in map_ahead(measure, range(len(members)), ahead=4, threads=2):
+    # Indexing holds the interpreter's lock, so on small local models a second thread only waits.
+    large = sum(map(math.prod, shapes.values())) >= _VALUES_FOR_THREADS
+    threads = 2 if large or (model.origin and model.origin.is_remote) else 1
+    for statistics, differing in map_ahead(measure, range(len(members)), ahead=4, threads=threads):
         found.append(statistics)
         lost = lost or differing
         if progress:

@@ -10,11 +10,12 @@ import numpy as np
 from jaxdata.errors import DataError
 from jaxdata.storage.threads import map_ahead
 from jaxdata.weights._layout import VARIANCE_SHIFT, Entry
-from jaxdata.weights._reader import CHUNK, Reader
+from jaxdata.weights._reader import Reader
 
 if TYPE_CHECKING:
     from jaxdata.weights._tokenizer import Tokenizer
 
+CHUNK = 1 << 19  # Smaller ones fit a nearer cache, but threads then queue for the interpreter.
 _VALUES_FOR_A_THREAD, _MOST_THREADS = 1 << 21, 8
 
 
