@@ -46,6 +46,8 @@ def section(name: str, headlines: Path) -> str:
 
 def compared(seconds: float, others: dict[str, float]) -> str:
     def verdict(ratio: float) -> str:
+        if 0.95 < ratio < 1.05:
+            return "level"
         return f"{ratio:.1f}x faster" if ratio >= 1 else f"**{1 / ratio:.1f}x slower**"
 
     return "; ".join(f"{name}: {verdict(time / seconds)}" for name, time in others.items())

@@ -26,6 +26,7 @@ JSONL = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
     monkeypatch.setattr("jaxdata.storage.records._lines._BLOCK", 1000)
+    monkeypatch.setattr("jaxdata.storage.records._lines._KEPT_LINES", 1000)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
 
 

@@ -85,6 +85,8 @@ class Cleaner:
 
 def _usual_field(record: Record) -> str:
     """In a table, a record has the fields of all others, as nulls."""
+    if isinstance(text := (record.fields or {}).get("text"), str) and text:
+        return "text"
     present = list(filter(record.key, _USUAL_FIELDS)) or ["text"]
     return next((name for name in present if _is_filled(record.get(name))), present[0])
 

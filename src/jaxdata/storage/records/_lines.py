@@ -11,6 +11,7 @@ import numpy as np
 from jaxdata.storage.records._decoding import DAMAGE, decompressed
 
 _BLOCK = 1 << 19
+_KEPT_LINES = 1 << 16
 _LONGEST_LINE = 1 << 26
 _JOINED = re.compile(rb'}[ \t]*{[ \t]*"')
 _MAY_JOIN = np.isin(np.arange(256), list(b' \t{"'))
@@ -23,12 +24,6 @@ class NotLines(Exception):
     """Only parsing all of the file can tell its records apart."""
 
 
-class Block(NamedTuple):
-    size: int
-    lines: int
-    records: int
-
-
 class _Lines(NamedTuple):
     """Of the lines that hold a record."""
 
@@ -37,8 +32,17 @@ class _Lines(NamedTuple):
     stops: np.ndarray
 
 
+class Block(NamedTuple):
+    size: int
+    lines: int
+    records: int
+    found: _Lines | None
+    """Kept for the first blocks, which spares finding them again."""
+
+
 def measure(raw: Any, is_json: bool) -> list[Block]:
     blocks: list[Block] = []
+    room = _KEPT_LINES
     try:
         with decompressed(raw) as stream:
             while data := stream.read(_BLOCK):
@@ -48,7 +52,9 @@ def measure(raw: Any, is_json: bool) -> list[Block]:
                 if len(rest) == _LONGEST_LINE or b"\0" in data:
                     raise NotLines
                 found, count = _find(data, is_json, check=True)
-                blocks.append(Block(len(data), count, len(found.numbers)))
+                room -= count
+                kept = found if room > 0 else None
+                blocks.append(Block(len(data), count, len(found.numbers), kept))
     except DAMAGE:
         raise NotLines from None  # The parser will say where.
     return blocks
@@ -67,7 +73,7 @@ def pick(
             wanted = ordinals[bounds[number] : bounds[number + 1]] - firsts[number]
             if len(wanted):
                 data = stream.read(block.size)
-                found = (each[wanted].tolist() for each in _find(data, is_json)[0])
+                found = (each[wanted].tolist() for each in block.found or _find(data, is_json)[0])
                 yield from ((line + n, data[a:b]) for n, a, b in zip(*found, strict=True))
             elif stream.seekable():
                 stream.seek(block.size, 1)

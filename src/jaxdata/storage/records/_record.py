@@ -54,6 +54,8 @@ class Record(NamedTuple):
 
     def _find(self, name: str) -> Any:
         """A name with dots is a field of that name if there is one, and else a path into one."""
+        if self.fields and name in self.fields:
+            return self.fields[name]
         if self.fields and (key := self.key(name)) is not None:
             return self.fields[key]
         value: Any = self.fields or {}
