@@ -128,7 +128,8 @@ def device_batches(whole: Path, cpu_devices: int) -> None:
         for name, make in peers.items()
     }
     seconds = race({name: drain(make, on_device=True) for name, make in makers.items()})
-    report(f"jax.Arrays on {jax.device_count()} {jax.default_backend()} devices", seconds)
+    count, backend = jax.device_count(), jax.default_backend().upper()
+    report(f"jax.Arrays on {count} {backend} device{'s' * (count > 1)}", seconds)
 
 
 def start_up(files: dict[str, Path]) -> None:

@@ -132,8 +132,8 @@ TASKS = {
     "An epoch from a server, 200 MB": bucket,
     "Converting 2 GB": converting,
     "`fit` and an epoch of windows, two models of 346 MB": zoo,
-    "128 calibration rows from 50 MB": calibrating,
-    "One layer of an 805 MB pickle": layer,
+    "128 calibration rows from 50 MB; both grow": calibrating,
+    "Indexing 64 layers of 805 MB, and reading one": layer,
 }
 
 

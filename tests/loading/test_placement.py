@@ -82,3 +82,9 @@ def test_batches_do_not_depend_on_jaxs_private_shortcut(monkeypatch, spec):
         assert_same(one, other)
         assert one["wide"].sharding == other["wide"].sharding
     assert len(calls) == 3 + 7
+
+
+def test_big_endian_values_arrive_as_they_are():
+    rows = attach(Numbers(4), big=np.arange(4).astype(">i4"))
+    sharding = NamedSharding(make_mesh((2, 2)), P("data"))
+    assert next(iter(loader(rows, 4, sharding=sharding)))["big"].tolist() == [0, 1, 2, 3]

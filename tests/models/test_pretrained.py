@@ -27,6 +27,7 @@ call = nnx.jit(lambda model, ids: model(ids))
 
 
 def tiny(name, folder):
+    torch.manual_seed(0)
     family, options = TINY[name]
     config = transformers.AutoConfig.for_model(family, **SIZES, **options)
     model = randomized(transformers.AutoModelForCausalLM.from_config(config))
@@ -101,7 +102,8 @@ def test_real_models_agree_as_well_as_torch_does_with_itself(name):
     )
     text = "The ferry left the harbour at dawn, and by noon the island was a line on the sea. " * 4
     ids = np.array([transformers.AutoTokenizer.from_pretrained(name)(text).input_ids])
-    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    dtype = torch.float32
+    reference = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     single, double = logits_of(reference, ids), logits_of(reference.double(), ids)
     ours = np.asarray(call(models.from_pretrained(name), ids))
     errors = [np.abs(a - b).max() for a, b in ((ours, single), (ours, double), (single, double))]

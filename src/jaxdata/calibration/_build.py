@@ -144,7 +144,7 @@ def _rows(strategy: str, job: Job, clean: Cleaner) -> Iterator[Row]:
         notes += f" limit allows {job.limit:,} documents." if job.limit else ""
         raise DataError(
             f"{job.name} has too little text: {error}.{notes} Give more text, or lower "
-            "num_samples or length."
+            "num_samples (--num-samples) or length."
         ) from None
 
 

@@ -60,6 +60,8 @@ class Cleaner:
 
     def _of_field(self, record: Record) -> tuple[str, Any]:
         name = _usual_field(record) if self._field is None else self._field
+        if "{" in name and not record.has(name):
+            raise record.error(f"there is no field {name!r}. To join fields, give it as template.")
         value = record.get(name)
         is_list = isinstance(value, str) and _LIST_START.match(value)
         if (

@@ -1,7 +1,7 @@
 """Tokenizes documents as the tokenizer does by default, and no more of them than is needed."""
 
+import array
 import functools
-import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -64,9 +64,8 @@ class Encoder:
     def _framed(self, ids: list[int], is_chat: bool) -> np.ndarray:
         if not is_chat:
             ids = self.prefix + ids + self.suffix if self.prefix or self.suffix else ids
-        found = np.frombuffer(
-            struct.pack(f"{len(ids)}i", *ids), np.int32
-        )  # The quickest way from a list.
+        (values := array.array("I")).fromlist(ids)  # Several times as quick as NumPy's own way.
+        found = np.frombuffer(values, np.int32)
         return self.after_row_start(found) if is_chat and self._chats_have_bos else found
 
     @functools.cached_property

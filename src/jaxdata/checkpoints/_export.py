@@ -53,8 +53,8 @@ def export(
             `model.safetensors` and the configuration and tokenizer files beside `like`.
         like: The original checkpoint. It supplies names, dtypes, ties and ignored buffers.
         rename, layouts, ignore: The same as on the way in. `rename` needs `like`.
-        dtype: Of the floats, instead of the original's. Rounding to those warns if it changes a
-            weight, as it does once a bfloat16 model has been trained in float32.
+        dtype: Of the model's floats, instead of the original's. Rounding to those warns if it
+            changes a weight, as when a bfloat16 model has been trained in float32.
         variables: Linen's variables; or a checkpoint of the model, which is then streamed.
         overwrite: Replaces an earlier export.
         storage_options: For fsspec, where a path is a URL.
@@ -84,7 +84,8 @@ def export(
     floats, rounded = None if dtype is None else float_dtype(dtype), set[str]()
     for name, tensor in tensors.items():
         usual = original.tensors[name].dtype if original else tensor.dtype
-        if floats is not None and is_float(usual):
+        is_buffer = original is not None and tensor is original.tensors[name]
+        if floats is not None and is_float(usual) and not is_buffer:
             tensors[name] = cast(tensor, floats, name)
         else:
             tensors[name] = cast(tensor, usual, name, rounded)

@@ -8,10 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxdata.checkpoints._formats import orbax, torch_writer
 from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES
 from jaxdata.checkpoints._read import Checkpoint, layout_by_names
+from jaxdata.checkpoints._views import cast, float_dtype, is_float
 from jaxdata.errors import DataError, warn
 from jaxdata.storage import safetensors
 from jaxdata.storage.access import Access, access_with, is_url
@@ -26,17 +28,23 @@ def write(
     tensors: Mapping[str, Any],
     path: PathLike,
     *,
+    dtype: DTypeLike | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """Writes arrays by name, unchanged. Nested dicts are joined with dots.
+    """Writes arrays by name, with nested dicts joined by dots. `dtype` casts only floats.
 
     The format follows the name: `.safetensors`; `.pt`, `.pth`, `.bin` or `.ckpt` for
     `torch.load`; and otherwise an Orbax folder, whose bytes `progress` is told of.
     """
     source = tensors if isinstance(tensors, Checkpoint) else None
     lazy = source.tensors if source else as_lazy(tensors)
+    if dtype is not None:
+        floats = float_dtype(dtype)
+        lazy = {
+            n: cast(each, floats, n) if is_float(each.dtype) else each for n, each in lazy.items()
+        }
     destination, access = as_path(path), access_with(storage_options)
     spare(source, destination)
     if destination.endswith(WEIGHT_SUFFIXES):

@@ -1,6 +1,5 @@
 """The `jaxdata` command. Each command imports the library only when it runs, to keep help fast."""
 
-import re
 import sys
 import warnings
 from typing import Annotated
@@ -11,11 +10,6 @@ import jaxdata
 from jaxdata.cli import calibration, convert, demo, export, inspect, pythia, tokenize, weights
 from jaxdata.cli.output import complain
 from jaxdata.errors import DataError
-
-_ARGUMENT = re.compile(
-    r"(?<= )(num_heads|num_samples|eos_id|pad_id|token_size|gradient_steps|chat_template)"
-    r"(?=[ ,=]|\.( |$))"
-)
 
 app = typer.Typer(
     help="Feed data and weights from the PyTorch world to JAX.",
@@ -49,16 +43,11 @@ def _options(
     pass
 
 
-def _with_flags(message: object) -> str:
-    """The library's advice names Python's arguments, such as num_heads."""
-    return _ARGUMENT.sub(lambda name: "--" + name[0].replace("_", "-"), str(message))
-
-
 def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_: complain("warning", _with_flags(message))
+        warnings.showwarning = lambda message, *_: complain("warning", str(message))
         try:
             app(arguments, prog_name="jaxdata")
         except (DataError, OSError) as error:
-            complain("error", _with_flags(error))
+            complain("error", str(error))
             sys.exit(1)

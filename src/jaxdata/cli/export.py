@@ -32,17 +32,22 @@ def export(
     from jaxdata import checkpoints
 
     options = shared.mapping(rename, layouts, ignore)
-    options["dtype"] = dtype
     stored = checkpoints.read(source, key=key)
     original = checkpoints.read(like) if like else None
     needs_no_model = stored.layout == "torch" and model == "auto" and not any(options.values())
     same = original is None or _layout(original) == _layout(stored)
     if needs_no_model and same and destination.endswith(checkpoints.FILE_SUFFIXES):
-        checkpoints.write(stored, destination, overwrite=overwrite)
+        checkpoints.write(stored, destination, dtype=dtype, overwrite=overwrite)
     else:
         target = shared.model_named(model, original or stored)
         checkpoints.export(
-            target, destination, like=original, variables=stored, overwrite=overwrite, **options
+            target,
+            destination,
+            like=original,
+            variables=stored,
+            dtype=dtype,
+            overwrite=overwrite,
+            **options,
         )
     print(printable(f"Wrote {destination}."))
 

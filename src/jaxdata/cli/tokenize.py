@@ -92,7 +92,7 @@ def tokenize(
 def _fields(given: list[str]) -> dict[str, str]:
     fields = {}
     for option in given:
-        role, name = option.split("=", 1) if "=" in option else ("text", option)
+        role, name = option.split("=", 1) if re.match(r"\w+=", option) else ("text", option)
         if role in fields:
             raise DataError(f"--field names two fields for {role}. Give each role one field.")
         fields[role] = options.unescaped(name) if "{" in name else name

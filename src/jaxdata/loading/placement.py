@@ -113,7 +113,7 @@ class DevicePlacement(HostPlacement):
                 )
         shape = (*self._outer, self._microbatch_size, *value.shape[1:])
         sharding = self._sharding_of(self._outer, value.ndim)
-        dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype.newbyteorder("="))
         row_axis = len(self._outer)
         indices = {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():

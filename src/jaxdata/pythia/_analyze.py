@@ -149,7 +149,9 @@ def _with_two_gradients(source: Metrics) -> list[int]:
 
 def _heads(size: str) -> int:
     if size not in _HEADS:
-        raise DataError(f"The OV circuit needs the number of heads of {size}. Give num_heads.")
+        raise DataError(
+            f"The OV circuit needs the number of heads of {size}. Give num_heads (--num-heads)."
+        )
     return _HEADS[size]
 
 

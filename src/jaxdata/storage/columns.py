@@ -143,7 +143,8 @@ class ArrayColumn(Column):
         if not self._values.flags.c_contiguous:
             return self._values[join_ranges(starts, lengths)]
         step = _STRIDE_BYTES // self.dtype.itemsize
-        if len(starts) >= _MANY_RANGES and (starts + lengths).max() + step <= self.size:
+        worth_it = len(starts) >= _MANY_RANGES and 4 * lengths.mean() >= step
+        if worth_it and (starts + lengths).max() + step <= self.size:
             return self._gather_in_strides(starts, lengths, step)
         if self.size:  # Starts all the cache misses at once, and not one after another.
             self._values.take(starts, mode="clip")

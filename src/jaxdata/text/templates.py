@@ -1,5 +1,6 @@
 """Joins a record's fields into one text. Unlike in `str.format`, a name is only a name."""
 
+import numbers
 import re
 import string
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 from jaxdata.errors import DataError, warn
 from jaxdata.storage.records import Record
 
-_USAGE = "Write {name} for a field, {field1} for the first of `fields`, and {{ for a brace."
+_USAGE = "Write {name} for a field, and {{ for a brace."
 
 
 class FieldTemplate:
@@ -29,19 +30,20 @@ class FieldTemplate:
                     f"The template has {{{name}}}, and fields lists {len(numbered)}. Add one to it."
                 )
         self._pieces = [(literal, numbered.get(name or "", name)) for literal, name, *_ in pieces]
+        self.names = [name for _, name in self._pieces if name is not None]
         self._seen_null: set[str] = set()
 
-    def fill(self, record: Record) -> str | None:
-        """None if every field is null, and empty if every one is null or blank."""
-        values = {name: record.get(name) for _, name in self._pieces if name is not None}
+    def fill(self, record: Record, *, always: bool = False) -> str | None:
+        """Unless `always`: None if every field is null, and empty if each is null or blank."""
+        values = {name: record.get(name) for name in self.names}
         for name, value in values.items():
-            if not isinstance(value, str | int | float | None):
+            if not isinstance(value, str | numbers.Number | None):
                 raise record.error(
                     f"the field {name!r} holds {type(value).__name__}, which a template cannot "
                     f"print. Name a part of it, as in {name}.0 or {name}.text."
                 )
         texts = {name: "" if value is None else str(value) for name, value in values.items()}
-        if not any(map(str.strip, texts.values())):
+        if not always and not any(map(str.strip, texts.values())):
             return None if all(value is None for value in values.values()) else ""
         for name, value in values.items():
             if value is None and name not in self._seen_null:

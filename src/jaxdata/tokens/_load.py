@@ -98,7 +98,7 @@ class FileCorpus(ShardedCorpus):
         if raw and eos_id is None and any(shard.format == "megatron" for shard in shards):
             warn(
                 f"{raw[0].name} has no index, though other files have, so it counts as one "
-                "document. Copy its .idx, or give eos_id."
+                "document. Copy its .idx, or give eos_id (--eos-id)."
             )
         super().__init__(shards, eos_id)
         self._paths = [file.path for file in files]

@@ -58,8 +58,9 @@ class Record(NamedTuple):
             return self.fields[name]
         if self.fields and (key := self.key(name)) is not None:
             return self.fields[key]
+        first, *parts = str(name).split(".")
         value: Any = self.fields or {}
-        for part in str(name).split("."):
+        for part in (self.key(first) or first, *parts):
             if isinstance(value, Mapping) and part in value:
                 value = value[part]
             elif isinstance(value, list | tuple) and part.isdecimal() and len(part) < 10:

@@ -116,7 +116,9 @@ def parquet_rows(raw: Any, path: str, only: Only) -> Iterator[tuple[int, Any]]:
     with _parquet(raw, path) as file:
         batches = file.iter_batches(256, columns=_columns(file, only), use_threads=False)
         number = 0
-        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+        for number, row in enumerate(
+            (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict")), 1
+        ):
             yield number, row
         if number != file.metadata.num_rows:
             raise ValueError(_MISCOUNTED)
@@ -137,7 +139,7 @@ def parquet_pick(
             first = starts[group]
             for batch in file.iter_batches(1024, [group], _columns(file, only), use_threads=False):
                 wanted = ordinals[slice(*ordinals.searchsorted([first, first + len(batch)]))]
-                rows = batch.take(wanted - first).to_pylist()
+                rows = batch.take(wanted - first).to_pylist(maps_as_pydicts="strict")
                 yield from zip((wanted + 1).tolist(), rows, strict=True)
                 first += len(batch)
             if first != starts[group + 1]:

@@ -22,14 +22,20 @@ class Derived:
     """Gives records a field for each template that `field` has, under the template's own text."""
 
     def __init__(self, field: object, first: Record) -> None:
-        names = field.values() if isinstance(field, Mapping) else [field]
-        wanted = (name for name in names if isinstance(name, str) and "{" in name)
+        roles = field if isinstance(field, Mapping) else {"text": field}
+        wanted = (name for name in roles.values() if isinstance(name, str) and "{" in name)
         self._templates = {name: FieldTemplate(name) for name in wanted if not first.has(name)}
+        # A blank text or answer is skipped and counted, but a prompt keeps its fixed words.
+        self._prompt = roles.get("prompt")
+        self.names = [name for each in self._templates.values() for name in each.names]
 
     def __call__(self, record: Record) -> Record:
         if not self._templates or record.fields is None:
             return record
-        texts = {name: template.fill(record) for name, template in self._templates.items()}
+        texts = {
+            name: each.fill(record, always=name == self._prompt)
+            for name, each in self._templates.items()
+        }
         return record._replace(fields={**record.fields, **texts})
 
 

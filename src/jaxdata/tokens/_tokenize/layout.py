@@ -51,7 +51,8 @@ class Layout:
         self._fields = fields
         self._chat = chat
         self._has_template = has_template
-        self._used = {name.lower() for name in fields.values()}
+        names = [name.lower() for name in (*fields.values(), *derived.names)]
+        self._used = {*names, *(name.partition(".")[0] for name in names)}
         self._warned: set[str] = set()
         if (chat or has_template) and self.kind == "documents":
             raise DataError(

@@ -73,6 +73,7 @@ def tokenize(
         field: The field that holds the text, or a dict from role to field, such as
             `{"prompt": "question", "completion": "answer"}`. By default, the first record's
             fields decide: `chosen` and `rejected`, `messages`, `prompt` and `completion`, `text`.
+            A field may be a path, as `answers.0.text`, or a template, as `{title}: {body}`.
         chat: Renders prompts and answers that are plain text as a user's and an assistant's turn.
         chat_template: Jinja source to use instead of the tokenizer's own.
         eos_id: The id that ends each text; by default the tokenizer's.

@@ -44,7 +44,9 @@ class Tokenizer:
         stored = (getattr(self.original, name, None) for name in ("eos_token_id", "sep_token_id"))
         eos_id = next((each for each in (given, *stored) if each is not None), None)
         if eos_id is None:
-            raise DataError(f"The tokenizer {self.name} names no end-of-text token. Give eos_id.")
+            raise DataError(
+                f"The tokenizer {self.name} names no end-of-text token. Give eos_id (--eos-id)."
+            )
         if whole_number("eos_id", eos_id, 0) > largest:
             raise DataError(f"eos_id is {eos_id}, and the tokenizer's ids end at {largest}.")
         return int(eos_id)
