@@ -1,6 +1,5 @@
 """The evaluations of a training run."""
 
-import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,11 +9,10 @@ from jaxdata.errors import DataError, require, warn
 from jaxdata.loading.source import Arrays, BaseSource
 from jaxdata.pythia._run import EVALS_ROOT, Run, Steps, listed
 from jaxdata.pythia._table import Table
+from jaxdata.storage import limits
 from jaxdata.storage.paths import PathLike
 from jaxdata.storage.pickles import parsing
 from jaxdata.storage.threads import map_waiting
-
-_LARGEST_FILE = 1 << 26
 
 
 def evals(
@@ -31,11 +29,8 @@ def evals(
 
     def read(path: str) -> dict[str, Any]:
         file = run.tree.file(path)
-        file.head(0)
         with parsing(file.path, "a JSON object"):
-            if file.size > _LARGEST_FILE:
-                raise ValueError(f"it has more than {_LARGEST_FILE:,} bytes")
-            return dict(json.loads(file.read()).items())
+            return dict(limits.read_json(file).items())
 
     found = map_waiting(read, list(paths.values()), remote=run.tree.is_remote)
     return Evals(size, [key.step for key in paths], found)
