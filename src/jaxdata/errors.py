@@ -31,6 +31,12 @@ def whole_number(name: str, value: object, minimum: int = 1) -> int:
     return int(value)
 
 
+def checked_pad_id(pad_id: int) -> int:
+    if whole_number("pad_id", pad_id, 0) >= 2**31:
+        raise DataError(f"pad_id must fit int32, and {pad_id} does not.")
+    return int(pad_id)
+
+
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise DataError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

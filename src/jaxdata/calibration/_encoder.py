@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata.calibration._documents import Document
-from jaxdata.errors import DataError, whole_number
+from jaxdata.errors import DataError, checked_pad_id
 from jaxdata.text import tokenizers
 from jaxdata.text.chat import ChatTemplate
 
@@ -37,10 +37,7 @@ class Encoder:
 
     def pad_id(self, given: int | None) -> int:
         stored = (getattr(self._tokenizer, f"{name}_token_id", None) for name in ("pad", "eos"))
-        pad_id = next((each for each in (given, *stored) if each is not None), 0)
-        if whole_number("pad_id", pad_id, 0) >= 2**31:
-            raise DataError(f"pad_id must fit in int32, and {pad_id} does not.")
-        return int(pad_id)
+        return checked_pad_id(next((each for each in (given, *stored) if each is not None), 0))
 
     def _bos_id(self) -> int:
         if (bos_id := getattr(self._tokenizer, "bos_token_id", None)) is None:

@@ -4,10 +4,10 @@ import os
 import re
 
 from jaxdata.checkpoints._formats import orbax
-from jaxdata.errors import DataError, require
+from jaxdata.errors import DataError
 from jaxdata.storage.access import Access
 from jaxdata.storage.files import File, find_file
-from jaxdata.storage.hub import is_hub_id
+from jaxdata.storage.hub import client, is_hub_id
 from jaxdata.storage.paths import is_folder, list_folder, match_glob
 
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
@@ -59,9 +59,9 @@ def _entry(folder: str, access: Access) -> File | None:
 
 def _download(hub_id: str) -> str:
     """The small files, and the weights in the best of the formats that are there."""
-    hub = require("huggingface_hub", "hf", "A hub id")
+    hub = client()
 
-    class Bar(require("huggingface_hub.utils", "hf", "A hub id").tqdm):  # type: ignore[misc]
+    class Bar(hub.utils.tqdm):  # type: ignore[name-defined]
         """Shows only on a terminal, and only for a download that takes a while."""
 
         def __init__(self, *arguments: object, **options: object) -> None:

@@ -18,7 +18,7 @@ from jaxdata.storage.hub import is_hub_id
 from jaxdata.storage.paths import PathLike, as_path, is_glob
 from jaxdata.storage.pickles import parsing
 from jaxdata.storage.tensors import Lazy
-from jaxdata.storage.torch_files import load_torch
+from jaxdata.storage.torch_files import LEGACY_START, load_torch
 
 _INDEX_NAMES = (orbax.MARK, ".index.json", "/.metadata")
 
@@ -114,7 +114,7 @@ def is_checkpoint(path: PathLike) -> bool:
     if file is None or not file.name.endswith((".bin", ".pt")):
         return file is not None and file.path.endswith((*WEIGHT_SUFFIXES, *_INDEX_NAMES))
     if file.name.endswith(".bin"):
-        return file.head(4) in (b"PK\x03\x04", b"\x80\x02\x8a\x0a") or file.head(10)[8:] == b'{"'
+        return file.head(4) in (b"PK\x03\x04", LEGACY_START) or file.head(10)[8:] == b'{"'
     return not isinstance(load_torch(file, tolerant=True), list | tuple | Lazy)
 
 

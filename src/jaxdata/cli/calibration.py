@@ -132,11 +132,12 @@ def check(
     from jaxdata import calibration
 
     names = calibration.registered()
-    if tokenizer is None and (not targets or names.keys() & targets):
+    has_names = not targets or bool(names.keys() & targets)
+    if tokenizer is None and has_names:
         raise DataError("Checksums depend on the tokenizer. Give --tokenizer, or a saved set.")
     settings: dict[str, Any] = {"num_samples": num_samples, "length": length, "strategy": strategy}
     settings["seed"] = None if in_order else seed
-    if data and (not targets or names.keys() & targets):
+    if data and has_names:
         raise DataError("--data is for saved sets and recipes. Check names without it.")
     failed = False
     for target in targets or names:
@@ -168,6 +169,7 @@ def _moved(data: list[str] | None, recipe: dict[str, Any]) -> Any:
 def _recipe(path: str) -> dict[str, Any]:
     from jaxdata import calibration
     from jaxdata.storage.files import find_file
+    from jaxdata.storage.limits import read_json
     from jaxdata.storage.pickles import parsing
 
     if (file := find_file(path)) is None:
@@ -176,7 +178,7 @@ def _recipe(path: str) -> dict[str, Any]:
     if not path.lower().endswith(".json") or calibration.is_saved_set(path):
         return calibration.load(path).recipe
     with parsing(path, "a recipe"):
-        return dict(json.loads(file.read()))
+        return dict(read_json(file))
 
 
 def _compared(old: dict[str, Any], new: dict[str, Any]) -> str:

@@ -54,8 +54,7 @@ def fit(
             progress=progress,
         )
     fitted.save(tokenizer, overwrite=overwrite)
-    padding = 1 - sum(each.size for each in fitted.entries) / fitted.num_tokens / token_size
-    print(printable(f"Wrote {fitted}, {padding:.1%} padding, to {tokenizer}."))
+    print(printable(f"Wrote {fitted}, {_padding(fitted):.1%} padding, to {tokenizer}."))
 
 
 @app.command()
@@ -122,6 +121,11 @@ def decode(
     print(printable(f"Wrote {destination}."))
 
 
+def _padding(tokenizer: "Tokenizer") -> float:
+    values = sum(entry.size for entry in tokenizer.entries)
+    return 1 - values / (tokenizer.num_tokens * tokenizer.token_size)
+
+
 def _named_or_numbered(granularity: str) -> str | int:
     return int(granularity) if granularity.isdecimal() else granularity
 
@@ -141,12 +145,11 @@ def list_layout(path: str) -> dict[str, Any]:
     layout, size = tokenizer.layout, tokenizer.token_size
     # A token counts for the tensor of its first value.
     counts = [-a // size - -b // size for a, b in zip(layout.starts, layout.stops, strict=True)]
-    values = sum(entry.size for entry in tokenizer.entries)
     return {
         "tokens": tokenizer.num_tokens,
         "token_size": tokenizer.token_size,
         "granularity": tokenizer.granularity,
-        "padding": 1 - values / (tokenizer.num_tokens * tokenizer.token_size),
+        "padding": _padding(tokenizer),
         "constants": list(tokenizer.constants),
         "tensors": [
             {"name": e.name, "shape": list(e.shape), "tokens": count, "mean": e.mean, "std": e.std}

@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxdata.errors import DataError, require
 
@@ -29,6 +29,13 @@ def is_hub_id(text: str) -> bool:
     return bool(_ID.fullmatch(text)) and not local
 
 
+def client() -> Any:
+    """`huggingface_hub`. It is lazy, and has these modules only once they are imported."""
+    for module in "constants", "utils":
+        require(f"huggingface_hub.{module}", "hf", "Reading from the hub")
+    return require("huggingface_hub", "hf", "Reading from the hub")
+
+
 def promptly(name: str, request: Callable[[], T]) -> T:
     """Makes a first request. The client would retry for long when there is no network at all."""
     result: Future[T] = Future()
@@ -41,7 +48,7 @@ def promptly(name: str, request: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     if not wait([result], _PATIENCE_SECONDS).done:
-        hub = require("huggingface_hub", "hf", "The hub")
+        hub = client()
         try:
             hub.get_session().head(f"{hub.constants.ENDPOINT}/api/datasets/{name}", timeout=10)
         except Exception as error:

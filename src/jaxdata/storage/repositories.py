@@ -7,26 +7,19 @@ import urllib.parse
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jaxdata.errors import DataError, require
+from jaxdata.errors import DataError
 from jaxdata.storage import remote
 from jaxdata.storage.access import Access
 from jaxdata.storage.atomic import atomic_write
 from jaxdata.storage.files import File, find_file
-from jaxdata.storage.hub import HubUnreachable, promptly
+from jaxdata.storage.hub import HubUnreachable, client, promptly
 from jaxdata.storage.retries import retrying
 
 T = TypeVar("T")
 
 
-def _hub() -> Any:
-    # The package is lazy, and has these modules as attributes only once they are imported.
-    for module in "constants", "utils":
-        require(f"huggingface_hub.{module}", "hf", "Reading from the hub")
-    return require("huggingface_hub", "hf", "Reading from the hub")
-
-
 def _cache_of(name: str) -> str:
-    return os.path.join(_hub().constants.HF_HUB_CACHE, f"datasets/{name}".replace("/", "--"))
+    return os.path.join(client().constants.HF_HUB_CACHE, f"datasets/{name}".replace("/", "--"))
 
 
 def cached_snapshot(name: str, revision: str) -> str | None:
@@ -55,11 +48,11 @@ class Repository:
     is_remote = True
 
     def __init__(self, name: str, revision: str, access: Access, download: bool) -> None:
-        if _hub().constants.HF_HUB_OFFLINE:
+        if client().constants.HF_HUB_OFFLINE:
             raise HubUnreachable(f"{name} is not cached. Unset HF_HUB_OFFLINE, or give a folder.")
         self.name = name
         self._revision = revision
-        self._endpoint = _hub().constants.ENDPOINT
+        self._endpoint = client().constants.ENDPOINT
         self._access = access
         self._download = download
         self._sizes: dict[str, int] = {}
@@ -72,7 +65,7 @@ class Repository:
         self._commit = about.sha
 
     def _api(self) -> Any:
-        return _hub().HfApi(self._endpoint, token=self._access.storage_options.get("token"))
+        return client().HfApi(self._endpoint, token=self._access.storage_options.get("token"))
 
     def _call(self, method: str, path: str) -> Any:
         call = getattr(self._api(), method)
@@ -84,7 +77,7 @@ class Repository:
         return [os.path.basename(each.path) for each in entries]
 
     def _cached(self, path: str) -> object:
-        return _hub().try_to_load_from_cache(
+        return client().try_to_load_from_cache(
             self.name, path, revision=self._commit, repo_type="dataset"
         )
 
@@ -129,11 +122,11 @@ class _HubFile(remote.RemoteFile):
             except Exception:  # Such an address expires.
                 _redirects.pop(self.path, None)
         token = self.access.storage_options.get("token")
-        return self._get(self.path, _hub().utils.build_hf_headers(token=token), start, stop)
+        return self._get(self.path, client().utils.build_hf_headers(token=token), start, stop)
 
     def _get(self, url: str, headers: dict[str, str], start: int, stop: int) -> bytes:
         headers = headers | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        session = _hub().get_session()
+        session = client().get_session()
         with session.stream(
             "GET", url, headers=headers, follow_redirects=True, timeout=60
         ) as reply:

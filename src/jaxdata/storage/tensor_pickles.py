@@ -9,16 +9,16 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from jaxdata.storage import limits
 from jaxdata.storage.files import File, Range
 from jaxdata.storage.pickles import AllowList, Record, Unpickler, parsing
 from jaxdata.storage.skimming import Skimmer, skimming
 from jaxdata.storage.tensors import Box, Lazy, read_strided
-from jaxdata.storage.torch_files import TORCH, load_torch
+from jaxdata.storage.torch_files import LEGACY_START, TORCH, load_torch
 from jaxdata.storage.torch_storages import Storage
 
 KIND = "a pickle of tensors"
 _HEAD = 512  # Holds the header that torch writes before a storage's bytes.
-_TORCH_START = b"\x80\x02\x8a\x0a"
 _LONGEST_NAME = 1 << 12
 
 
@@ -60,9 +60,7 @@ class _Deferred(Lazy):
     """A tensor whose bytes, and the header within them, are looked at only when it is used."""
 
     def __init__(self, path: str, shape: Any, data: Any, make: Callable[[], Lazy]) -> None:
-        self.shape = tuple(shape)
-        if not all(type(size) is int and size >= 0 for size in self.shape):
-            raise ValueError("a tensor has an impossible shape")
+        self.shape = limits.checked_shape(shape)
         self._path = path
         # Text is decoded whole, so keeping its tensor would keep a whole run in memory.
         self._make = make if isinstance(data, _Text) else functools.cache(make)
@@ -115,7 +113,7 @@ class _Skipping(Unpickler):
     def _storage(self, data: Any) -> list[Any]:
         """One that starts as torch's do is parsed when it is used, and any other at once."""
         first = data.first if isinstance(data, _Payload) else data
-        if not isinstance(data, _Text) and first[:4] != _TORCH_START:
+        if not isinstance(data, _Text) and first[:4] != LEGACY_START:
             load_torch(_as_file(self._file, data))
         return [data]
 

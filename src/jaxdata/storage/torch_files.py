@@ -22,6 +22,7 @@ from jaxdata.storage.pickles import NUMPY, AllowList, LazyArray, Record, Unpickl
 from jaxdata.storage.tensors import Box, Lazy, read_strided
 from jaxdata.storage.torch_storages import KIND, Storage, read_headers
 
+LEGACY_START = b"\x80\x02\x8a\x0a"  # How the pickle of the magic number begins.
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 STORAGE_DTYPES = {
     "Bool": "bool",

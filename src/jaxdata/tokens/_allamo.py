@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxdata.errors import DataError, warn, whole_number
+from jaxdata.errors import DataError, checked_pad_id, warn, whole_number
 from jaxdata.loading.source import Arrays, BaseSource
 from jaxdata.storage.columns import SubsetColumn
 from jaxdata.storage.files import File, find_file
@@ -20,7 +20,7 @@ from jaxdata.tokens._find import find_token_files
 from jaxdata.tokens._formats import open_shard, pickled
 from jaxdata.tokens._load import integer_dtype
 from jaxdata.tokens._pieces import Stats
-from jaxdata.tokens._rows import blank_row, checked_pad_id, side_by_side
+from jaxdata.tokens._rows import blank_row, side_by_side
 from jaxdata.tokens._shard import IGNORE, Kind, RowsIndex, Shard
 from jaxdata.tokens._sharded import ShardedCorpus
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.errors import DataError, warn, whole_number
+from jaxdata.errors import DataError, checked_pad_id, warn, whole_number
 from jaxdata.loading.source import Arrays, BaseSource
 from jaxdata.tokens._corpus import Corpus, as_corpus
 from jaxdata.tokens._fill import fill_batches
 from jaxdata.tokens._pieces import Stats, overlong_policy, pair_counts
 from jaxdata.tokens._plan import GROUP_SIZE, Plan, Recipe
-from jaxdata.tokens._rows import blank_row, checked_pad_id, side_by_side
+from jaxdata.tokens._rows import blank_row, side_by_side
 
 
 def pack(

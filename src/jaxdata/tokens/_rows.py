@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from jaxdata.errors import DataError, whole_number
 from jaxdata.loading.source import Arrays
-from jaxdata.tokens._shard import IGNORE, LARGEST_ID, SIDES
+from jaxdata.tokens._shard import IGNORE, SIDES
 
 INT32 = np.dtype(np.int32)
 
@@ -19,12 +18,6 @@ def blank_row(length: int, *, segments: bool, pad_id: int = 0) -> Arrays:
         row["segment_ids"] = np.zeros(length, np.int32)
         row["positions"] = np.zeros(length, np.int32)
     return row
-
-
-def checked_pad_id(pad_id: int) -> int:
-    if whole_number("pad_id", pad_id, 0) > LARGEST_ID:
-        raise DataError(f"pad_id must fit int32, and {pad_id} does not.")
-    return int(pad_id)
 
 
 def side_by_side(chosen: Arrays, rejected: Arrays) -> Arrays:

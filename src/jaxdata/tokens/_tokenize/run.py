@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxdata.errors import DataError, warn, whole_number
+from jaxdata.storage import limits
 from jaxdata.storage.paths import PathLike, as_path
 from jaxdata.storage.progress import Progress
 from jaxdata.storage.records import Position, Record, Records, open_records
@@ -21,8 +22,6 @@ from jaxdata.tokens._tokenize.fields import Derived, choose_fields
 from jaxdata.tokens._tokenize.layout import Layout
 from jaxdata.tokens._tokenize.tokenizer import Tokenizer
 from jaxdata.tokens._tokenize.writer import ShardWriter
-
-_MOST_PARTS = 99_999
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,10 +138,10 @@ def _checked_part(shard: Any) -> tuple[int, int]:
         whole_number("shard's index", shard[0], 0),
         whole_number("shard's count", shard[1]),
     )
-    if not part < parts <= _MOST_PARTS:
+    if not part < parts <= limits.MOST_PARTS:
         raise DataError(
             f"There is no shard {part}/{parts}. Parts count from 0, as in 0/4 to 3/4, and there "
-            f"can be {_MOST_PARTS:,}."
+            f"can be {limits.MOST_PARTS:,}."
         )
     return part, parts
 
