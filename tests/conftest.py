@@ -1,8 +1,11 @@
 import os
+import time
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.sizes import shrink
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
@@ -29,8 +32,17 @@ def cache(tmp_path_factory, monkeypatch):
     """An empty cache folder, in which even small corpora are cached."""
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("JAXDATA_CACHE", str(folder))
-    monkeypatch.setattr("jaxdata.tokens._corpus.CACHED_FROM", 0)
+    shrink(monkeypatch, cached_from=0)
     return folder
+
+
+@pytest.fixture
+def quick_retries(monkeypatch):
+    """Cuts every wait of more than 50 ms to a hundredth, ours and the clients' alike."""
+    sleep = time.sleep
+    monkeypatch.setattr(
+        time, "sleep", lambda seconds: sleep(seconds / 100 if seconds > 0.05 else seconds)
+    )
 
 
 @pytest.fixture

@@ -1,8 +1,10 @@
 """Writers of token files that share no code with the readers, and assertions for any source."""
 
+import contextlib
 import json
 import os
 import pickle
+import resource
 import struct
 import subprocess
 import sys
@@ -136,3 +138,28 @@ def from_hub(load, name, **options):
         return load(name, **options)
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {str(error).splitlines()[0]}")
+
+
+class BytesRead:
+    """Counts what the process reads with system calls in a `with` block. Skips except on Linux."""
+
+    def __enter__(self):
+        if not os.path.exists("/proc/self/io"):
+            pytest.skip("Only Linux counts the bytes that a process reads.")
+        text = Path("/proc/self/io").read_text()
+        self._before = int(text.split()[1]) + len(text)
+        return self
+
+    def __exit__(self, *_):
+        self.count = int(Path("/proc/self/io").read_text().split()[1]) - self._before
+
+
+@contextlib.contextmanager
+def files_of_at_most(size):
+    """Makes the system refuse longer writes, as it would on a full disk."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)

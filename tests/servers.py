@@ -4,7 +4,6 @@ import collections
 import contextlib
 import re
 import threading
-import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
@@ -37,7 +36,7 @@ class Handler(BaseHTTPRequestHandler):
             server.requests[self.path] += 1
             server.active += 1
             server.most_active = max(server.most_active, server.active)
-        time.sleep(server.latency)
+        threading.Event().wait(server.latency)  # Not `time.sleep`, which some tests shorten.
         with server.lock:
             server.active -= 1
         path = server.folder / self.path.lstrip("/")

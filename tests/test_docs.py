@@ -100,6 +100,7 @@ def run_shell(block, command):
     [page for page in PAGES if BLOCK.search(page.read_text())],
     ids=lambda page: os.path.relpath(page, ROOT),
 )
+@pytest.mark.slow
 def test_code_blocks_run(page, tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)

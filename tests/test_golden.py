@@ -1,4 +1,4 @@
-"""What users' saved positions stand for. A failure here breaks their runs: mend the code."""
+"""What users' saved positions stand for. A failure here breaks their runs: fix the code."""
 
 import json
 
@@ -7,8 +7,8 @@ import pytest
 
 import jaxdata
 from jaxdata import calibration, tokens
-from jaxdata.loading.order import Order
-from jaxdata.storage.fingerprint import fingerprint
+from jaxdata._loading.order import Order
+from jaxdata._util.fingerprint import fingerprint
 from tests.helpers import DATA, Numbers, every_row, write_raw
 
 

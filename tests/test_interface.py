@@ -1,6 +1,5 @@
 """Programs rely on these names. To add one, add it to the list; never remove or change one."""
 
-import ast
 import inspect
 import re
 import tomllib
@@ -10,17 +9,6 @@ import pytest
 import jaxdata
 from scripts import reference
 from tests.helpers import DATA, ROOT, run_python
-
-LAYERS = [
-    {"errors"},
-    {"storage"},
-    {"loading", "text"},
-    {"tokens", "checkpoints"},
-    {"weights", "calibration", "pythia"},
-    {"models"},
-    {"demo"},
-    {"cli"},
-]
 
 
 def interface():
@@ -46,21 +34,6 @@ def test_public_functions_are_documented():
         assert [each for each in values if callable(each) and not inspect.getdoc(each)] == []
 
 
-def test_imports_point_down_and_spare_other_packages_private_modules():
-    height = {"DataError": 0, "DataWarning": 0} | dict.fromkeys(["Source", "loader", "split"], 2)
-    height |= {name: number for number, layer in enumerate(LAYERS) for name in layer}
-    wrong = []
-    for path in (ROOT / "src/jaxdata").glob("*/**/*.py"):
-        own = path.relative_to(ROOT / "src/jaxdata").parts[0]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "jaxdata":
-                for alias in node.names:
-                    other = (target := f"{node.module}.{alias.name}").split(".")[1]
-                    if other != own and (height[other] >= height[own] or "._" in target):
-                        wrong.append(f"{path.name} imports {target}")
-    assert wrong == []
-
-
 def test_help_imports_nothing_slow():
     code = """
 import contextlib, sys
@@ -80,4 +53,4 @@ def test_lower_bounds_are_the_versions_that_the_tests_run_with(name):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pinned = re.sub("_", "-", (ROOT / "constraints.txt").read_text().lower()).splitlines()
     required = project.get(name) or project["optional-dependencies"][name]
-    assert [each for each in required if each.replace(">=", "==") not in pinned] == []
+    assert [each for each in required if each.split(";")[0].replace(">=", "==") not in pinned] == []

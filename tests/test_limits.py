@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import pickle
+import re
 import shutil
 import struct
 import zipfile
@@ -15,12 +16,13 @@ import pytest
 
 import jaxdata
 from jaxdata import DataError, calibration, checkpoints, models, tokens, weights
-from jaxdata.checkpoints._formats.torch_writer import _global, _int, _text, _tuple
-from jaxdata.storage import limits
-from jaxdata.storage.records import open_records
+from jaxdata._tensors.torch.writer import _global, _int, _text, _tuple
+from jaxdata._text.records.opening import open_records
+from jaxdata._util import limits
 from tests.helpers import DATA, Numbers, run_python
 from tests.mutations import watched
 from tests.optional import torch
+from tests.sizes import shrink
 
 DEEP = b")" + b"\x85" * 300_000
 SHARED = b")" + b"2\x86" * 80  # Each tuple holds the one before it twice.
@@ -46,6 +48,7 @@ def tensor(shape, strides, key=b"\x8c\x010"):
     )
 
 
+@pytest.mark.slow
 def test_keys_that_cannot_be_hashed_in_time(tmp_path):
     """In another process, since no signal interrupts a hash."""
     for number, key in enumerate((DEEP, SHARED)):
@@ -69,7 +72,7 @@ import pathlib, signal, sys, pytest
 from jaxdata import DataError, checkpoints
 signal.alarm(60)
 for path in pathlib.Path(sys.argv[1]).iterdir():
-    with pytest.raises(DataError, match="cut, damaged"):
+    with pytest.raises(DataError, match="damaged"):
         checkpoints.read(path)
 """
     run_python(code, tmp_path)
@@ -79,7 +82,7 @@ for path in pathlib.Path(sys.argv[1]).iterdir():
 def test_lengths_beyond_the_file(tmp_path, code):
     for name in ("a.alm", "a.pt"):
         (tmp_path / name).write_bytes(b"\x80\x02" + code + b"\xff\xff\xff\x7f\0\0\0\0.")
-        refused("cut, damaged", tokens.load, tmp_path / name)
+        refused("damaged", tokens.load, tmp_path / name)
 
 
 @pytest.mark.parametrize(
@@ -112,8 +115,7 @@ def test_examples_that_repeat_themselves(tmp_path):
 
 @pytest.mark.parametrize("compress", [zlib.compress, gzip.compress, bz2.compress, lzma.compress])
 def test_compressed_pickles(tmp_path, monkeypatch, compress):
-    monkeypatch.setattr(limits, "FREE_BYTES", 1 << 16)
-    monkeypatch.setattr(limits, "MOST_GROWTH", 100)
+    shrink(monkeypatch, free_bytes=1 << 16, most_growth=100)
     (tmp_path / "a.alm").write_bytes(compress(bytes(1 << 22)))
     refused("unpacks to more", tokens.load, tmp_path / "a.alm")
     path = write_pt(tmp_path / "a.pt", b"N" * (1 << 20), compression=zipfile.ZIP_DEFLATED)
@@ -130,7 +132,7 @@ def test_compressed_pickles(tmp_path, monkeypatch, compress):
     ],
 )
 def test_a_record_with_no_end(tmp_path, monkeypatch, name, start, repeated):
-    monkeypatch.setattr(limits, "LONGEST_RECORD", 1 << 16)
+    shrink(monkeypatch, longest_record=1 << 16)
     path = tmp_path / f"a.{name}.gz"
     path.write_bytes(gzip.compress(start.encode()) + gzip.compress(repeated.encode() * 10**6) * 200)
     refused("the record has more than 65,536", list, open_records(path).read())
@@ -142,7 +144,7 @@ def test_a_table_with_no_end_of_columns(tmp_path):
 
 
 def test_shared_containers_and_modules(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "FREE_REPEATS", 1000)
+    shrink(monkeypatch, free_repeats=1000)
     tree = {"w": np.ones(1)}
     for _ in range(50):
         tree = {"a": tree, "b": tree}
@@ -224,7 +226,7 @@ def test_npy_headers(tmp_path, command, shape):
         error = command(
             "weights", "decode", DATA / "weight_tokenizer_v1.json", path, tmp_path / "b"
         )[2]
-    assert "a.npy is cut, damaged" in error
+    assert re.search("a.npy is (cut, )?damaged", error)
 
 
 @pytest.mark.parametrize("depth", [limits.DEEPEST_JSON + 1, 990, 100_000])

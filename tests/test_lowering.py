@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdata import pythia, tokens, weights
-from jaxdata.demo.training import Trainer
+from jaxdata._demo.training import Trainer
 from jaxdata.models import DecoderConfig
 from tests.helpers import DATA
 

@@ -10,20 +10,21 @@ import shutil
 import warnings
 import zipfile
 from functools import partial
-from unittest import mock
 
 import numpy as np
 import pytest
 
 import jaxdata
 from jaxdata import calibration, checkpoints, tokens, weights
-from jaxdata.cli import calibration as calibration_command
+from jaxdata._files.decoding import parse_json
+from jaxdata._text.records.opening import open_records
+from jaxdata._util.fingerprint import fingerprint
+from jaxdata._util.parsing import parsing
 from jaxdata.cli import weights as weights_command
 from jaxdata.models._families import decoder_config
-from jaxdata.storage.fingerprint import fingerprint
-from jaxdata.storage.records import open_records
 from tests.helpers import DATA, Numbers, documents_of, every_row, random_documents, write_megatron
 from tests.mutations import assert_only_data_errors, json_mutants, mutants
+from tests.tiny_tokenizer import tiny_tokenizer
 
 TRIALS = int(os.environ.get("MUTATION_TRIALS", 64))
 SEED = int(os.environ.get("MUTATION_SEED", 0))
@@ -149,6 +150,20 @@ def orbax(name, folder):
     return folder / name, partial(read_checkpoint, folder)
 
 
+def stock_orbax(name, folder):
+    with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "a", {"w": np.ones(3)})
+    return folder / "a" / name, partial(read_checkpoint, folder / "a")
+
+
+def arrays_beside_tensors(folder):
+    torch, path = pytest.importorskip("torch"), folder / "a.pt"
+    run = {"rate": np.float32(0.1), "name": np.str_("a"), "seen": {1, 2}, "rng": np.arange(3)}
+    model = {"w": torch.ones(2, dtype=torch.uint16), "b": np.ones((2, 2)).T}
+    torch.save({"model": model, "run": run}, path, _use_new_zipfile_serialization=False)
+    return path, partial(read_checkpoint, path)
+
+
 def tokenizer_json(folder):
     """The checksum is made right again, or it would hide every other check."""
     path = shutil.copy(DATA / "weight_tokenizer_v1.json", folder / "a.json")
@@ -179,16 +194,18 @@ def calibration_set(folder):
 
 def recipe(folder):
     content = calibration.load(DATA / "calibration_v1.safetensors").recipe
-    content["data"][0] |= {"data": ["a.txt"], "options": {"field": "text", "limit": 9}}
-    (path := folder / "a.json").write_text(json.dumps(content | {"tokenizer": "a"}))
+    (folder / "a.txt").write_text(TEXTS["txt"] * 9)
+    content["data"][0] |= {
+        "data": [str(folder / "a.txt")],
+        "options": {"field": "text", "limit": 99},
+    }
+    (path := folder / "a.json").write_text(json.dumps(content))
+    tokenizer = tiny_tokenizer()
 
     def read():
-        # It stops at the tokenizer, before anything that a recipe names is opened.
-        stop = mock.patch(
-            "jaxdata.calibration._build.Encoder", mock.Mock(side_effect=StopIteration)
-        )
-        with stop, contextlib.suppress(StopIteration):
-            calibration.rebuild(calibration_command._recipe(str(path)))
+        with parsing(str(path), "a recipe"):
+            recipe = parse_json(path.read_bytes())
+        calibration.rebuild(recipe, tokenizer=tokenizer)
 
     return path, read
 
@@ -210,7 +227,7 @@ def loader_state(folder):
 
 
 def cache_entry(folder):
-    """Damage to the footer is mended, not refused. The values before it have no checksum."""
+    """Damage to the footer is fixed, not refused. The values before it have no checksum."""
     load = partial(tokens.load, DATA / "tokens/small.megatron.idx")
     expected = documents_of(load())
     [entry] = (each for each in folder.rglob("*") if each.is_file())
@@ -266,6 +283,9 @@ CASES = {
     "small.ds.metadata": partial(stored, "tokens/small.ds.metadata", read_tokens),
     "small.ds.loss": loss_mask,
     "fairseq": fairseq,
+    "stock _METADATA": partial(stock_orbax, "_METADATA"),
+    "stock manifest": partial(stock_orbax, "manifest.ocdbt"),
+    "arrays in a torch file": arrays_beside_tensors,
     "npy": npy,
     **{
         name: partial(stored, f"allamo/{name}", read_tokens)
@@ -289,7 +309,9 @@ FORGIVING = ("small.raw.bin", "small.ds.metadata", "cache entry")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_damage_gives_only_data_errors(name, tmp_path, request):
+def test_damage_gives_only_data_errors(name, tmp_path, request, monkeypatch):
+    # A damaged path in a recipe could look like a hub id.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     path, read = CASES[name](request.getfixturevalue("cache") if "cache" in name else tmp_path)
 
     def read_bytes(content):
@@ -298,3 +320,20 @@ def test_damage_gives_only_data_errors(name, tmp_path, request):
 
     least, mutate = 0 if name in FORGIVING else 0.1, json_mutants if name in JSON_CASES else mutants
     assert_only_data_errors(path.read_bytes(), read_bytes, TRIALS, least, seed=SEED, mutate=mutate)
+
+
+@pytest.mark.parametrize("bug", [AttributeError, IndexError, KeyError, TypeError, ValueError])
+@pytest.mark.parametrize(
+    "name",
+    ["legacy pt", "packed.alm", "a.safetensors", ".zarray", "rpg", "weight tokenizer", "npy"],
+)
+def test_a_bug_in_a_reader_is_not_blamed_on_the_file(name, bug, tmp_path, monkeypatch):
+    """So the test above can fail. All these readers check shapes, and here that check is broken."""
+
+    def broken(_shape):
+        raise bug("A bug.")
+
+    _, read = CASES[name](tmp_path)
+    monkeypatch.setattr("jaxdata._util.limits.checked_shape", broken)
+    with pytest.raises(bug, match="^'?A bug"):
+        read()

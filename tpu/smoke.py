@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdata
 from jaxdata import tokens
-from jaxdata.demo.hosts import join_hosts
+from jaxdata._demo.hosts import join_hosts
 
 
 def checksum(batch: dict, xp=jnp):

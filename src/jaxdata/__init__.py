@@ -3,16 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxdata._version import __version__ as __version__
 from jaxdata.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
     from jaxdata import calibration, checkpoints, models, pythia, tokens, weights
-    from jaxdata.loading.loader import loader
-    from jaxdata.loading.mix import mix
-    from jaxdata.loading.source import Source
-    from jaxdata.loading.views import attach, select, split
+    from jaxdata._loading.loader import loader
+    from jaxdata._loading.mix import mix
+    from jaxdata._loading.source import Source
+    from jaxdata._loading.views import attach, select, split
 
-__version__ = "0.1.0"
 __all__ = [
     "DataError",
     "DataWarning",
@@ -47,7 +47,7 @@ if not TYPE_CHECKING:
         if name in _SUBPACKAGES:
             return importlib.import_module(f"jaxdata.{name}")
         if name in _MODULE_OF:
-            return getattr(importlib.import_module(f"jaxdata.loading.{_MODULE_OF[name]}"), name)
+            return getattr(importlib.import_module(f"jaxdata._loading.{_MODULE_OF[name]}"), name)
         raise AttributeError(f"module 'jaxdata' has no attribute {name!r}")
 
 

@@ -1,4 +1,4 @@
-"""The package's error and warning, and the argument checks that raise them."""
+"""The package's errors and warning, and the argument checks that raise them."""
 
 import importlib
 import inspect
@@ -10,6 +10,28 @@ from typing import Any
 
 class DataError(ValueError):
     """Bad input. The message names the file, the cause and the fix."""
+
+
+class MissingExtraError(DataError, ImportError):
+    """An optional dependency is not installed. `name` is the missing module."""
+
+
+class WriteError(DataError, OSError):
+    """A write failed. `errno` and `strerror` are the system's; `filename` is the destination."""
+
+    @classmethod
+    def of(cls, path: str, message: str, cause: BaseException) -> "WriteError":
+        error = cls(message)
+        error.errno, error.filename = getattr(cause, "errno", None), path
+        error.strerror = getattr(cause, "strerror", None) or str(cause)
+        return error
+
+    def __str__(self) -> str:
+        return self.args[0]  # With a filename, OSError would print its own text instead.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = {name: getattr(self, name) for name in ("errno", "strerror", "filename")}
+        return type(self), self.args, fields
 
 
 class DataWarning(UserWarning):
@@ -47,7 +69,14 @@ def require(module: str, extra: str, purpose: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise DataError(
-            f"{purpose} needs {error.name}, which is not installed. Install jaxdata with its "
-            f"'{extra}' extra: pip install '.[{extra}]' in its folder."
-        ) from error
+        raise missing_extra(extra, purpose, error) from error
+
+
+def missing_extra(extra: str, purpose: str, cause: ImportError) -> MissingExtraError:
+    needed = cause.name or f"a package ({cause})"
+    error = MissingExtraError(
+        f"{purpose} needs {needed}, which is not installed. Install jaxdata with its "
+        f"'{extra}' extra: pip install '.[{extra}]' in its folder."
+    )
+    error.name = cause.name
+    return error

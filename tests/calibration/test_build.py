@@ -7,10 +7,10 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers.normalizers import Normalizer
 
 from jaxdata import DataError, DataWarning, calibration
 from jaxdata.calibration import Data, build
-from jaxdata.text import tokenizers
 from tests.helpers import DATA, ROOT, assert_good_source, every_row, from_hub
 from tests.tiny_tokenizer import BOS, EOS, sentences, tiny_tokenizer
 
@@ -143,20 +143,19 @@ def test_bos_once_a_row(strategy, tokenizer):
 
 @pytest.mark.parametrize("strategy", ["concat", "windows", "documents"])
 @pytest.mark.parametrize("texts", [TEXTS * 300, [" ".join(TEXTS * 10)] * 30], ids=["many", "long"])
-def test_tokenizes_little_more_than_it_needs(strategy, texts, monkeypatch):
-    counts, encode = [], tokenizers.encode
+def test_tokenizes_little_more_than_it_needs(strategy, texts):
+    seen = []
 
-    def counted(*arguments):
-        counts.extend(map(len, encodings := encode(*arguments)))
-        return encodings
+    class Watcher:
+        def normalize(self, text):
+            seen.append(text.normalized)
 
-    monkeypatch.setattr(tokenizers, "encode", counted)
-    rows = build(texts, PLAIN, num_samples=8, length=4096, strategy=strategy)
-    assert (
-        sum(counts)
-        < (1.1 if len(texts) > 30 and strategy == "concat" else 3)
-        * every_row(rows)["attention_mask"].sum()
-    )
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.normalizer = Normalizer.custom(Watcher())
+    rows = build(texts, tokenizer, num_samples=8, length=4096, strategy=strategy)
+    tokenized = sum(map(len, PLAIN.backend_tokenizer.encode_batch_fast(seen)))
+    most = 1.1 if len(texts) > 30 and strategy == "concat" else 3
+    assert 1 <= tokenized / every_row(rows)["attention_mask"].sum() < most
 
 
 def test_fields_templates_and_functions():

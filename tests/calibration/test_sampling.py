@@ -11,11 +11,12 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxdata import DataError
+from jaxdata import DataError, DataWarning
+from jaxdata._text.records.opening import open_records
 from jaxdata.calibration import build
-from jaxdata.storage.records import open_records
 from tests import fake_hub
 from tests.helpers import every_row, run_python
+from tests.sizes import shrink
 from tests.tiny_tokenizer import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -25,8 +26,7 @@ JSONL = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("jaxdata.storage.records._lines._BLOCK", 1000)
-    monkeypatch.setattr("jaxdata.storage.records._lines._KEPT_LINES", 1000)
+    shrink(monkeypatch, line_block=1000, kept_lines=1000)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
 
 
@@ -131,13 +131,13 @@ def test_picking_agrees_with_reading(tmp_path_factory, pieces, suffix):
     ids=["cut", "no colon", "cp1252", "cut gzip"],
 )
 def test_damage_names_its_line(tmp_path, content, message):
-    (tmp_path / "a.jsonl").write_bytes(content)
+    (path := tmp_path / ("a.jsonl.gz" if "damaged" in message else "a.jsonl")).write_bytes(content)
     with pytest.raises(DataError, match=message):
-        drawn(tmp_path / "a.jsonl", 3000)
+        drawn(path, 3000)
 
 
 def test_a_stream_is_drawn_from_across_its_shards(tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxdata.calibration._sampling.POOL_CHARACTERS", 6 * 100 * 140)
+    shrink(monkeypatch, pool_characters=6 * 100 * 140)
     stream = stream_of(tmp_path)
     numbers = np.array(drawn(stream))
     assert np.bincount(numbers // 500).min() > 15
@@ -151,10 +151,21 @@ def test_a_stream_is_drawn_from_across_its_shards(tmp_path, monkeypatch):
     assert len(build(stream, TOKENIZER, num_samples=9, length=30, strategy="windows")) == 9
 
 
+def test_a_stream_whose_steps_are_hidden_is_read_whole_with_a_warning(tmp_path, monkeypatch):
+    steps = datasets.iterable_dataset
+    monkeypatch.setattr(
+        steps, "SkipExamplesIterable", type("Renamed", (steps.SkipExamplesIterable,), {})
+    )
+    with pytest.warns(DataWarning, match="read as one shard"):
+        assert sorted(drawn(stream_of(tmp_path).skip(2800))) == list(range(2800, 3000))
+
+
 HUB_PROGRAM = """
-import json, sys, time, datasets, jaxdata
+import json, os, sys, datasets, jaxdata
 from tests.tiny_tokenizer import tiny_tokenizer
 datasets.config.USE_PARQUET_EXPORT = False  # That is another server's.
+os.chdir(os.environ["HF_HOME"])
+os.mkdir("someone")  # A folder of the owner's name does not hide the hub.
 for name in sys.argv[1:]:
     try:
         rows = jaxdata.calibration.build(name, tiny_tokenizer(), num_samples=9, length=8)
@@ -165,6 +176,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_hub_ids_through_the_real_client(tmp_path):
     for name in "texts", "gated":
         write_shards(tmp_path / "hub/someone" / name)
@@ -175,9 +187,10 @@ def test_hub_ids_through_the_real_client(tmp_path):
     checksum = build(stream_of(tmp_path), TOKENIZER, num_samples=9, length=8).checksum
     assert found == [{"revision": fake_hub.COMMIT}, checksum, checksum]
     assert re.search("(?s)gated.*hf auth login", gated)
-    assert "doesn't exist" in missing
+    assert "has no data set someone/missing" in missing
 
 
+@pytest.mark.slow
 def test_an_unreachable_hub_says_what_to_do(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -23,6 +23,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_opens_without_the_text_libraries_and_with_stock_safetensors(folder):
     rows = calibration.build("a.txt", "tokenizer", num_samples=8, length=16, strategy="documents")
     rows.save("set")
@@ -37,6 +38,7 @@ print(json.dumps([rows.recipe, rows.fingerprint, len(list(jaxdata.loader(rows, 3
     assert json.loads(run_python(program).stdout) == [rows.recipe, rows.fingerprint, 3]
 
 
+@pytest.mark.slow
 def test_another_process_and_thread_count_give_the_same_checksum(folder):
     parts = {"a.txt": 1, calibration.Data("b.jsonl", template="{q} {text}"): 2}
     rows = calibration.build(parts, "tokenizer", num_samples=9, length=64, seed=5)

@@ -7,7 +7,7 @@ from tests.optional import torch
 
 def bits(tensor):
     """The dtype, shape and bytes of a torch tensor or a NumPy array."""
-    if isinstance(tensor, torch.Tensor):
+    if hasattr(tensor, "detach"):
         plain = tensor.detach().clone(memory_format=torch.contiguous_format)
         data = plain.reshape(-1).view(torch.uint8).numpy().tobytes()
         return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), data

@@ -1,4 +1,3 @@
-import errno
 import os
 import signal
 import subprocess
@@ -15,20 +14,28 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdata import DataError, DataWarning, checkpoints
-from jaxdata.storage import tensors
-from jaxdata.storage.destinations import Folder
 from tests.checkpoints.oracle import assert_bit_exact, odd_tensors
-from tests.helpers import DATA, make_mesh
+from tests.helpers import DATA, files_of_at_most, make_mesh
 from tests.optional import safetensors, torch
-from tests.storage.test_pickles import save_torch
+from tests.sizes import shrink
+from tests.tensors.test_pickles import save_torch
 
-STATE = odd_tensors()
+BASE = np.random.default_rng(0).normal(size=(4, 6, 5)).astype(np.float32)
+STATE = {
+    "z.weight": BASE,
+    "a.0.view": BASE.transpose(2, 0, 1)[1:, :, ::2],
+    "a.1.bf16": BASE.astype(ml_dtypes.bfloat16),
+    "fp8": BASE.astype(ml_dtypes.float8_e4m3fn),
+    "count": np.array(2**40),
+    "flags": BASE[0] > 0,
+}
 
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    monkeypatch.setattr(tensors, "BOX_BYTES", 50)  # Many chunks, and uneven ones.
-    torch.save(STATE, tmp_path / "a.pt")
+    """Needs no torch, so that these tests also run with the newest JAX and Orbax."""
+    shrink(monkeypatch, box_bytes=50)  # Many chunks, and uneven ones.
+    checkpoints.write(STATE, tmp_path / "a.pt")
     return tmp_path / "a.pt"
 
 
@@ -49,6 +56,12 @@ def test_stock_orbax_opens_the_result_on_any_mesh(source, tmp_path, version):
     weight = stock_restore(tmp_path / "out", version, tree)["z"]["weight"]
     assert weight.sharding == sharding
     np.testing.assert_array_equal(weight, STATE["z.weight"])
+
+
+def test_stock_orbax_opens_what_was_converted_from_torchs_own_file(source, tmp_path):
+    torch.save(state := odd_tensors(), source)
+    checkpoints.convert(source, tmp_path / "out", verify=True)
+    assert_bit_exact(traverse_util.flatten_dict(stock_restore(tmp_path / "out", 0), sep="."), state)
 
 
 def test_a_version_1_checkpoint_opens():
@@ -86,7 +99,7 @@ def test_wrappers_go_and_only_floats_are_cast(tmp_path):
     ],
 )
 def test_bad_input_writes_nothing(tmp_path, state, options, message):
-    torch.save({name: torch.tensor(value) for name, value in state.items()}, tmp_path / "a.pt")
+    checkpoints.write(state, tmp_path / "a.pt")
     with pytest.raises(DataError, match=message):
         checkpoints.convert(tmp_path / "a.pt", tmp_path / "out", **options)
     assert os.listdir(tmp_path) == ["a.pt"]
@@ -99,7 +112,8 @@ def test_empty_arrays_are_skipped_aloud(tmp_path):
 
 @pytest.mark.parametrize("name", ["b.pt", "b.safetensors"])
 def test_written_files_open_in_torch(source, tmp_path, name):
-    state = STATE | {"tied": STATE["z.weight"], "none": torch.zeros(0, 2)}
+    state = odd_tensors()
+    state |= {"tied": state["z.weight"], "none": torch.zeros(0, 2)}
     torch.save(state, source)
     checkpoints.write(checkpoints.read(source), tmp_path / name)
     if name == "b.pt":
@@ -114,7 +128,7 @@ def test_written_files_open_in_torch(source, tmp_path, name):
 
 @pytest.mark.parametrize("form", ["zip", "deflated"])
 def test_the_heap_does_not_follow_the_largest_tensor(tmp_path, monkeypatch, form):
-    monkeypatch.setattr(tensors, "BOX_BYTES", 1 << 20)
+    shrink(monkeypatch, box_bytes=1 << 20)
     save_torch({"w": torch.ones(4000, 4000).T}, tmp_path / "a.pt", form)
     tracemalloc.start()
     checkpoints.convert(tmp_path / "a.pt", tmp_path / "out")
@@ -151,35 +165,25 @@ def test_nothing_is_replaced_unasked_or_that_is_no_checkpoint(source, unharmed, 
 @pytest.mark.parametrize("damage", ["cut", "flip"])
 def test_a_damaged_source(source, unharmed, tmp_path, damage):
     data = bytearray(source.read_bytes())
-    data[data.index(STATE["z.weight"].numpy().tobytes()) + 9] ^= 1
+    data[data.index(BASE.tobytes()) + 9] ^= 1
     (tmp_path / "bad.pt").write_bytes(data[: len(data) // 2] if damage == "cut" else data)
     with pytest.raises(DataError, match="bad.pt is cut, damaged"):
         checkpoints.convert(tmp_path / "bad.pt", unharmed, overwrite=True)
 
 
-def test_a_full_disk(source, unharmed, monkeypatch):
-    calls, fsync = iter(range(10**6)), os.fsync
-
-    def fills_up(descriptor):
-        if next(calls) > 5:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        fsync(descriptor)
-
-    monkeypatch.setattr(os, "fsync", fills_up)
-    with pytest.raises(DataError, match="No space left"):
+def test_a_full_disk(source, unharmed):
+    with pytest.raises(DataError, match="out cannot be written"), files_of_at_most(40):
         checkpoints.convert(source, unharmed, overwrite=True)
     assert not list(unharmed.parent.glob(".*"))
 
 
-def test_verify_catches_a_bad_write(source, unharmed, monkeypatch):
-    write = Folder.write
+def test_verify_catches_a_bad_write(source, unharmed, tmp_path):
+    def garble(*_):
+        for chunk in tmp_path.glob(".*/z.weight/0.0.0"):
+            chunk.write_bytes(bytes(chunk.stat().st_size))
 
-    def garbles(self, name, data):
-        write(self, name, bytes(len(data)) if name == "count/0" else data)
-
-    monkeypatch.setattr(Folder, "write", garbles)
-    with pytest.raises(DataError, match="'count' reads back differently"):
-        checkpoints.convert(source, unharmed, overwrite=True, verify=True)
+    with pytest.raises(DataError, match="'z.weight' reads back differently"):
+        checkpoints.convert(source, unharmed, overwrite=True, verify=True, progress=garble)
 
 
 def killed_while_converting(source, destination):

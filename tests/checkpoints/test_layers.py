@@ -10,10 +10,10 @@ from jax.sharding import PartitionSpec as P
 
 from jaxdata import DataError, checkpoints
 from jaxdata.checkpoints import Layout
-from jaxdata.storage import tensors
 from tests.checkpoints.oracle import assert_bit_exact, randomized
 from tests.helpers import make_mesh
 from tests.optional import nn, torch
+from tests.sizes import shrink
 
 pytestmark = pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
 D = 4
@@ -84,7 +84,7 @@ CASES = {
 @pytest.fixture
 def round_trip(tmp_path, monkeypatch):
     """Restores directly and by way of Orbax. Returns the Flax output, and what export gives."""
-    monkeypatch.setattr(tensors, "BOX_BYTES", 24 * 4)
+    shrink(monkeypatch, box_bytes=24 * 4)
 
     def run(layer, flax_layer, *arguments, **options):
         torch.save(randomized(layer).state_dict(), original := tmp_path / "a.pt")

@@ -12,12 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdata import DataError, DataWarning, checkpoints
-from jaxdata.checkpoints._views import Reshaped
-from jaxdata.storage.tensors import InMemory
+from jaxdata._tensors.lazy import InMemory
+from jaxdata._tensors.views import Reshaped
 from tests.checkpoints.oracle import assert_bit_exact, odd_tensors
 from tests.helpers import run_python
 from tests.optional import torch
-from tests.storage.test_pickles import save_torch
+from tests.tensors.test_pickles import save_torch
 
 STATE = odd_tensors()
 PLAIN = {name: tensor.contiguous().clone() for name, tensor in STATE.items()}
@@ -58,6 +58,7 @@ def test_shards_and_their_index(tmp_path, suffix):
         checkpoints.read(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_distributed_checkpoint_from_two_ranks(tmp_path):
     code = """
 import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp, subprocess

@@ -73,6 +73,7 @@ def test_a_tiny_random_resnet(tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_timms_resnet(tmp_path, monkeypatch, capsys):
     path = from_hub(hf_hub_download, "timm/resnet18.a1_in1k", filename="model.safetensors")
     monkeypatch.setattr(sys, "argv", ["resnet.py", "--output", str(tmp_path / "out")])

@@ -18,6 +18,7 @@ def losses(output):
     return re.findall(r"^ +(\d+) +(\d\.\d+) +(\d\.\d+) +[\d,]+ +[\d.]+%$", output, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_loss_falls_and_a_killed_run_ends_on_the_same_loss(tmp_path):
     def run(folder):
         result = subprocess.run(demo(folder), capture_output=True, text=True, env=CPU_ONLY)
@@ -58,6 +59,7 @@ def test_the_loss_falls_and_a_killed_run_ends_on_the_same_loss(tmp_path):
         ("--output $0 --steps 1$JAX_PROCESS_ID", "Host 1 would train another way: the --steps"),
     ],
 )
+@pytest.mark.slow
 def test_hosts_that_would_hang_are_told_why(tmp_path, options, message):
     with launch.started(
         2, ["bash", "-c", f'exec "$@" demo {options}', tmp_path, *JAXDATA]
@@ -68,6 +70,7 @@ def test_hosts_that_would_hang_are_told_why(tmp_path, options, message):
 
 
 @pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
+@pytest.mark.slow
 def test_users_files_continue_only_on_the_same_data(command, tmp_path):
     options = ["--output", tmp_path, "--data", DATA / "tokens/small.ds", "--batch-size", 8]
     status, output, _ = command("demo", *options, "--length", 4, "--steps", 1)

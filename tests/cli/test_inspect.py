@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from jaxdata.tokens import _summary
 from tests.helpers import DATA, run_python, write_raw
+from tests.sizes import shrink
 
 
 def test_json_has_the_facts(command):
@@ -26,7 +26,7 @@ def test_json_has_the_facts(command):
 
 
 def test_the_table_says_what_it_does_not_know(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(_summary, "SCANNED_UP_TO", 5000)
+    shrink(monkeypatch, ids_scanned=5000)
     path = write_raw(tmp_path / "a.bin", range(100, 9100))
     _, output, _ = command("inspect", path)
     assert "100 to 9,099 (sampled" in output

@@ -41,7 +41,7 @@ def test_a_part_of_a_chat_corpus(tokenize, tmp_path):
         ("b.csv out", "b.csv does not exist"),
         ("a.csv out --shard 1", "--shard must be I/N"),
         ("a.csv out --shard 4/4", "Parts count from 0"),
-        ("a.csv out --field q --field a", "two fields for text"),
+        ("a.csv out --field prompt=q --field prompt=a", "two fields for prompt"),
     ],
 )
 def test_mistakes_leave_nothing_behind(tokenize, tmp_path, arguments, message):

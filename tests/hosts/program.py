@@ -4,7 +4,6 @@ import json
 import sys
 from itertools import islice
 from pathlib import Path
-from unittest import mock
 
 import jax
 import numpy as np
@@ -15,10 +14,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxdata
 from jaxdata import calibration, checkpoints, tokens, weights
-from jaxdata.demo.hosts import join_hosts
-from jaxdata.storage.files import File
-from jaxdata.storage.fingerprint import fingerprint
-from tests.helpers import DATA, Numbers
+from jaxdata._demo.hosts import join_hosts
+from jaxdata._util.fingerprint import fingerprint
+from tests.helpers import DATA, BytesRead, Numbers
 
 BATCH, LENGTH, STEPS = 8, 16, 3
 
@@ -126,11 +124,12 @@ def restored(folder, sharding):
     by_column = sharding.update(spec=P(None, "data"))
     like.kernel.set_value(jax.ShapeDtypeStruct((2048, 64), np.float32, sharding=by_column))
     checkpoint = checkpoints.read(folder / "linear.safetensors")
-    with mock.patch.object(File, "read_into", autospec=True, side_effect=File.read_into) as reads:
+    checkpoints.restore(checkpoint, like)  # So that no import is counted.
+    with BytesRead() as read:
         model = checkpoints.restore(checkpoint, like)
     assert model.kernel[...].sharding == by_column
     checkpoints.export(model, folder / "exported.safetensors")
-    return sum(buffer.nbytes for call in reads.call_args_list for _, buffer in call.args[1])
+    return read.count
 
 
 def main(folder):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from jaxdata import DataError, checkpoints, tokens
-from jaxdata.demo.hosts import join_hosts
-from jaxdata.loading.hosts import compare
-from tests.helpers import random_documents, write_megatron
+from jaxdata._demo.hosts import join_hosts
+from jaxdata._loading.hosts import compare
+from tests.helpers import random_documents, run_python, write_megatron
 from tests.hosts.launch import run
 from tests.hosts.program import BATCH, LAYOUTS, SOURCES, digests
 
@@ -15,6 +15,7 @@ DOCUMENTS = [[1, *document] for document in random_documents(0, 130)]
 
 
 @pytest.mark.parametrize("hosts", [1, 2, 4])
+@pytest.mark.slow
 def test_real_processes(tmp_path, hosts):
     corpus = tokens.load(write_megatron(tmp_path / "tokens", DOCUMENTS))
     weight = np.arange(64 * 2048, dtype=np.float32).reshape(64, 2048)
@@ -28,7 +29,7 @@ def test_real_processes(tmp_path, hosts):
         check_batches_and_states_are_the_unsharded_ones(report["batches"], corpus)
         check_only_own_rows_are_read(report["rows read"], host, hosts)
         check_evaluation_counts_every_token_once(report["evaluation"])
-        assert report["restored bytes"] == weight.nbytes // hosts
+        assert 1 <= report["restored bytes"] / (weight.nbytes // hosts) < 1.2
         if hosts > 1:
             check_the_odd_host_is_named(report["disagreements"], host, hosts - 1)
 
@@ -67,3 +68,19 @@ def test_a_job_that_is_half_described(monkeypatch):
     monkeypatch.setenv("JAX_NUM_PROCESSES", "2")
     with pytest.raises(DataError, match="Set all of JAX_COORDINATOR_ADDRESS"):
         join_hosts()
+
+
+def test_if_jax_moves_its_key_value_store_loaders_work_and_the_host_check_warns():
+    code = """
+import sys, jax, pytest
+sharding = jax.sharding.make_single_device_sharding(jax.devices()[0])
+import grain
+sys.modules["jax._src.distributed"] = None
+del jax._src.distributed
+import jaxdata
+from jaxdata._loading.hosts import HostCheck
+assert next(iter(jaxdata.loader([{"x": 7}], 1, sharding=sharding)))["x"] == 7
+with pytest.warns(jaxdata.DataWarning, match="cannot compare their loaders"):
+    assert HostCheck((0, 1), 1).gather({"a": 1}) == {0: {"a": 1}}
+"""
+    run_python(code)

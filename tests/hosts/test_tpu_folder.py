@@ -32,6 +32,7 @@ if arguments[3] == "ssh":
 """
 
 
+@pytest.mark.slow
 def test_the_smoke_program_gives_one_checksum_on_any_hosts():
     outputs = [run(hosts, [sys.executable, "tpu/smoke.py", *SMOKE])[0] for hosts in (1, 2)]
     assert all("batches and resume: ok" in each and "input wait" in each for each in outputs)

@@ -119,6 +119,7 @@ def test_state_holds_through_map_filter_and_thread_prefetch():
     assert_same(list(resumed), rest)
 
 
+@pytest.mark.slow
 def test_worker_processes_give_the_same_batches_and_start_no_backend(tmp_path):
     code = """
 import sys, grain, jaxdata

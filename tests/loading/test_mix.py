@@ -7,7 +7,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from jaxdata import DataError, attach, loader, mix, tokens
-from jaxdata.loading.schedule import _scale
+from jaxdata._loading.schedule import _scale
 from tests.helpers import Numbers, assert_good_source, assert_same, every_row, random_documents
 
 WEIGHTS = st.lists(st.integers(0, 1000) | st.floats(0, 1), min_size=1, max_size=30).filter(any)

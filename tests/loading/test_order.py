@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdata import DataError, loader
-from jaxdata.loading.order import Order
+from jaxdata._loading.order import Order
 from tests.helpers import Numbers
 
 

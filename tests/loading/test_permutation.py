@@ -6,8 +6,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from jaxdata.loading.order import Order
-from jaxdata.loading.permutation import keys_for, permute
+from jaxdata._loading.order import Order
+from jaxdata._loading.permutation import keys_for, permute
 
 
 @given(size=st.integers(1, 5000), seed=st.integers(0, 2**70), epoch=st.integers(0, 10**9))

@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -68,20 +70,13 @@ def test_sizes_that_the_mesh_does_not_divide(by_row):
 
 
 @pytest.mark.parametrize("spec", [P("data"), P(), P(None, "model")])
-def test_batches_do_not_depend_on_jaxs_private_shortcut(monkeypatch, spec):
-    sharding, public, calls = (
-        NamedSharding(make_mesh((2, 2)), spec),
-        jax.make_array_from_callback,
-        [],
-    )
-    monkeypatch.setattr(jax, "make_array_from_callback", lambda *a: calls.append(1) or public(*a))
-    direct = list(loader(Numbers(12), 4, sharding=sharding))
-    assert len(calls) == 3  # Once for each key, so this JAX has the shortcut.
-    monkeypatch.setattr("jaxdata.loading.assembling.functools", None)
-    for one, other in zip(direct, loader(Numbers(12), 4, sharding=sharding), strict=True):
+def test_batches_are_the_same_if_jax_moves_its_private_modules(monkeypatch, spec):
+    sharding = NamedSharding(make_mesh((2, 2)), spec)
+    usual = list(loader(Numbers(12), 4, sharding=sharding))
+    monkeypatch.setitem(sys.modules, "jax._src.interpreters.pxla", None)
+    for one, other in zip(usual, loader(Numbers(12), 4, sharding=sharding), strict=True):
         assert_same(one, other)
         assert one["wide"].sharding == other["wide"].sharding
-    assert len(calls) == 3 + 7
 
 
 def test_big_endian_values_arrive_as_they_are():

@@ -23,6 +23,7 @@ def test_a_token_sees_only_the_past_of_its_own_segment():
 
 
 @pytest.mark.parametrize("spec", [P("data"), P("data", "model")])
+@pytest.mark.slow
 def test_gradients_are_the_same_on_an_explicit_mesh(spec):
     gradients = nnx.jit(nnx.grad(lambda model, ids: tokens.cross_entropy(model(ids), ids)))
     expected = gradients(Decoder(CONFIG, rngs=nnx.Rngs(0)), IDS)

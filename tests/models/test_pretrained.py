@@ -69,6 +69,7 @@ def test_a_tied_head_follows_the_trained_embedding(tmp_path, copied):
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_on_a_mesh(tmp_path, axis_type):
     expected, mesh = logits_of(tiny("neox", tmp_path), IDS), make_mesh((4, 2), axis_type)
     model = models.from_pretrained(tmp_path, mesh=mesh)
@@ -93,6 +94,7 @@ def test_what_the_decoder_cannot_be(tmp_path, old, new, message):
     "name",
     ["distilbert/distilgpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"],
 )
+@pytest.mark.slow
 def test_real_models_agree_as_well_as_torch_does_with_itself(name):
     from_hub(
         snapshot_download,

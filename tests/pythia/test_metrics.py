@@ -192,7 +192,7 @@ def test_evals(root, small):
         pythia.evals("mine", root=small, steps=10).table()
     for text in "{", "[1]", "[" * 100_000:
         path.write_text(text)
-        with pytest.raises(DataError, match="checkpoint_10/evals.json is cut, damaged or not"):
+        with pytest.raises(DataError, match="checkpoint_10/evals.json is (cut, )?damaged"):
             pythia.evals("mine", root=small)
 
 
@@ -210,3 +210,13 @@ def test_convert_gives_stock_orbax_a_checkpoint_a_step(small, tmp_path, command)
     source.convert(tmp_path / "out", overwrite=True, progress=lambda *both: seen.append(both))
     assert_same(jaxdata.checkpoints.read(tmp_path / "out/10"), tensors("weights", 10))
     assert seen[-1] == (3 * 2 * 8 * 16 * 4,) * 2
+
+
+def test_a_dataset_does_not_replace_a_file_unasked(tmp_path):
+    write_run(tmp_path / "run", steps=[0], gradients=False)
+    source = pythia.metrics("weights", "70m", root=tmp_path / "run", layers=DENSE)
+    (path := tmp_path / "mine").write_text("Notes.")
+    with pytest.raises(DataError, match="mine exists.*overwrite=True"):
+        source.to_dataset(path)
+    assert path.read_text() == "Notes."
+    assert source.to_dataset(path, overwrite=True)["layer_name"] == [DENSE]

@@ -10,6 +10,7 @@ from jaxdata import DataError, DataWarning, pythia
 from tests import fake_hub
 from tests.pythia.runs import DENSE, tensors, write_run
 from tests.servers import serving
+from tests.sizes import shrink
 
 hub = pytest.importorskip("huggingface_hub")
 SIZES = {"width": 160, "depth": 12}
@@ -25,7 +26,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def server(folder, tmp_path, monkeypatch):
+def server(folder, tmp_path, monkeypatch, quick_retries):
     with fake_hub.serving_hub(folder) as server:
         template = hub.constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(
             hub.constants.ENDPOINT, server.url
@@ -35,7 +36,6 @@ def server(folder, tmp_path, monkeypatch):
         monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "hf_dummy")
-        monkeypatch.setattr("jaxdata.storage.retries.FIRST_WAIT_SECONDS", 0)
         yield server
     hub.close_session()
 
@@ -74,7 +74,7 @@ def test_only_the_chosen_files_and_ranges_are_requested(server, folder):
     )
 
 
-def test_headers_are_foreseen_and_the_hub_is_asked_once_a_file(server, folder):
+def test_headers_are_prefetched_and_the_hub_is_asked_once_a_file(server, folder):
     with serving(folder, latency=0.05) as server.store:
         np.testing.assert_array_equal(weights(steps=1).get(1, DENSE), *expected(1))
         assert server.store.most_active > 2
@@ -92,7 +92,7 @@ def test_passing_faults_are_retried(server, fault):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"), [(404, "is gone"), ("hang up", "after 8 of 8 attempts")]
+    ("fault", "message"), [(404, "is gone"), ("hang up", "cannot be read.*peer closed")]
 )
 def test_lasting_faults_name_the_file(server, fault, message):
     source = weights()
@@ -129,7 +129,7 @@ def test_the_hubs_cache_is_filled_and_used_also_offline(server, monkeypatch):
 
 
 def test_a_long_transfer_says_its_size(server, monkeypatch, capsys):
-    monkeypatch.setattr("jaxdata.storage.progress.LONG_TRANSFER", 300_000)
+    shrink(monkeypatch, long_transfer=300_000)
     weights().across(DENSE)
     assert capsys.readouterr().err == "Fetching 307.2 kB\n"
 
@@ -152,3 +152,12 @@ def test_buckets_and_web_servers(folder):
         for root in "memory://run", f"{server.url}/someone/gated":
             assert weights(root).fingerprint == local.fingerprint
             assert pythia.evals("70m", root=root).steps == [0]
+
+
+def test_a_local_folder_of_the_owners_name_does_not_hide_the_hub(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "someone").mkdir()
+    assert weights().steps == [0, 1, 2]
+    write_run(tmp_path / "someone/run", steps=[7], gradients=False)
+    assert weights().steps == [7]
+    assert weights("hf://datasets/someone/run").steps == [0, 1, 2]

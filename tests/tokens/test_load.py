@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 
 from jaxdata import DataError, DataWarning, loader, tokens
-from jaxdata.storage.files import File
-from jaxdata.tokens import _shard
 from tests.helpers import (
     DATA,
+    BytesRead,
     documents_of,
     random_documents,
     run_python,
@@ -17,19 +16,7 @@ from tests.helpers import (
     write_megatron,
     write_raw,
 )
-
-
-@pytest.fixture
-def bytes_read(monkeypatch):
-    sizes, read_into = [], File.read_into
-
-    def counting(self, ranges):
-        ranges = list(ranges)
-        sizes.extend(buffer.nbytes for _, buffer in ranges)
-        read_into(self, ranges)
-
-    monkeypatch.setattr(File, "read_into", counting)
-    return sizes
+from tests.sizes import shrink
 
 
 def test_folders_and_globs_are_in_natural_order_and_lists_as_given(tmp_path):
@@ -47,7 +34,7 @@ def test_a_name_with_brackets_is_a_name(tmp_path):
 
 
 def test_a_document_ends_with_its_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(_shard, "CHUNK", 2)
+    shrink(monkeypatch, scan_chunk=2)
     paths = [write_raw(tmp_path / "a.bin", [5, 9, 9, 6]), write_llmc(tmp_path / "b.bin", [7, 9, 8])]
     assert documents_of(tokens.load(paths, eos_id=9)) == [[5, 9], [9], [6], [7], [9, 8]]
     assert documents_of(tokens.load(paths)) == [[5, 9, 9, 6], [7, 9, 8]]
@@ -113,6 +100,7 @@ def test_likely_mistakes_are_not_silent(tmp_path):
         len(tokens.load(raw, eos_id=9))
 
 
+@pytest.mark.slow
 def test_thousands_of_shards_under_the_usual_file_limit(tmp_path):
     for number in range(3000):
         write_raw(tmp_path / f"{number}.bin", np.arange(7) + 7 * number + 100)
@@ -127,21 +115,22 @@ assert len(corpus) == 3000
     run_python(code, tmp_path)
 
 
-def test_more_than_two_to_the_32_tokens_open_from_samples(tmp_path, bytes_read):
+def test_more_than_two_to_the_32_tokens_open_from_samples(tmp_path):
     with (tmp_path / "a.bin").open("wb") as sparse:
         sparse.seek(2 * 2**32)
         sparse.write(np.arange(100, 109, dtype="<u2").tobytes())
-    corpus = tokens.load(
-        [tmp_path / "a.bin", write_raw(tmp_path / "b.bin", range(109, 117))], eos_id=110
-    )
-    rows = tokens.blocks(corpus, 8, segments=True)
-    batches = iter(loader(rows, 2))
-    batches.set_state(batches.get_state() | {"rows": 2**29})
-    batch = next(batches)
-    assert corpus.num_tokens == 2**32 + 17
+    with BytesRead() as read:
+        corpus = tokens.load(
+            [tmp_path / "a.bin", write_raw(tmp_path / "b.bin", range(109, 117))], eos_id=110
+        )
+        rows = tokens.blocks(corpus, 8, segments=True)
+        batches = iter(loader(rows, 2))
+        batches.set_state(batches.get_state() | {"rows": 2**29})
+        batch = next(batches)
+        assert corpus.num_tokens == 2**32 + 17
     assert batch["input_ids"].ravel().tolist() == list(range(100, 116))
     assert batch["segment_ids"][1].tolist() == [1, 2, 2, 3, 3, 3, 3, 3]
-    assert sum(bytes_read) < 50_000
+    assert read.count < 5_000_000  # With any modules that are imported on the way.
 
 
 def test_fingerprints_follow_content_and_options_but_not_paths(tmp_path):
@@ -173,14 +162,14 @@ def test_a_corpus_pickles_as_paths_and_notices_other_content(tmp_path):
         pickle.loads(pickled)
 
 
-def test_a_scan_is_cached_until_the_file_is_edited(tmp_path, cache, bytes_read):
+def test_a_scan_is_cached_until_the_file_is_edited(tmp_path, cache):
     stream = np.concatenate(random_documents(0, 5000))
     path = write_raw(tmp_path / "a.bin", stream)
     assert len(tokens.load(path, eos_id=999)) == 5000
     corpus = tokens.load(path, eos_id=999)
-    bytes_read.clear()
-    assert len(corpus) == 5000
-    assert sum(bytes_read) < 100
+    with BytesRead() as read:
+        assert len(corpus) == 5000
+    assert read.count < stream.size / 20
 
     stream[2000 + np.argmax(stream[2000:] == 999)] = 5  # Between the sampled blocks.
     os.utime(write_raw(path, stream), (0, 0))

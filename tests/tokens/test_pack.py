@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 import jaxdata
 from jaxdata import DataError, DataWarning, tokens
 from jaxdata.models import Decoder, DecoderConfig
-from jaxdata.tokens import _corpus, _plan
-from jaxdata.tokens._best_fit import best_fit
+from jaxdata.tokens._rows.best_fit import best_fit
 from tests.helpers import (
     DATA,
     assert_good_source,
@@ -23,6 +22,7 @@ from tests.helpers import (
     write_megatron,
     write_raw,
 )
+from tests.sizes import shrink
 
 
 def segments_of(rows, pad_id=0):
@@ -127,7 +127,7 @@ def test_each_pair_appears_exactly_once(
 
 
 def test_targets_are_found_across_the_steps_of_a_scan(monkeypatch):
-    monkeypatch.setattr(_corpus, "CHUNK", 3)
+    shrink(monkeypatch, document_chunk=3)
     weights = [[0] * 7, [0, 0, 0, 0, 1], [1, 0, 0, 0], [0]]
     examples = [
         {"input_ids": [1] * len(w), "target_ids": [2] * len(w), "target_weights": w}
@@ -171,7 +171,7 @@ def test_the_loss_on_a_packed_row_is_the_loss_on_its_documents():
         np.testing.assert_allclose(packed[row, start : start + len(expected)], expected, atol=1e-5)
 
 
-def test_a_plan_is_made_once_and_its_warnings_are_not(tmp_path, cache, monkeypatch):
+def test_a_plan_is_made_once_and_its_warnings_are_not(tmp_path, cache):
     path = write_megatron(tmp_path / "a", random_documents(0, 500))
 
     def make():
@@ -179,8 +179,10 @@ def test_a_plan_is_made_once_and_its_warnings_are_not(tmp_path, cache, monkeypat
             return tokens.pack(tokens.load(path), 20, overlong="truncate", group_size=64)
 
     first = make()
-    monkeypatch.setattr(_plan, "_build", None)
+    written = {path: path.stat().st_ino for path in cache.rglob("*")}
     second = make()
+    assert any("plan" in str(path.relative_to(cache)) for path in written)
+    assert {path: path.stat().st_ino for path in cache.rglob("*")} == written
     assert second.stats == first.stats
     assert_same(every_row(second), every_row(first))
     assert len(pickle.dumps(second)) < 1000
@@ -240,7 +242,7 @@ def test_bad_input_names_its_cause(make, name, message):
 
 
 def test_batches_that_are_read_ahead_equal_rows_read_alone(monkeypatch):
-    monkeypatch.setattr("jaxdata.storage.threads._READ_BYTES", 50_000)
+    shrink(monkeypatch, read_ahead_bytes=50_000)
     rng = np.random.default_rng(0)
     documents = [
         rng.integers(999, size=size, dtype=np.uint16) for size in rng.integers(2, 40, 9000)

@@ -9,7 +9,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxdata import DataError, tokens
-from jaxdata.tokens._best_fit import best_fit
+from jaxdata.tokens._rows.best_fit import best_fit
 from tests.helpers import every_row, make_mesh, random_documents
 
 IDS = np.arange(1, 81, dtype=np.int32).reshape(8, 10)
@@ -42,6 +42,7 @@ def test_sequences_come_back_whole_or_are_reported(lengths, rows):
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("rows", [4, 3])
+@pytest.mark.slow
 def test_any_sharding_with_gradients(axis_type, rows):
     @jax.jit
     def run(ids, lengths):

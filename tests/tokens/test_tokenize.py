@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from jaxdata import DataError, tokens
 from jaxdata.errors import DataWarning
 from tests.helpers import DATA, documents_of, run_python
+from tests.sizes import shrink
 from tests.tiny_tokenizer import (
     BOS,
     EOS,
@@ -27,7 +28,6 @@ from tests.tiny_tokenizer import (
 
 TEXTS = sentences(np.random.default_rng(0), 60)
 EXAMPLES = [{"prompt": text, "completion": " yes"} for text in TEXTS]
-BATCH = "jaxdata.tokens._tokenize.batches.CHARACTERS"
 
 
 @given(
@@ -39,7 +39,7 @@ BATCH = "jaxdata.tokens._tokenize.batches.CHARACTERS"
 def test_ids_are_those_of_transformers(tmp_path_factory, texts, frame, shard_tokens, batch):
     folder, tokenizer = tmp_path_factory.mktemp("corpus"), tiny_tokenizer(frame)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(BATCH, batch)
+        shrink(patch, batch_characters=batch)
         result = tokens.tokenize(texts, folder, tokenizer, shard_tokens=shard_tokens)
     expected = tokenizer(texts, split_special_tokens=True)["input_ids"]
     expected = [ids if ids[-1] == EOS else [*ids, EOS] for ids in expected]
@@ -149,7 +149,7 @@ def test_bad_input(tmp_path, data, options, message):
 
 
 def test_memory_stays_flat(tmp_path, monkeypatch):
-    monkeypatch.setattr(BATCH, 20_000)
+    shrink(monkeypatch, batch_characters=20_000)
     tokenizer, text, peaks = tiny_tokenizer(), " ".join(TEXTS), []
     for count in (1, 100, 800):  # The first run pays for imports.
         tracemalloc.start()
@@ -208,8 +208,8 @@ def test_load_refuses_masks_without_their_manifest(folder):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 2', "format version 2.*Upgrade"),
-        ('"shards": [', '"shards": ', "cut or damaged"),
-        ('"kind"', '"sort"', "cut or damaged"),
+        ('"shards": [', '"shards": ', "damaged or not a corpus manifest"),
+        ('"kind"', '"sort"', "damaged or not a corpus manifest"),
         ('"tokens-00001"', '"../elsewhere"', "shard 1 is not listed properly"),
     ],
 )

@@ -11,6 +11,7 @@ import pytest
 from jaxdata import DataError, tokens
 from jaxdata.errors import DataWarning
 from tests.helpers import CPU_ONLY, documents_of
+from tests.sizes import shrink
 from tests.tiny_tokenizer import contents, ids_in, sentences, tiny_tokenizer
 
 TEXTS = sentences(np.random.default_rng(1), 400, longest=30)
@@ -31,7 +32,7 @@ tokens.tokenize(*sys.argv[1:3], backend, eos_id=0, shard_tokens=1000, progress=d
 
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
-    monkeypatch.setattr("jaxdata.tokens._tokenize.batches.CHARACTERS", 1000)
+    shrink(monkeypatch, batch_characters=1000)
 
 
 @pytest.fixture
@@ -188,7 +189,7 @@ def test_a_mended_input_continues_to_the_same_bytes(tmp_path, files, parts):
     path.write_text("".join([*lines, "oops\n", *lines[:5]]), "utf-8")
     for part in range(parts - 1):
         run(files, out, shard=(part, parts))
-    with pytest.raises(DataError, match="Mend or remove"):
+    with pytest.raises(DataError, match="Fix or remove"):
         run(files, out, shard=(parts - 1, parts))
     kept = {each: each.stat().st_ino for each in out.glob("*.bin")}
     path.write_text("".join([*lines, *lines[:5]]), "utf-8")

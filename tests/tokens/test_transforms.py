@@ -84,6 +84,7 @@ def all_transforms(ids, logits, targets):
 @pytest.mark.parametrize(
     "axes", [("data", None, "model"), ("data", "model", None), (None, "data", None)]
 )
+@pytest.mark.slow
 def test_any_sharding_under_jit_and_vmap(axis_type, in_context, axes):
     mesh, inputs = make_mesh((4, 2), axis_type), (SEGMENTS, LOGITS, TARGETS)
     placed = [jax.device_put(x, NamedSharding(mesh, P(*axes[: x.ndim]))) for x in inputs]

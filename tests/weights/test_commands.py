@@ -1,5 +1,3 @@
-from unittest import mock
-
 import numpy as np
 
 from jaxdata import weights
@@ -20,10 +18,9 @@ def test_rpgs_cache_serves_as_a_tokenizer(command, tmp_path):
 
 def test_fit_refuses_its_destination_before_reading_the_zoo(command, tmp_path):
     (tmp_path / "t.json").write_text("kept")
-    with mock.patch.object(weights, "fit", wraps=weights.fit) as fit:
-        assert command("weights", "fit", ZOO, tmp_path / "t.json")[0] == 1
-        assert command("weights", "fit", ZOO, tmp_path, "--overwrite")[0] == 1
-    assert not fit.called
+    (broken := tmp_path / "broken.pt").write_text("This would fail first, if it were read.")
+    assert "t.json exists" in command("weights", "fit", broken, tmp_path / "t.json")[2]
+    assert "is a folder" in command("weights", "fit", broken, tmp_path, "--overwrite")[2]
 
 
 def test_decode_writes_no_nan_or_infinity(command, tmp_path):

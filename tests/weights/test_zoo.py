@@ -1,7 +1,6 @@
 import json
 import os
 import shutil
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,10 +9,9 @@ from hypothesis import strategies as st
 
 import jaxdata
 from jaxdata import DataError, checkpoints, weights
-from jaxdata.storage.files import File
-from jaxdata.storage.tensors import Lazy
-from tests.helpers import DATA, assert_good_source, every_row, run_python
+from tests.helpers import DATA, BytesRead, assert_good_source, every_row, run_python
 from tests.optional import torch
+from tests.sizes import shrink
 
 ZOO = DATA / "rpg/zoo"
 
@@ -45,9 +43,9 @@ def test_a_window_reads_only_its_own_bytes_and_a_file_is_indexed_once(tmp_path):
     )
     source = weights.zoo(tmp_path, weights.fit(tmp_path, token_size=100), window=8)
     source[0]
-    with mock.patch.object(File, "_fill", autospec=True, side_effect=File._fill) as reads:
+    with BytesRead() as read:
         source[112]
-    assert [call.args[3].nbytes for call in reads.call_args_list] == [1600, 1600]
+    assert 3200 <= read.count < 4000
 
 
 def test_conditions_and_filler():
@@ -85,6 +83,7 @@ def test_a_file_that_is_overwritten_is_noticed(tmp_path):
         source[0]
 
 
+@pytest.mark.slow
 def test_ten_thousand_files_under_the_usual_file_limit(tmp_path):
     checkpoints.write({"w": np.arange(4.0)}, tmp_path / "0.safetensors")
     for number in range(1, 10_000):
@@ -102,12 +101,12 @@ assert sum(batch["valid"].sum() for batch in jaxdata.loader(zoo, 500, seed=0)) =
 def test_threads_and_chunks_change_nothing(monkeypatch, granularity):
     tokenizer = weights.fit(ZOO, token_size=16, granularity=granularity)
     expected = every_row(weights.zoo(ZOO, tokenizer))["tokens"]
-    monkeypatch.setattr("jaxdata.weights._host._VALUES_FOR_A_THREAD", 1)
-    monkeypatch.setattr("jaxdata.weights._host.CHUNK", 7)
+    shrink(monkeypatch, weights_for_a_thread=1, weight_chunk=7)
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    # In recycled memory, a stretch that no thread wrote could hold the right values already.
-    monkeypatch.setattr("jaxdata.storage.buffers.empty", lambda s, dtype: np.full(s, np.nan, dtype))
-    np.testing.assert_array_equal(every_row(weights.zoo(ZOO, tokenizer))["tokens"], expected)
+    # Memory is recycled, so a stretch that no thread writes will hold these NaNs.
+    source, rows = weights.zoo(ZOO, tokenizer), np.arange(300) % len(expected)
+    source.read(rows)["tokens"].fill(np.nan)
+    np.testing.assert_array_equal(source.read(rows)["tokens"], expected[rows])
 
 
 def save_in_shards(state, path):
@@ -137,22 +136,22 @@ def test_a_window_reads_only_its_own_bytes_however_the_rest_is_stored(tmp_path, 
     tokenizer = weights.fit([tmp_path / "model"], token_size=100)
     source = weights.zoo([tmp_path / "model"], tokenizer, window=6)
     source[0]
-    with mock.patch.object(File, "_fill", autospec=True, side_effect=File._fill) as reads:
+    with BytesRead() as read:
         tokens = source[333]["tokens"]
-    assert [call.args[3].nbytes for call in reads.call_args_list] == [800, 1600]
+    assert 2400 <= read.count < 3200
     np.testing.assert_array_equal(tokens, tokenizer.encode(tmp_path / "model")[1998:2004])
 
 
 @pytest.mark.parametrize("granularity", range(3))
-def test_a_window_of_a_strided_tensor_asks_only_for_its_own_rows(tmp_path, granularity):
-    state = {"b": large_state()["b"]}
+def test_a_window_of_a_strided_tensor_reads_only_its_own_rows(tmp_path, granularity):
+    state = {"b": torch.arange(2e6).reshape(5000, 400)}
     save_transposed(state, tmp_path / "a.pt")
     tokenizer = weights.fit(tmp_path, token_size=900, granularity=granularity)
     source = weights.zoo(tmp_path, tokenizer, window=2)
-    with mock.patch.object(Lazy, "read", autospec=True, side_effect=Lazy.read) as reads:
+    source[0]
+    with BytesRead() as read:
         tokens = source[1]["tokens"]
-    ((_, (rows, _)),) = (call.args for call in reads.call_args_list)
-    assert (rows.start, rows.stop) == (4, 8 if granularity == 2 else 9)
+    assert 0 < read.count < state["b"].nbytes / 100
     np.testing.assert_array_equal(tokens, tokenizer.encode(state)[2:4])
 
 

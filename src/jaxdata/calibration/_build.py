@@ -1,23 +1,25 @@
 """Builds a calibration set, from options or from a recipe."""
 
 import hashlib
-import importlib.metadata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxdata._files.access import access_with
+from jaxdata._text import tokenizers
+from jaxdata._text.records.opening import open_records
+from jaxdata._util import limits
+from jaxdata._util.progress import Progress
+from jaxdata._version import __version__
 from jaxdata.calibration import _parts
 from jaxdata.calibration._data import Data
 from jaxdata.calibration._documents import Cleaner
-from jaxdata.calibration._encoder import Encoder
+from jaxdata.calibration._encoder import DocumentEncoder
 from jaxdata.calibration._sampling import Sampler
 from jaxdata.calibration._set import CalibrationSet, checksum_of
 from jaxdata.calibration._strategies import STRATEGIES, Job, Row, TooLittle
 from jaxdata.errors import DataError, check_choice, whole_number
-from jaxdata.storage import limits
-from jaxdata.storage.progress import Progress
-from jaxdata.storage.records import open_records
 
 _OPTIONS = (
     *("num_samples", "length", "seed", "strategy"),
@@ -38,6 +40,7 @@ def build(
     min_length: int = 1,
     pad_id: int | None = None,
     chat_template: str | None = None,
+    parse_special_tokens: bool | None = None,
     config: str | None = None,
     split: str | None = None,
     revision: str | None = None,
@@ -48,6 +51,7 @@ def build(
     limit: int | None = None,
     encoding: str | None = None,
     quoting: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> CalibrationSet:
     """Exactly `num_samples` rows of `length` tokens. Only the text that they need is tokenized.
@@ -66,13 +70,16 @@ def build(
             `windows` lies within one document.
         pad_id: By default the tokenizer's, or its end-of-text id.
         chat_template: Jinja, instead of the tokenizer's.
+        parse_special_tokens: Whether such text as `<|endoftext|>` is that token, or stays text.
+            By default it is read as the tokenizer itself would read it.
         config, split, revision: Of a hub data set. `split` is `train` by default.
         field: Holds the text, or a list of messages. By default `text`, or else `messages`.
-        template, fields: Join fields by name, as `{input} {output}`, or by their number in
-            `fields`, as `{field1} {field2}`.
+            It may be a path, as `answers.0.text`, or a template, as `{input} {output}`.
+        template, fields: Other spellings of a template in `field`, as in `tokens.tokenize`.
         text: A function of the record, which returns text, messages or None.
         limit: The most documents to draw.
         encoding, quoting: Of text files, as in `tokens.tokenize`.
+        storage_options: For fsspec, where a path is a URL; or `{"token": ...}` for the hub.
         progress: Is given the rows done, and their total.
     """
     check_choice("strategy", strategy, STRATEGIES)
@@ -92,13 +99,16 @@ def build(
         raise DataError(f"separator must be text, such as '\\n\\n', not {separator!r}.")
     if not isinstance(chat_template, str | None):
         raise DataError(f"chat_template must be the text of a template, not {chat_template!r}.")
+    if not isinstance(parse_special_tokens, bool | None):
+        raise DataError(f"parse_special_tokens must be a bool, not {parse_special_tokens!r}.")
+    access = access_with(storage_options)
     hub: dict[str, Any] = {"config": config, "split": split, "revision": revision}
     reading: dict[str, Any] = {"limit": limit, "encoding": encoding, "quoting": quoting}
     whole = Data(data, field=field, template=template, fields=fields, text=text, **hub, **reading)
     shares = _parts.shares_of(whole)
     owners = np.array(_parts.owners([share for _, share in shares], num_samples))
 
-    encoder = Encoder(tokenizer, bos == "row", chat_template)
+    encoder = DocumentEncoder(tokenizer, bos == "row", chat_template, parse_special_tokens)
     pad_id, start = encoder.pad_id(pad_id), len(encoder.row_start)
     whole_number("With bos='row', length", length, start + 1)
     input_ids = np.full((num_samples, length), pad_id, np.int32)
@@ -107,8 +117,10 @@ def build(
     texts, parts, done = hashlib.sha256(), [], 0
     for number, (part, share) in enumerate(shares):
         names = "config", "split", "revision", "encoding", "quoting"
-        records = open_records(part.data, **{name: getattr(part, name) for name in names})
-        clean, places = Cleaner(part, separator, encoder.chat), np.flatnonzero(owners == number)
+        records = open_records(
+            part.data, **{name: getattr(part, name) for name in names}, access=access
+        )
+        clean, places = Cleaner(part, separator, encoder.render), np.flatnonzero(owners == number)
         sampler = Sampler(records, clean, seed, number)
         size = len(places), length - start
         job = Job(sampler, encoder, *size, max(min_length, 1), part.limit, records.name)
@@ -130,8 +142,10 @@ def build(
         **dict(zip(_OPTIONS, values, strict=True)),
         "checksum": checksum_of(input_ids),
         "text_checksum": texts.hexdigest(),
-        "versions": {name: importlib.metadata.version(name) for name in ("jaxdata", "tokenizers")},
+        "versions": {"jaxdata": __version__, "tokenizers": tokenizers.library().__version__},
     }
+    if parse_special_tokens is not None:
+        recipe["parse_special_tokens"] = parse_special_tokens
     return CalibrationSet({"input_ids": input_ids, "attention_mask": mask}, recipe)
 
 
@@ -159,11 +173,12 @@ def rebuild(
     data: Any = None,
     tokenizer: Any = None,
     text: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> CalibrationSet:
     """Follows a recipe again. Compare the checksums to see whether all is as it was.
 
-    `data`, `tokenizer` and `text` stand in for what has moved, or was only in memory. For a
+    `data`, `tokenizer` and `text` replace what has moved, or was only in memory. For a
     mixture, `data` has an item for each part, which is None to keep it; so may `text`.
     """
     try:
@@ -177,6 +192,7 @@ def rebuild(
             for part, each, function in zip(parts, given, functions, strict=True)
         }
         options = {name: recipe[name] for name in _OPTIONS}
+        options["parse_special_tokens"] = recipe.get("parse_special_tokens")
         tokenizer = recipe["tokenizer"] if tokenizer is None else tokenizer
     except DataError:
         raise
@@ -186,4 +202,4 @@ def rebuild(
         ) from error
     if not tokenizer:
         raise DataError("The set's tokenizer was only in memory. Give the tokenizer again.")
-    return build(mixture, tokenizer, **options, progress=progress)
+    return build(mixture, tokenizer, **options, storage_options=storage_options, progress=progress)

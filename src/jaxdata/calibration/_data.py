@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jaxdata._text.templates import checked_fields
 from jaxdata.errors import DataError, whole_number
 
 _WAYS_TO_TEXT = ("field", "template", "fields", "text")
@@ -35,9 +36,7 @@ class Data:
             raise DataError(f"text must be a function of a record. Give field={self.text!r}.")
         if not isinstance(self.field, str | None):
             raise DataError(f"field must be one name. To join several, give fields={self.field}.")
-        # A set has another order in each process.
-        if isinstance(self.fields, str) or not isinstance(self.fields, Sequence | None):
-            raise DataError(f"fields must be a list of names, such as ['q'], not {self.fields!r}.")
+        checked_fields(self.fields)
         if not isinstance(self.quoting, bool | None):
             raise DataError(f"quoting must be True, False or None, not {self.quoting!r}.")
         if self.limit is not None:

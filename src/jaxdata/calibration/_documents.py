@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from jaxdata._text.chat import Message, as_messages, parsed, tools_of
+from jaxdata._text.records.record import Record
+from jaxdata._text.templates import FieldTemplate
 from jaxdata.calibration._data import Data
 from jaxdata.errors import DataError
-from jaxdata.storage.records import Record
-from jaxdata.text.chat import ChatTemplate, as_messages, parsed, tools_of
-from jaxdata.text.templates import FieldTemplate
 
 _USUAL_FIELDS = ("text", "messages", "conversations")
 _LIST_START = re.compile(r"\s*\[\s*[]{]")
@@ -26,9 +26,12 @@ class Document(NamedTuple):
 class Cleaner:
     """Makes documents, and counts the records that give none."""
 
-    def __init__(self, data: Data, separator: str, chat: Callable[[bool], ChatTemplate]) -> None:
+    def __init__(
+        self, data: Data, separator: str, render: Callable[[list[Message], Any], str]
+    ) -> None:
         self._separator = separator
-        self._chat = chat
+        self._render = render
+        self._template = functools.cache(FieldTemplate)
         self._field = data.field
         self.dropped: collections.Counter[str] = collections.Counter()
         self._value: Callable[[Record], tuple[str, Any]] = self._of_field
@@ -61,7 +64,7 @@ class Cleaner:
     def _of_field(self, record: Record) -> tuple[str, Any]:
         name = _usual_field(record) if self._field is None else self._field
         if "{" in name and not record.has(name):
-            raise record.error(f"there is no field {name!r}. To join fields, give it as template.")
+            return "each field of the template", self._template(name).fill(record)
         value = record.get(name)
         is_list = isinstance(value, str) and _LIST_START.match(value)
         if (
@@ -71,16 +74,15 @@ class Cleaner:
         ):
             raise record.error(
                 f"the field {name!r} starts like a list of messages, and is not valid JSON. "
-                "Write it with json.dumps, not as Python prints it; or mend the record."
+                "Write it with json.dumps, not as Python prints it; or fix the record."
             )
         return f"the field {name!r}", value
 
     def _rendered(self, value: Any, record: Record) -> str | None:
         if not (messages := as_messages(value, self._field or "messages", record)):
             return None
-        tools = tools_of(record)
         try:
-            return self._chat(bool(tools)).text(messages, tools)
+            return self._render(messages, tools_of(record))
         except DataError as error:
             raise record.error(str(error)) from error
 

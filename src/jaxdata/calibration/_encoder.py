@@ -7,33 +7,49 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._text import tokenizers
+from jaxdata._text.chat import ChatTemplate, Message
+from jaxdata._text.special_tokens import Backends
 from jaxdata.calibration._documents import Document
 from jaxdata.errors import DataError, checked_pad_id
-from jaxdata.text import tokenizers
-from jaxdata.text.chat import ChatTemplate
 
 _MARGIN = 256  # Tokens this far before a cut in the text are the same as without the cut.
 _MOST_CHARACTERS = 1 << 22
 
 
-class Tokenized(NamedTuple):
+class EncodedDocument(NamedTuple):
     document: Document
     ids: np.ndarray
 
 
-class Encoder:
-    def __init__(self, given: Any, bos_each_row: bool, chat_template: str | None) -> None:
+class DocumentEncoder:
+    def __init__(
+        self,
+        given: Any,
+        bos_each_row: bool,
+        chat_template: str | None,
+        parse_special_tokens: bool | None,
+    ) -> None:
         self._tokenizer = tokenizers.load(given)
         self.name = tokenizers.name_of(self._tokenizer)
-        self.chat = functools.cache(
+        self._chat = functools.cache(
             functools.partial(ChatTemplate.of, self._tokenizer, chat_template)
         )
         self._backend = tokenizers.plain_backend(self._tokenizer)
         self.prefix, self.suffix = tokenizers.frame(self._backend)
+        self._chosen = None  # With no choice, the tokenizer's own setting decides.
+        if parse_special_tokens is not None:
+            self._chosen = Backends(self._backend, parse_special_tokens)
         self.row_start: list[int] = []
         self._adds_bos = bool(self.prefix)
         if bos_each_row:
             self.row_start, self.prefix = self.prefix or [self._bos_id()], []
+
+    def render(self, messages: list[Message], tools: Any) -> str:
+        """A chat's text, as `encode` takes it."""
+        if self._chosen:
+            messages, tools = self._chosen.escape([messages, tools])
+        return self._chat(bool(tools)).text(messages, tools)
 
     def pad_id(self, given: int | None) -> int:
         stored = (getattr(self._tokenizer, f"{name}_token_id", None) for name in ("pad", "eos"))
@@ -46,12 +62,24 @@ class Encoder:
 
     def encode(self, documents: Sequence[Document], most: int) -> list[np.ndarray]:
         """Each document's ids. Of one with more than `most`, they may be only the first ones."""
+        if self._chosen is None:
+            return self._encode(self._backend, documents, most)
+        found: dict[int, np.ndarray] = {}
+        for is_chat in {document.is_chat for document in documents}:
+            backend = self._chosen.for_escaped_chats if is_chat else self._chosen.for_text
+            own = [i for i, document in enumerate(documents) if document.is_chat == is_chat]
+            found |= dict(
+                zip(own, self._encode(backend, [documents[i] for i in own], most), strict=True)
+            )
+        return [found[i] for i in range(len(documents))]
+
+    def _encode(self, backend: Any, documents: Sequence[Document], most: int) -> list[np.ndarray]:
         found: dict[int, np.ndarray] = {}
         characters = 6 * (most + _MARGIN)
         while left := [i for i in range(len(documents)) if i not in found]:
             texts = [documents[i].text[:characters] for i in left]
             records = [documents[i].record for i in left]
-            encodings = tokenizers.encode(self._backend.encode_batch_fast, texts, records)
+            encodings = tokenizers.encode(backend.encode_batch_fast, texts, records)
             for i, encoding in zip(left, encodings, strict=True):
                 if len(documents[i].text) <= characters or len(encoding) > most + _MARGIN:
                     found[i] = self._framed(encoding.ids, documents[i].is_chat)
@@ -68,7 +96,7 @@ class Encoder:
     @functools.cached_property
     def _chats_have_bos(self) -> bool:
         """Otherwise a BOS at the start opens a turn, as SmolLM2's <|im_start|> does, and stays."""
-        return self._adds_bos or "bos_token" in self.chat(False).source
+        return self._adds_bos or "bos_token" in self._chat(False).source
 
     def after_row_start(self, ids: np.ndarray) -> np.ndarray:
         count = len(self.row_start)
@@ -78,7 +106,7 @@ class Encoder:
 class Supply:
     """Documents that are long enough, tokenized in batches which shrink as the need is met."""
 
-    def __init__(self, encoder: Encoder, min_length: int) -> None:
+    def __init__(self, encoder: DocumentEncoder, min_length: int) -> None:
         self._encoder = encoder
         self._min_length = min_length
         self.too_short = 0
@@ -86,7 +114,7 @@ class Supply:
 
     def take(
         self, documents: Iterator[Document], wanted: int, most: int, *, by_document: bool = False
-    ) -> Iterator[Tokenized]:
+    ) -> Iterator[EncodedDocument]:
         """Until there are `wanted` tokens, or documents; at least `most` tokens of each."""
         while wanted > 0:
             batch = self._next_batch(documents, wanted, 6 * most)
@@ -101,7 +129,7 @@ class Supply:
                 self._gained += gain
                 if wanted > 0:
                     wanted -= gain
-                    yield Tokenized(document, ids)
+                    yield EncodedDocument(document, ids)
 
     def _next_batch(self, documents: Iterator[Document], wanted: int, cut: int) -> list[Document]:
         expected = wanted * self._characters / max(self._gained, 1)

@@ -8,11 +8,12 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from jaxdata._files.hub.ids import is_hub_id
+from jaxdata._text.records.opening import names_files
+from jaxdata._text.records.records import Records
 from jaxdata.calibration._data import Data
 from jaxdata.calibration._registry import resolved
 from jaxdata.errors import DataError
-from jaxdata.storage.hub import is_hub_id
-from jaxdata.storage.records import Records, names_files
 
 
 def shares_of(data: Data) -> list[tuple[Data, float]]:

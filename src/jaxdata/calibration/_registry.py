@@ -5,9 +5,9 @@ import os
 import re
 from typing import Any
 
+from jaxdata._files.hub.ids import is_hub_id
 from jaxdata.calibration._data import Data
 from jaxdata.errors import DataError
-from jaxdata.storage.hub import is_hub_id
 
 _NAME = re.compile(r"\w[\w-]*")
 

@@ -8,10 +8,11 @@ from typing import TypeAlias
 
 import numpy as np
 
+from jaxdata._loading.permutation import keys_for, permute
+from jaxdata._text.records.record import Record
+from jaxdata._text.records.records import Records
+from jaxdata._util.ranges import join_ranges
 from jaxdata.calibration._documents import Cleaner, Document
-from jaxdata.loading.permutation import keys_for, permute
-from jaxdata.storage.records import Record, Records
-from jaxdata.storage.runs import join_ranges
 
 Run: TypeAlias = list[Document]
 """Consecutive ones."""

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdata._util.ranges import offsets_of
 from jaxdata.calibration._documents import Document
-from jaxdata.calibration._encoder import Encoder, Supply
+from jaxdata.calibration._encoder import DocumentEncoder, Supply
 from jaxdata.calibration._sampling import Sampler
 from jaxdata.errors import warn
-from jaxdata.storage.runs import offsets_of
 
 _CHARACTERS_A_TOKEN = 6  # A generous guess, for how much to read at first.
 _LEAD = 512  # Characters tokenized before a window, so that it starts on a token of the whole text.
@@ -34,7 +34,7 @@ class TooLittle(Exception):
 @dataclasses.dataclass
 class Job:
     sampler: Sampler
-    encoder: Encoder
+    encoder: DocumentEncoder
     rows: int
     length: int
     min_length: int

@@ -8,19 +8,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jaxdata._files.access import access_with
+from jaxdata._files.paths import PathLike, as_path
+from jaxdata._tensors.dtypes import float_dtype, is_float
+from jaxdata._tensors.formats import FILE_SUFFIXES
+from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.orbax.writer import write_orbax
+from jaxdata._tensors.views import cast
+from jaxdata._util.progress import Progress
 from jaxdata.checkpoints import _names
 from jaxdata.checkpoints._layouts import Rule
-from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES
 from jaxdata.checkpoints._match import Conventions, match
 from jaxdata.checkpoints._names import Rename
 from jaxdata.checkpoints._read import Checkpoint, opened
-from jaxdata.checkpoints._views import cast, float_dtype, is_float
-from jaxdata.checkpoints._write import spare, write_orbax
+from jaxdata.checkpoints._write import refuse_to_overwrite_source
 from jaxdata.errors import DataError
-from jaxdata.storage.access import access_with
-from jaxdata.storage.paths import PathLike, as_path
-from jaxdata.storage.progress import Progress
-from jaxdata.storage.tensors import Lazy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -102,8 +104,8 @@ def convert(
         progress: Is called with the bytes done and the total.
     """
     checkpoint = opened(source, key=key, storage_options=storage_options)
-    spare(checkpoint, path := as_path(destination))
-    if path.endswith(WEIGHT_SUFFIXES):
+    refuse_to_overwrite_source(checkpoint, path := as_path(destination))
+    if path.endswith(FILE_SUFFIXES):
         raise DataError(f"convert writes an Orbax folder. For a file such as {path}, use export.")
     steps = plan(checkpoint, like=like, rename=rename, layouts=layouts, ignore=ignore, dtype=dtype)
     tensors = {step.target: step.tensor for step in steps if step.target and step.tensor}

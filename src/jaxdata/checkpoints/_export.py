@@ -11,19 +11,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from jaxdata._files.access import Access, access_with
+from jaxdata._files.destinations import new_folder
+from jaxdata._files.find import find_sidecar
+from jaxdata._files.paths import PathLike, as_path, list_folder
+from jaxdata._tensors import safetensors
+from jaxdata._tensors.checksums import checking, checks_of
+from jaxdata._tensors.dtypes import float_dtype, is_float
+from jaxdata._tensors.formats import FILE_SUFFIXES, INDEX_SUFFIX
+from jaxdata._tensors.lazy import Box, InMemory, Lazy, Pieced
+from jaxdata._tensors.views import cast
 from jaxdata.checkpoints._layouts import Rule
-from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES
 from jaxdata.checkpoints._match import Conventions, Link, is_in_flax_layout, match, unmatched_links
 from jaxdata.checkpoints._names import Rename, join
 from jaxdata.checkpoints._read import Checkpoint, opened
-from jaxdata.checkpoints._views import cast, float_dtype, is_float
-from jaxdata.checkpoints._write import checking, checks_of, spare, write_file
+from jaxdata.checkpoints._write import refuse_to_overwrite_source, write_file
 from jaxdata.errors import DataError, warn
-from jaxdata.storage import safetensors
-from jaxdata.storage.access import Access, access_with
-from jaxdata.storage.destinations import new_folder
-from jaxdata.storage.paths import PathLike, as_path, list_folder
-from jaxdata.storage.tensors import Box, InMemory, Lazy, Pieced
 
 if TYPE_CHECKING:
     from jaxdata.checkpoints._target import Target
@@ -68,9 +71,11 @@ def export(
     target, path = target_of(model), as_path(destination)
     conventions = Conventions(rename, layouts, ignore)
     original = None if like is None else opened(like, storage_options=storage_options)
-    spare(original, path)
+    refuse_to_overwrite_source(original, path)
     if isinstance(variables, str | os.PathLike | Checkpoint):
-        spare(stored := opened(variables, storage_options=storage_options), path)
+        refuse_to_overwrite_source(
+            stored := opened(variables, storage_options=storage_options), path
+        )
         links = match(stored, target, conventions).links
         values = {
             n: links[n].tensor(stored, tuple(x.value.shape)) for n, x in target.leaves.items()
@@ -167,7 +172,7 @@ def _assemble(links: dict[str, Link], values: dict[str, Lazy]) -> dict[str, Lazy
 def _joined(name: str, parts: dict[tuple[int, int], Lazy]) -> Lazy:
     (_, count), first = next(iter(parts.items()))
     if parts.keys() != {(number, count) for number in range(count)}:
-        raise DataError(f"The model holds only some parts of {name}. Mend the layer's rule.")
+        raise DataError(f"The model holds only some parts of {name}. Fix the layer's rule.")
     if count == 1:
         return first
     rows, *rest = first.shape
@@ -189,7 +194,7 @@ def _write(
     overwrite: bool,
     access: Access,
 ) -> None:
-    if path.endswith(WEIGHT_SUFFIXES):
+    if path.endswith(FILE_SUFFIXES):
         write_file(tensors, path, overwrite, access)
         return
     beside = dict(_beside(original))
@@ -211,5 +216,5 @@ def _beside(original: Checkpoint | None) -> list[tuple[str, Any]]:
     if original is None or original.config is None:
         return []
     paths = list_folder(os.path.dirname(original.file.path), original.file.access)
-    wanted = [p for p in paths if p.endswith(_COPIED) and not p.endswith(".index.json")]
-    return [(os.path.basename(path), original.file.sidecar(path)) for path in wanted]
+    wanted = [p for p in paths if p.endswith(_COPIED) and not p.endswith(INDEX_SUFFIX)]
+    return [(os.path.basename(path), find_sidecar(original.file, path)) for path in wanted]

@@ -1,16 +1,15 @@
 """How a Flax parameter is made from torch's tensors. One description serves both directions."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxdata.checkpoints._views import Flipped, Reshaped, Rows, Sum, Transposed
+from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.views import Flipped, Reshaped, Rows, Sum, Transposed
 from jaxdata.errors import DataError
-from jaxdata.storage.tensors import Lazy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +38,7 @@ class Layout:
         before = shape if self.reshape_from is None else self.reshape_from
         axes = range(len(before)) if self.axes is None else self.axes
         if math.prod(before) != math.prod(shape) or sorted(axes) != list(range(len(before))):
-            raise DataError(f"{self} cannot make a parameter of shape {shape}. Mend the rule.")
+            raise DataError(f"{self} cannot make a parameter of shape {shape}. Fix the rule.")
         before = tuple(before[axis] for axis in np.argsort(axes))
         return (before[0] * self.part[1], *before[1:]) if before else ()
 
@@ -76,33 +75,3 @@ class Layout:
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
 Rule: TypeAlias = Mapping[str, Layout] | Callable[[Any, Shapes], Mapping[str, Layout]]
 """Layouts by parameter name, or a function of the layer and its parameters' shapes."""
-
-_registered: dict[type, Rule] = {}
-
-
-def register(layer_type: type, rule: Rule) -> None:
-    """Says how an NNX or Linen layer of your own, and its subclasses, map to torch.
-
-    Args:
-        layer_type: The module's class.
-        rule: A dict from each parameter's dotted name in the layer to its `Layout`; or a function
-            of (layer, the parameters' shapes by name) that returns one. Parameters that it leaves
-            out follow their own layer's rule, or else keep their name and layout.
-    """
-    if not isinstance(layer_type, type):
-        raise DataError(f"register takes a class, not {layer_type!r}.")
-    _registered[layer_type] = rule
-
-
-def rule_for(layer: object) -> Rule | None:
-    rules = _stock_rules() | _registered
-    return next((rules[kind] for kind in type(layer).__mro__ if kind in rules), None)
-
-
-@functools.cache
-def _stock_rules() -> dict[type, Rule]:
-    from jaxdata.checkpoints._rules import (
-        RULES,
-    )  # Imports Flax, which plain converting never needs.
-
-    return RULES

@@ -1,24 +1,24 @@
-"""From what users type to the one file that a checkpoint begins at."""
+"""Finds the file at which a checkpoint starts, from a path, a folder or a hub id."""
 
 import os
 import re
 
-from jaxdata.checkpoints._formats import orbax
+from jaxdata._files.access import Access
+from jaxdata._files.file import File
+from jaxdata._files.find import find_file
+from jaxdata._files.hub.ids import is_hub_id
+from jaxdata._files.hub.models import download_model
+from jaxdata._files.paths import is_folder, list_folder, match_glob
+from jaxdata._tensors.formats import FILE_SUFFIXES, FORMATS, INDEX_SUFFIX, MARKERS
+from jaxdata._tensors.orbax import reader as orbax_reader
 from jaxdata.errors import DataError
-from jaxdata.storage.access import Access
-from jaxdata.storage.files import File, find_file
-from jaxdata.storage.hub import client, is_hub_id
-from jaxdata.storage.paths import is_folder, list_folder, match_glob
 
-WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
-_USUAL_NAMES = (
-    orbax.MARK,
-    ".metadata",
-    "model.safetensors.index.json",
-    "model.safetensors",
-    "pytorch_model.bin.index.json",
-    "pytorch_model.bin",
-)
+_USUAL_NAMES = [each.usual_name for each in FORMATS if each.usual_name]
+_FIRST_FILES = [
+    *MARKERS,
+    *(name + suffix for name in _USUAL_NAMES for suffix in (INDEX_SUFFIX, "")),
+]
+_ORBAX = orbax_reader.MARKER
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 
@@ -29,61 +29,39 @@ class SeveralCheckpoints(DataError):
 
 
 def locate(path: str, access: Access) -> File:
-    path = _download(path) if is_hub_id(path) else path
+    path = _download(path, access) if is_hub_id(path) else path
     if file := find_file(path, access):
         return file
     if not is_folder(path, access):
         raise DataError(f"{path} does not exist. Give a checkpoint, or a hub id as owner/name.")
     path = path.rstrip("/")
-    if file := _entry(path, access):
+    if file := _first_file(path, access):
         return file
-    weights = [each for each in list_folder(path, access) if each.endswith(WEIGHT_SUFFIXES)]
+    weights = [each for each in list_folder(path, access) if each.endswith(FILE_SUFFIXES)]
     pattern = re.sub(r"([*?[])", r"[\1]", path)
-    inner = match_glob(f"{pattern}/*/{orbax.MARK}", access)  # The items of one of Orbax's steps.
-    inner = inner or match_glob(f"{pattern}/*/*/{orbax.MARK}", access)
+    inner = match_glob(f"{pattern}/*/{_ORBAX}", access)  # The items of one of Orbax's steps.
+    inner = inner or match_glob(f"{pattern}/*/*/{_ORBAX}", access)
     if len(found := weights or inner) == 1 and (file := find_file(found[0], access)):
         return file
     if found:
-        names = [each[len(path) + 1 :].removesuffix(f"/{orbax.MARK}") for each in found[:20]]
+        names = [each[len(path) + 1 :].removesuffix(f"/{_ORBAX}") for each in found[:20]]
         raise SeveralCheckpoints(path, names)
     raise DataError(f"{path} holds no checkpoint, or an unfinished one. Check the folder.")
 
 
-def _entry(folder: str, access: Access) -> File | None:
-    for name in _USUAL_NAMES:
+def _first_file(folder: str, access: Access) -> File | None:
+    for name in _FIRST_FILES:
         if file := find_file(f"{folder}/{name}", access, optional=True):
             return file
-    indexes = [each for each in list_folder(folder, access) if each.endswith(".index.json")]
+    indexes = [each for each in list_folder(folder, access) if each.endswith(INDEX_SUFFIX)]
     return find_file(indexes[0], access) if len(indexes) == 1 else None
 
 
-def _download(hub_id: str) -> str:
-    """The small files, and the weights in the best of the formats that are there."""
-    hub = client()
-
-    class Bar(hub.utils.tqdm):  # type: ignore[name-defined]
-        """Shows only on a terminal, and only for a download that takes a while."""
-
-        def __init__(self, *arguments: object, **options: object) -> None:
-            quiet = {"disable": options.get("disable") or None, "delay": 1, "leave": False}
-            super().__init__(*arguments, **options | quiet)
-
-    name, _, revision = hub_id.partition("@")
-    for weights in (["model*.safetensors"], ["pytorch_model*.bin"], ["*.safetensors"], ["*.pt*"]):
-        try:
-            folder = hub.snapshot_download(
-                name,
-                revision=revision or None,
-                allow_patterns=[*_SMALL_FILES, *weights],
-                ignore_patterns="*/*",
-                tqdm_class=Bar,
-            )
-        except Exception as error:
-            raise DataError(
-                f"{hub_id} is no path here, and cannot be downloaded from the hub: "
-                f"{' '.join(str(error).split())[:200]} Check the name and the network, and for a "
-                "gated model run `hf auth login`."
-            ) from error
-        if any(each.endswith(WEIGHT_SUFFIXES) for each in os.listdir(folder)):
+def _download(hub_id: str, access: Access) -> str:
+    """Fetches the small files, and the weights in the best of the formats that are there."""
+    usual = [["*".join(os.path.splitext(name))] for name in _USUAL_NAMES]  # With their shards.
+    for weights in *usual, *(each.hub_globs for each in FORMATS if each.hub_globs):
+        folder = download_model(hub_id, [*_SMALL_FILES, *weights], access)
+        if any(each.endswith(FILE_SUFFIXES) for each in os.listdir(folder)):
             break
     return folder

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxdata._tensors.lazy import Lazy, box_shape, raw_bytes, tiles
 from jaxdata.checkpoints import _names
-from jaxdata.checkpoints._layouts import Layout, Rule, rule_for
+from jaxdata.checkpoints._layouts import Layout, Rule
 from jaxdata.checkpoints._names import Rename, join
 from jaxdata.checkpoints._read import Checkpoint, layout_by_names
+from jaxdata.checkpoints._registry import rule_for
 from jaxdata.errors import DataError, check_choice
-from jaxdata.storage.tensors import Lazy, box_shape, raw_bytes, tiles
 
 if TYPE_CHECKING:
     from jaxdata.checkpoints._target import Target
@@ -97,7 +98,7 @@ def unmatched_links(
             )
     if unused:  # A typo here would leave a square kernel transposed, and nothing would tell.
         raise DataError(
-            f"layouts {list(unused)} match no layer with such parameters. Mend the glob."
+            f"layouts {list(unused)} match no layer with such parameters. Fix the glob."
         )
     return {
         name: links.get(name) or Link(Layout(leaf.place[-1]), leaf.place[:-1])
@@ -150,9 +151,9 @@ def match(checkpoint: Checkpoint, target: "Target", given: Conventions) -> Match
         used.update(sources)
         links[name] = Link(link.layout, link.layer, *sources)
 
-    spare = [name for name in shown if name not in used]
+    left_over = [name for name in shown if name not in used]
     twins = _twins(checkpoint, used)
-    unused = {shown[name]: name for name in spare if name not in twins}
+    unused = {shown[name]: name for name in left_over if name not in twins}
     if missing or unused or misshapen:
         fix = _FIX_FOR_FLAX if is_in_flax_layout(checkpoint, target) else _FIX
         raise DataError(f"{_report(checkpoint.path, missing, unused, misshapen)}\n{fix}")

@@ -77,5 +77,5 @@ def unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     found: dict[str, str] = {}
     for old, new in pairs:
         if found.setdefault(new, old) != old:
-            raise DataError(f"{found[new]!r} and {old!r} would both become {new!r}. Mend rename.")
+            raise DataError(f"{found[new]!r} and {old!r} would both become {new!r}. Fix rename.")
     return found

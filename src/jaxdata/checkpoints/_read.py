@@ -7,20 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.checkpoints._formats import distributed, orbax
-from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES, SeveralCheckpoints, locate
-from jaxdata.checkpoints._state_dict import state_dict_in
+from jaxdata._files.access import Access, access_with
+from jaxdata._files.decoding import read_json
+from jaxdata._files.file import File
+from jaxdata._files.find import find_file, find_sidecar
+from jaxdata._files.hub.ids import is_hub_id
+from jaxdata._files.paths import PathLike, as_path, is_glob
+from jaxdata._tensors.formats import FILE_SUFFIXES, FORMATS, INDEX_SUFFIX, MARKERS, format_of
+from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.shard_index import read_shards
+from jaxdata._tensors.state_dict import Saved, state_dict_in
+from jaxdata._tensors.torch.reader import load_torch
+from jaxdata._util.parsing import parsing
+from jaxdata.checkpoints._locate import SeveralCheckpoints, locate
 from jaxdata.errors import DataError
-from jaxdata.storage import limits, safetensors
-from jaxdata.storage.access import Access, access_with
-from jaxdata.storage.files import File, find_file
-from jaxdata.storage.hub import is_hub_id
-from jaxdata.storage.paths import PathLike, as_path, is_glob
-from jaxdata.storage.pickles import parsing
-from jaxdata.storage.tensors import Lazy
-from jaxdata.storage.torch_files import LEGACY_START, load_torch
 
-_INDEX_NAMES = (orbax.MARK, ".index.json", "/.metadata")
+_ALSO_OF_TOKENS = (".bin", ".pt")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -42,17 +44,16 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
     @property
     def path(self) -> str:
-        in_folder = self.format in ("orbax", "torch.distributed")
-        return os.path.dirname(self.file.path) if in_folder else self.file.path
+        return os.path.dirname(self.file.path) if self.file.name in MARKERS else self.file.path
 
     @property
     def config(self) -> dict[str, Any] | None:
         """The `config.json` beside the weights, or the one they were converted with."""
-        file = self.file.sidecar(f"{os.path.dirname(self.file.path)}/config.json")
+        file = find_sidecar(self.file, f"{os.path.dirname(self.file.path)}/config.json")
         if self.stored_config or file is None:
             return self.stored_config
         with parsing(file.path, "a JSON object"):
-            return dict(limits.read_json(file).items())
+            return read_json(file, dict[str, Any])
 
     def __getitem__(self, name: str) -> np.ndarray:
         return np.require(self.tensors[name].read(), requirements=["C", "W"])
@@ -80,42 +81,39 @@ def read(
             (`owner/name@revision`), a `torch.distributed.checkpoint` or an Orbax folder.
         key: The part to read, such as `"ema"` or `"model.encoder"`; `""` for everything. By
             default, the one state dict in the file.
-        storage_options: For fsspec, if `path` is a URL.
+        storage_options: For fsspec, if `path` is a URL; or `{"token": ...}` for the hub.
     """
     file = locate(as_path(path), access_with(storage_options))
-    if file.name == orbax.MARK:
-        tensors, notes = orbax.read(file)
-        tensors = state_dict_in(tensors, file.path, key or "")
-        return Checkpoint(tensors, "orbax", notes.get("layout"), file, notes.get("config"))
-    shards: list[str] = []
-    if file.name == ".metadata":
-        format, saved = "torch.distributed", distributed.read(file)
-    elif file.name.endswith(".json"):
-        format, saved = _read_shards(file, shards)
+    if file.name.endswith(".json"):
+        format, tensors, shards = read_shards(file)
+        saved = Saved(tensors)
     else:
-        format, saved = _read_file(file)
-    with parsing(file.path, "a checkpoint"):
-        return Checkpoint(
-            state_dict_in(saved, file.path, key), format, "torch", file, None, tuple(shards)
-        )
+        format, shards = format_of(file), ()
+        saved = format.read(file)
+    tensors = state_dict_in(saved.tree, file.path, saved.default_key if key is None else key)
+    return Checkpoint(tensors, format.name, saved.layout, file, saved.config, shards)
 
 
 def is_checkpoint(path: PathLike) -> bool:
     """Tells weights from token files, which may also end in `.pt` or `.bin`."""
     path = as_path(path)
-    if is_hub_id(path) or path.endswith((".safetensors", ".pth", ".ckpt", ".index.json")):
+    if is_hub_id(path):
+        return not find_file(f"{path}.bin")  # Megatron's files go by their prefix.
+    if path.endswith((*FILE_SUFFIXES, INDEX_SUFFIX)) and not path.endswith(_ALSO_OF_TOKENS):
         return True
     try:
         file = None if is_glob(path) and not find_file(path) else locate(path, Access())
     except SeveralCheckpoints as error:
-        return not all(name.endswith((".bin", ".pt")) for name in error.names)
+        return not all(name.endswith(_ALSO_OF_TOKENS) for name in error.names)
     except DataError:
         return False
-    if file is None or not file.name.endswith((".bin", ".pt")):
-        return file is not None and file.path.endswith((*WEIGHT_SUFFIXES, *_INDEX_NAMES))
+    if file is None:
+        return False
     if file.name.endswith(".bin"):
-        return file.head(4) in (b"PK\x03\x04", LEGACY_START) or file.head(10)[8:] == b'{"'
-    return not isinstance(load_torch(file, tolerant=True), list | tuple | Lazy)
+        return any(each.recognizes(file) for each in FORMATS)
+    if file.name.endswith(".pt"):
+        return not isinstance(load_torch(file, tolerant=True), list | tuple | Lazy)
+    return file.name in MARKERS or file.name.endswith((*FILE_SUFFIXES, INDEX_SUFFIX))
 
 
 def layout_by_names(names: Iterable[str]) -> str:
@@ -125,34 +123,3 @@ def layout_by_names(names: Iterable[str]) -> str:
 
 def opened(source: PathLike | Checkpoint, **options: Any) -> Checkpoint:
     return source if isinstance(source, Checkpoint) else read(source, **options)
-
-
-def _read_file(file: File) -> tuple[str, Any]:
-    if safetensors.is_safetensors(file):
-        return "safetensors", safetensors.read(file)
-    return "torch", load_torch(file, tolerant=True)
-
-
-def _read_shards(index: File, paths: list[str]) -> tuple[str, dict[str, Lazy]]:
-    tensors: dict[str, Lazy] = {}
-    with parsing(index.path, "an index of shards"):
-        places = limits.read_json(index)["weight_map"]
-        listed: dict[str, set[str]] = {}
-        for key, name in places.items():
-            listed.setdefault(name, set()).add(key)
-        if not listed:
-            raise ValueError("it lists no tensors")
-        for name, keys in listed.items():
-            path = f"{os.path.dirname(index.path)}/{os.path.basename(name)}"
-            if (file := index.sidecar(path)) is None:
-                raise DataError(f"{path} is missing, though {index.name} lists it. Copy it again.")
-            paths.append(path)
-            format, saved = _read_file(file)
-            found = state_dict_in(saved, path, "")
-            if odd := found.keys() ^ keys:
-                raise DataError(
-                    f"{path} and {index.name} disagree on {min(odd)!r}. They come from different "
-                    "runs: copy both again."
-                )
-            tensors |= found
-        return format, tensors

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxdata._files.paths import PathLike
+from jaxdata._tensors.checksums import checking, checks_of
+from jaxdata._tensors.lazy import Lazy, in_c_order
+from jaxdata._tensors.views import cast
+from jaxdata._util.threads import map_ahead
 from jaxdata.checkpoints._layouts import Rule
 from jaxdata.checkpoints._match import Conventions, match
 from jaxdata.checkpoints._names import Rename
 from jaxdata.checkpoints._read import Checkpoint, opened
-from jaxdata.checkpoints._views import cast
-from jaxdata.checkpoints._write import checking, checks_of
 from jaxdata.errors import DataError
-from jaxdata.storage.paths import PathLike
-from jaxdata.storage.tensors import Lazy, in_c_order
-from jaxdata.storage.threads import map_ahead
 
 if TYPE_CHECKING:
     import jax
@@ -86,7 +86,7 @@ def _sharding(name: str, leaf: "Leaf", mesh: Any) -> Any:
         return own if is_placed else make_single_device_sharding(local_devices()[0])
     try:
         sharding.shard_shape(leaf.value.shape)
-    except Exception as error:
+    except ValueError as error:
         raise DataError(f"{name} {leaf.value.shape} cannot be cut as {sharding}.") from error
     return sharding
 

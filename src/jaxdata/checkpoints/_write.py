@@ -1,27 +1,24 @@
-"""Writes tensors in any of the formats, atomically, while their checksums are verified."""
+"""Writes tensors atomically, in the format that the destination's name asks for."""
 
-import contextlib
 import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from jaxdata.checkpoints._formats import orbax, torch_writer
-from jaxdata.checkpoints._locate import WEIGHT_SUFFIXES
+from jaxdata._files.access import Access, access_with, is_url
+from jaxdata._files.destinations import new_file
+from jaxdata._files.paths import PathLike, as_path
+from jaxdata._tensors.checksums import checking, checks_of
+from jaxdata._tensors.dtypes import DTYPES, float_dtype, is_float
+from jaxdata._tensors.formats import FILE_SUFFIXES, format_named_by
+from jaxdata._tensors.lazy import InMemory, Lazy
+from jaxdata._tensors.orbax.writer import write_orbax
+from jaxdata._tensors.views import cast
+from jaxdata._util.progress import Progress
 from jaxdata.checkpoints._read import Checkpoint, layout_by_names
-from jaxdata.checkpoints._views import cast, float_dtype, is_float
-from jaxdata.errors import DataError, warn
-from jaxdata.storage import safetensors
-from jaxdata.storage.access import Access, access_with, is_url
-from jaxdata.storage.destinations import Folder, new_file, new_folder
-from jaxdata.storage.paths import PathLike, as_path
-from jaxdata.storage.progress import Progress
-from jaxdata.storage.tensors import InMemory, Lazy, box_shape, raw_bytes, tiles
-from jaxdata.storage.torch_files import DTYPES
+from jaxdata.errors import DataError
 
 
 def write(
@@ -46,8 +43,8 @@ def write(
             n: cast(each, floats, n) if is_float(each.dtype) else each for n, each in lazy.items()
         }
     destination, access = as_path(path), access_with(storage_options)
-    spare(source, destination)
-    if destination.endswith(WEIGHT_SUFFIXES):
+    refuse_to_overwrite_source(source, destination)
+    if destination.endswith(FILE_SUFFIXES):
         write_file(lazy, destination, overwrite, access)
     else:
         write_orbax(
@@ -89,7 +86,7 @@ def _as_array(name: str, value: Any) -> Any:
         ) from error
 
 
-def spare(source: Checkpoint | None, destination: str) -> None:
+def refuse_to_overwrite_source(source: Checkpoint | None, destination: str) -> None:
     """Refuses a destination that is, or holds, the checkpoint being read."""
     if source is not None:
         parent, name = os.path.split(source.file.path)
@@ -99,87 +96,13 @@ def spare(source: Checkpoint | None, destination: str) -> None:
             raise DataError(f"{destination} holds the checkpoint being read. Write elsewhere.")
 
 
-@contextlib.contextmanager
-def checking(checks: Iterable[Callable[[], None]]) -> Iterator[None]:
-    """Runs the checks in a thread, and ends only when all have passed."""
-    stop = threading.Event()
-
-    def run() -> None:
-        for check in dict.fromkeys(checks):
-            if not stop.is_set():
-                check()
-
-    with ThreadPoolExecutor(1) as pool:
-        result = pool.submit(run)
-        try:
-            yield
-            result.result()
-        finally:
-            stop.set()
-
-
-def checks_of(tensors: Iterable[Lazy]) -> Iterator[Callable[[], None]]:
-    return (check for tensor in tensors for check in tensor.checks())
-
-
 def write_file(tensors: Mapping[str, Lazy], path: str, overwrite: bool, access: Access) -> None:
-    writer = safetensors if path.endswith(".safetensors") else torch_writer
+    """In the format that the suffix names."""
+    format = format_named_by(path)
+    if format is None or format.write is None:
+        raise DataError(f"{path} is named like a format that cannot be written. Rename it.")
     with (
         new_file(path, overwrite=overwrite, access=access) as stream,
         checking(checks_of(tensors.values())),
     ):
-        writer.write(tensors, stream)
-
-
-def storable(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
-    if empty := [name for name, tensor in tensors.items() if not all(tensor.shape)]:
-        warn(f"Orbax cannot store empty arrays, so these are left out: {', '.join(empty)}.")
-    kept = {name: tensor for name, tensor in tensors.items() if all(tensor.shape)}
-    if not kept:
-        raise DataError("There is nothing to write. Give at least one array.")
-    orbax.check_names(kept)
-    return kept
-
-
-def write_orbax(
-    tensors: Mapping[str, Lazy],
-    path: str,
-    notes: dict[str, Any],
-    overwrite: bool,
-    access: Access,
-    *,
-    verify: bool = False,
-    progress: Progress | None = None,
-) -> None:
-    tensors = storable(tensors)
-    done, total = 0, sum(tensor.nbytes for tensor in tensors.values()) * (1 + verify)
-
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        if progress:
-            progress(done, total)
-
-    with new_folder(
-        path, overwrite=overwrite, is_result=lambda names: orbax.MARK in names, access=access
-    ) as folder:
-        with checking(checks_of(tensors.values())):
-            orbax.write_arrays(tensors, folder, advance)
-        if verify:
-            _verify(tensors, folder, access, advance)
-        orbax.write_metadata(tensors, folder, notes)
-
-
-def _verify(
-    tensors: Mapping[str, Lazy], folder: Folder, access: Access, advance: Callable[[int], None]
-) -> None:
-    for name, tensor in tensors.items():
-        stored = orbax.plain_array(folder.path, access, name)
-        for box in tiles(tensor.shape, box_shape(tensor)):
-            expected = np.frombuffer(raw_bytes(tensor.read_box(box)), np.uint8)
-            if not np.array_equal(expected, raw_bytes(stored.read_box(box))):
-                raise DataError(
-                    f"{name!r} reads back differently from {folder.path}, so the result is "
-                    "discarded. The disk is faulty, or the source changed meanwhile."
-                )
-            advance(expected.size)
+        format.write(tensors, stream)

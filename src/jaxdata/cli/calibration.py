@@ -43,15 +43,25 @@ def build(
         list[float] | None, typer.Option(help="Once for each data set: its share of the rows.")
     ] = None,
     field: Annotated[
-        list[str] | None, typer.Option(help="With the text or the chat. Several are joined.")
+        list[str] | None,
+        typer.Option(
+            help="The field with the text or the chat, or a template such as "
+            "'{input}\\n{output}'. Several are joined."
+        ),
     ] = None,
-    template: Annotated[str | None, typer.Option(help="Such as '{input}\\n{output}'.")] = None,
+    template: options.Template = None,
     separator: Annotated[str, typer.Option(help="Follows each document.")] = "\\n",
     bos: Annotated[str, typer.Option(help="Once a document, or once a row.")] = "document",
     min_length: Annotated[int, typer.Option(help="Pass over documents of fewer tokens.")] = 1,
     limit: Annotated[int | None, typer.Option(help="The most documents to draw.")] = None,
     pad_id: Annotated[int | None, typer.Option(help="By default the tokenizer's.")] = None,
     chat_template: options.ChatTemplate = None,
+    parse_special_tokens: Annotated[
+        bool | None,
+        typer.Option(
+            help="Read special tokens in the text as tokens. By default, as the tokenizer does."
+        ),
+    ] = None,
     config: options.Config = None,
     split: options.Split = None,
     revision: options.Revision = None,
@@ -62,8 +72,8 @@ def build(
 ) -> None:
     """Draw rows of tokens, and save them with their recipe."""
     from jaxdata import calibration
-    from jaxdata.storage.destinations import check_new_file
-    from jaxdata.storage.records import format_of
+    from jaxdata._files.destinations import check_new_file
+    from jaxdata._text.records.formats.table import format_of
 
     if format_of(output):
         raise DataError(f"{output} is named like a file of text. Give the file to write last.")
@@ -82,10 +92,11 @@ def build(
             min_length=min_length,
             pad_id=pad_id,
             chat_template=options.read_template(chat_template),
+            parse_special_tokens=parse_special_tokens,
             config=config,
             split=split,
             revision=revision,
-            field=field[0] if field and not joins else None,
+            field=options.field_name(field[0]) if field and not joins else None,
             template=None if template is None else options.unescaped(template),
             fields=field if field and joins else None,
             limit=limit,
@@ -100,7 +111,7 @@ def build(
 
 def _data(inputs: list[str], shares: list[float] | None) -> Any:
     from jaxdata import calibration
-    from jaxdata.storage.hub import is_hub_id
+    from jaxdata._files.hub.ids import is_hub_id
 
     named = any(each in calibration.registered() or is_hub_id(each) for each in inputs)
     if not shares and not (named and len(inputs) > 1):
@@ -168,9 +179,9 @@ def _moved(data: list[str] | None, recipe: dict[str, Any]) -> Any:
 
 def _recipe(path: str) -> dict[str, Any]:
     from jaxdata import calibration
-    from jaxdata.storage.files import find_file
-    from jaxdata.storage.limits import read_json
-    from jaxdata.storage.pickles import parsing
+    from jaxdata._files.decoding import read_json
+    from jaxdata._files.find import find_file
+    from jaxdata._util.parsing import parsing
 
     if (file := find_file(path)) is None:
         names = ", ".join(calibration.registered())
@@ -178,7 +189,7 @@ def _recipe(path: str) -> dict[str, Any]:
     if not path.lower().endswith(".json") or calibration.is_saved_set(path):
         return calibration.load(path).recipe
     with parsing(path, "a recipe"):
-        return dict(read_json(file))
+        return read_json(file, dict[str, Any])
 
 
 def _compared(old: dict[str, Any], new: dict[str, Any]) -> str:
@@ -195,6 +206,6 @@ def describe_recipe(recipe: dict[str, Any]) -> str:
         notes += [f"{part['rows']:,} rows from {part['documents']:,} documents"]
         notes += [f"{part['cut']:,} cut"] * bool(part["cut"])
         notes += [f"{n:,} passed over because {why}" for why, n in part["dropped"].items()]
-        rows.append(("data", f"{part['data'] or part['in_memory']}: {', '.join(notes)}"))
+        rows.append(("data", f"{part['data'] or part.get('in_memory')}: {', '.join(notes)}"))
     names = "tokenizer", "seed", "checksum", "text_checksum"
     return table([*rows, *((name, str(recipe[name])) for name in names)])

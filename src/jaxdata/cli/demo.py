@@ -11,7 +11,7 @@ from jaxdata.cli.output import console, printable, progress_bar
 from jaxdata.errors import DataError
 
 if TYPE_CHECKING:
-    from jaxdata.demo.training import Report
+    from jaxdata._demo.training import Report
 
 _CPU_DEVICES = 4
 _LARGEST_GUESSED_VOCABULARY = 1 << 20
@@ -48,9 +48,9 @@ def demo(
     import jax
 
     from jaxdata import tokens
-    from jaxdata.demo.data import EOS_ID, write_builtin_tokens
-    from jaxdata.demo.hosts import check_same_run, join_hosts
-    from jaxdata.demo.training import Run, run_folder
+    from jaxdata._demo.data import EOS_ID, write_builtin_tokens
+    from jaxdata._demo.hosts import check_same_run, join_hosts
+    from jaxdata._demo.training import TrainingRun, run_folder
 
     logging.getLogger("absl").setLevel(logging.ERROR)
     if jax.config.values["jax_num_cpu_devices"] < 0:
@@ -75,7 +75,7 @@ def demo(
     batch_size = batch_size or -(-16 // devices) * devices
     vocab_size = vocab_size or largest + 1
     check_same_run(folder, {"--steps": steps, "--save-every": save_every, "vocabulary": vocab_size})
-    run = Run(
+    run = TrainingRun(
         rows,
         folder,
         vocab_size=vocab_size,

@@ -9,7 +9,7 @@ import typer
 from jaxdata.cli.calibration import describe_recipe
 from jaxdata.cli.options import Dtype, EosId, Json, Key
 from jaxdata.cli.output import progress_bar, table
-from jaxdata.cli.weights import describe_layout, list_layout
+from jaxdata.cli.weights import describe_tokenizer, list_tokenizer
 
 _BAR_WIDTH = 40
 
@@ -29,16 +29,14 @@ def inspect(
 ) -> None:
     """Show the format, size, ids and document lengths of token files; or a checkpoint's tensors."""
     from jaxdata import calibration, checkpoints, weights
-    from jaxdata.storage.pickles import parsing
 
     if len(paths) == 1 and calibration.is_saved_set(paths[0]):
         recipe = calibration.load(paths[0]).recipe
-        with parsing(paths[0], "a calibration set"):
-            print(json.dumps(recipe, indent=2) if as_json else describe_recipe(recipe))
+        print(json.dumps(recipe, indent=2) if as_json else describe_recipe(recipe))
         return
     if len(paths) == 1 and weights.is_tokenizer(paths[0]):
-        listing = list_layout(paths[0])
-        print(json.dumps(listing, indent=2) if as_json else describe_layout(listing))
+        listing = list_tokenizer(paths[0])
+        print(json.dumps(listing, indent=2) if as_json else describe_tokenizer(listing))
         return
     if len(paths) == 1 and (key is not None or (not dtype and checkpoints.is_checkpoint(paths[0]))):
         listing = _list_tensors(checkpoints.read(paths[0], key=key))

@@ -1,7 +1,6 @@
 """Options that several commands share."""
 
 import dataclasses
-import json
 import os
 from pathlib import Path
 from typing import Annotated
@@ -27,6 +26,7 @@ ChatTemplate = Annotated[
     Path | None,
     typer.Option(exists=True, dir_okay=False, help="A Jinja file, instead of the tokenizer's."),
 ]
+Template = Annotated[str | None, typer.Option(help="Another spelling of a template in --field.")]
 Config = Annotated[str | None, typer.Option(help="Of a hub data set.")]
 Split = Annotated[str | None, typer.Option(help="Of a hub data set; train by default.")]
 Revision = Annotated[str | None, typer.Option(help="Of a hub data set.")]
@@ -52,16 +52,23 @@ def one_or_paths(inputs: list[str]) -> str | list[os.PathLike[str]]:
 
 
 def read_template(path: Path | None) -> str | None:
+    from jaxdata._files.decoding import as_text
+
     if path is None:
         return None
-    data = path.read_bytes()
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        with as_text(path.open("rb")) as text:
+            return text.read()
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text. Save the template as UTF-8.") from None
 
 
+def field_name(text: str) -> str:
+    """Only in a template does a backslash escape anything."""
+    return unescaped(text) if "{" in text else text
+
+
 def unescaped(text: str) -> str:
-    """A line break is awkward to type in a shell."""
+    """Reads `\\n` and `\\t`, since a line break is awkward to type in a shell."""
     parts = (part.replace("\\n", "\n").replace("\\t", "\t") for part in text.split("\\\\"))
     return "\\".join(parts)

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from rich.console import Console
 from rich.text import Text
 
-from jaxdata.storage import progress
+from jaxdata._util import progress
 
 
 def console(*, stderr: bool = False) -> Console:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -29,6 +29,7 @@ def tokenize(
             "template, as '{instruction}\\n{input}'."
         ),
     ] = None,
+    template: options.Template = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Render plain prompts and answers as chat turns.")
     ] = False,
@@ -61,7 +62,7 @@ def tokenize(
             options.one_or_paths(inputs),
             output,
             tokenizer,
-            field=_fields(field or []),
+            **_fields(field or [], template),
             chat=chat,
             chat_template=options.read_template(chat_template),
             eos_id=eos_id,
@@ -89,11 +90,19 @@ def tokenize(
     print("\n".join(f"{name:<11}{value}" for name, value in facts.items()))
 
 
-def _fields(given: list[str]) -> dict[str, str]:
-    fields = {}
+def _fields(given: list[str], template: str | None) -> dict[str, Any]:
+    """The arguments of `tokenize` that say where the text is."""
+    roles: dict[str, list[str]] = {}
     for option in given:
         role, name = option.split("=", 1) if re.match(r"\w+=", option) else ("text", option)
-        if role in fields:
+        roles.setdefault(role, []).append(name)
+    joins = template is not None or len(roles.get("text", ())) > 1
+    joined = roles.pop("text", None) if joins else None
+    for role, names in roles.items():
+        if len(names) > 1:
             raise DataError(f"--field names two fields for {role}. Give each role one field.")
-        fields[role] = options.unescaped(name) if "{" in name else name
-    return fields
+    return {
+        "field": {role: options.field_name(names[0]) for role, names in roles.items()},
+        "template": None if template is None else options.unescaped(template),
+        "fields": joined,
+    }

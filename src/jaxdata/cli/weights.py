@@ -1,7 +1,6 @@
 """`jaxdata weights fit | encode | decode`."""
 
 import dataclasses
-import math
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -35,8 +34,8 @@ def fit(
 ) -> None:
     """Measure a zoo of checkpoints, and save a tokenizer for them."""
     from jaxdata import checkpoints, weights
-    from jaxdata.storage.destinations import check_new_file
-    from jaxdata.storage.paths import as_path
+    from jaxdata._files.destinations import check_new_file
+    from jaxdata._files.paths import as_path
 
     if tokenizer.endswith(checkpoints.FILE_SUFFIXES):
         raise DataError(f"{tokenizer} is named like a checkpoint. Give the file to write last.")
@@ -69,7 +68,7 @@ def encode(
     """Write a checkpoint's tokens as a NumPy file."""
     import numpy as np
 
-    from jaxdata.storage.destinations import new_file
+    from jaxdata._files.destinations import new_file
 
     tokens = _load(tokenizer, token_size, granularity).encode(checkpoint)
     with new_file(destination, overwrite=overwrite) as stream:
@@ -90,23 +89,13 @@ def decode(
     import numpy as np
 
     from jaxdata import checkpoints
-    from jaxdata.storage.files import find_file
-    from jaxdata.storage.pickles import parsing
-    from jaxdata.storage.tensors import npy_header
+    from jaxdata._files.find import find_file
+    from jaxdata._tensors.npy import read_npy
 
     if (file := find_file(tokens)) is None:
         raise DataError(f"{tokens} does not exist. Give the .npy file of tokens.")
-    with parsing(file.path, "a NumPy file of floats"):
-        shape, fortran_order, dtype, start = npy_header(file)
-        if dtype.kind not in "fiub":
-            raise ValueError(f"it holds {dtype}")
-        if (size := start + math.prod(shape) * dtype.itemsize) != file.size:
-            raise ValueError(f"it should have {size:,} bytes, not {file.size:,}")
-    if len(shape) != 2:
-        raise DataError(f"{file.path} has the shape {shape}. Save one model's tokens.")
-    values = np.frombuffer(file.read(start), dtype).reshape(
-        shape, order="F" if fortran_order else "C"
-    )
+    if (values := read_npy(file)).ndim != 2:
+        raise DataError(f"{file.path} has the shape {values.shape}. Save one model's tokens.")
     # A file holds flat names, whatever the nesting of the trees that were fitted.
     flat = dataclasses.replace(_load(tokenizer, token_size, granularity), structure=None)
     with np.errstate(all="ignore"):
@@ -137,14 +126,14 @@ def _load(path: str, token_size: int | None, granularity: str | None) -> "Tokeni
     return weights.load_tokenizer(path, token_size=token_size, granularity=chosen)
 
 
-def list_layout(path: str) -> dict[str, Any]:
+def list_tokenizer(path: str) -> dict[str, Any]:
     """What `jaxdata inspect` says of a tokenizer."""
     from jaxdata import weights
 
     tokenizer = weights.load_tokenizer(path)
-    layout, size = tokenizer.layout, tokenizer.token_size
+    grid, size = tokenizer.grid, tokenizer.token_size
     # A token counts for the tensor of its first value.
-    counts = [-a // size - -b // size for a, b in zip(layout.starts, layout.stops, strict=True)]
+    counts = [-a // size - -b // size for a, b in zip(grid.starts, grid.stops, strict=True)]
     return {
         "tokens": tokenizer.num_tokens,
         "token_size": tokenizer.token_size,
@@ -158,7 +147,7 @@ def list_layout(path: str) -> dict[str, Any]:
     }
 
 
-def describe_layout(listing: dict[str, Any]) -> str:
+def describe_tokenizer(listing: dict[str, Any]) -> str:
     rows = [
         (t["name"], str(t["shape"]), f"{t['tokens']:,}", f"{t['mean']:.3g}", f"{t['std']:.3g}")
         for t in listing["tensors"]

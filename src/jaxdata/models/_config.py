@@ -3,8 +3,8 @@
 import dataclasses
 import numbers
 
+from jaxdata._util import limits
 from jaxdata.errors import DataError, check_choice, whole_number
-from jaxdata.storage import limits
 
 _SIZES = ("vocab_size", "width", "num_heads")
 _OPTIONAL_SIZES = ("num_layers", "num_kv_heads", "head_size", "mlp_width", "learned_positions")

@@ -1,35 +1,52 @@
 """The decoder with the weights of a model from transformers."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata import checkpoints
+from jaxdata._files.paths import PathLike
 from jaxdata.checkpoints import Checkpoint
 from jaxdata.models._decoder import Decoder
 from jaxdata.models._families import decoder_config
-from jaxdata.storage.paths import PathLike
 
 
-def abstract(name: PathLike | Checkpoint) -> Decoder:
+def abstract(
+    name: PathLike | Checkpoint, *, storage_options: Mapping[str, Any] | None = None
+) -> Decoder:
     """The decoder that a checkpoint's `config.json` describes, with shapes but no weights."""
-    checkpoint = name if isinstance(name, Checkpoint) else checkpoints.read(name)
+    checkpoint = _opened(name, storage_options)
     config = decoder_config(checkpoint.config, checkpoint.path)
     return nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
 
 
-def from_pretrained(name: PathLike | Checkpoint, *, mesh: Mesh | None = None) -> Decoder:
+def from_pretrained(
+    name: PathLike | Checkpoint,
+    *,
+    mesh: Mesh | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Decoder:
     """A GPT-2, GPT-NeoX or Llama in float32, from a folder, a hub id, or what `convert` wrote.
 
     With a `mesh`, each matrix is split over all its devices along its longest axis that they
     divide, as in FSDP. For another layout, give `checkpoints.restore` a sharded `abstract(name)`.
+    `storage_options` is as for `checkpoints.read`.
     """
-    checkpoint = name if isinstance(name, Checkpoint) else checkpoints.read(name)
+    checkpoint = _opened(name, storage_options)
     like = abstract(checkpoint)
     if mesh is not None:
         graph, state = nnx.split(like)
         like = nnx.merge(graph, jax.tree.map(lambda leaf: _split(leaf, mesh), state))
     return checkpoints.restore(checkpoint, like, mesh=mesh)
+
+
+def _opened(name: PathLike | Checkpoint, storage_options: Mapping[str, Any] | None) -> Checkpoint:
+    if isinstance(name, Checkpoint):
+        return name
+    return checkpoints.read(name, storage_options=storage_options)
 
 
 def _split(leaf: jax.ShapeDtypeStruct, mesh: Mesh) -> jax.ShapeDtypeStruct:

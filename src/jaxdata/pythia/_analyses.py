@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdata._loading.explicit_axes import across_shards
 from jaxdata.errors import DataError, whole_number
-from jaxdata.loading.explicit_axes import across_shards
 
 _MATRIX = (-2, -1)
 _einsum = functools.partial(jnp.einsum, precision="highest")  # A TPU would round to bfloat16.

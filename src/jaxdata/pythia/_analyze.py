@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._files.paths import PathLike
+from jaxdata._util.progress import Progress, transfer
 from jaxdata.errors import DataError, check_choice, warn, whole_number
 from jaxdata.pythia import _analyses
 from jaxdata.pythia._layers import as_globs
 from jaxdata.pythia._metrics import Metrics, by_increments, metrics
 from jaxdata.pythia._run import METRICS_ROOT, Key, Steps, listed, plain
 from jaxdata.pythia._table import Table
-from jaxdata.storage.paths import PathLike
-from jaxdata.storage.progress import Progress, transfer
 
 
 def _similarity(one: Any, other: Any) -> Any:

@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._files.destinations import new_file
 from jaxdata.errors import DataError, require
 from jaxdata.pythia._run import Key
-from jaxdata.storage.access import is_url
-from jaxdata.storage.destinations import new_file
-from jaxdata.storage.paths import PathLike, as_path
 
 
 def as_dataset(
     places: Sequence[tuple[Key, str]],
     arrays: Iterable[np.ndarray],
     fingerprint: str,
-    path: PathLike | None,
+    path: str | None,
+    overwrite: bool,
 ) -> Any:
     datasets, arrow = (require(name, "hf", "to_dataset") for name in ("datasets", "pyarrow"))
 
@@ -40,9 +39,7 @@ def as_dataset(
     if path is None:
         table = datasets.table.InMemoryTable(arrow.Table.from_batches(list(batches())))
         return datasets.Dataset(table, fingerprint=fingerprint)
-    if is_url(path := as_path(path)):
-        raise DataError(f"A Dataset is mapped from a local file, and {path} is none. Give one.")
-    with new_file(path, overwrite=True) as stream:
+    with new_file(path, overwrite=overwrite) as stream:
         writer = None
         for batch in batches():
             writer = writer or arrow.ipc.new_stream(stream, batch.schema)

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._files.decoding import read_json
+from jaxdata._files.paths import PathLike
+from jaxdata._loading.source import Arrays, BaseSource
+from jaxdata._util.parsing import parsing
+from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError, require, warn
-from jaxdata.loading.source import Arrays, BaseSource
-from jaxdata.pythia._run import EVALS_ROOT, Run, Steps, listed
+from jaxdata.pythia._run import EVALS_ROOT, RunFolder, Steps, listed
 from jaxdata.pythia._table import Table
-from jaxdata.storage import limits
-from jaxdata.storage.paths import PathLike
-from jaxdata.storage.pickles import parsing
-from jaxdata.storage.threads import map_waiting
 
 
 def evals(
@@ -24,13 +24,13 @@ def evals(
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Evals":
     """Reads each step's `evals.json`. The arguments are those of `metrics`."""
-    run = Run(root, size, revision, storage_options, download=True)
+    run = RunFolder(root, size, revision, storage_options, download=True)
     paths = run.paths("evals", steps)
 
     def read(path: str) -> dict[str, Any]:
         file = run.tree.file(path)
         with parsing(file.path, "a JSON object"):
-            return dict(limits.read_json(file).items())
+            return read_json(file, dict[str, Any])
 
     found = map_waiting(read, list(paths.values()), remote=run.tree.is_remote)
     return Evals(size, [key.step for key in paths], found)

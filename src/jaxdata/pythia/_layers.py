@@ -4,11 +4,11 @@ import fnmatch
 from collections.abc import Iterable
 from typing import Any
 
+from jaxdata._files.file import File
+from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.plain_pickle import as_tensor, load_pickle
 from jaxdata.errors import DataError
 from jaxdata.pythia._run import as_list, listed
-from jaxdata.storage.files import File
-from jaxdata.storage.tensor_pickles import as_tensor, load_pickle
-from jaxdata.storage.tensors import Lazy
 
 
 def tensors_in(file: File) -> dict[str, Lazy]:

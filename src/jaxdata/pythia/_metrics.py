@@ -9,17 +9,19 @@ from typing import Any
 import numpy as np
 
 from jaxdata import checkpoints
+from jaxdata._files.access import is_url
+from jaxdata._files.destinations import check_new_file
+from jaxdata._files.file import File
+from jaxdata._files.paths import PathLike, as_path
+from jaxdata._loading.source import Arrays, BaseSource
+from jaxdata._tensors.lazy import Lazy, in_c_order
+from jaxdata._util.fingerprint import spread
+from jaxdata._util.progress import Progress, transfer
+from jaxdata._util.threads import map_ahead, map_waiting
 from jaxdata.errors import DataError, check_choice
-from jaxdata.loading.source import Arrays, BaseSource
 from jaxdata.pythia._arrow import as_dataset
 from jaxdata.pythia._layers import as_globs, check_globs, matching, tensors_in
-from jaxdata.pythia._run import KINDS, METRICS_ROOT, Key, Run, Steps, listed, plain
-from jaxdata.storage.files import File
-from jaxdata.storage.fingerprint import spread
-from jaxdata.storage.paths import PathLike, as_path
-from jaxdata.storage.progress import Progress, transfer
-from jaxdata.storage.tensors import Lazy, in_c_order
-from jaxdata.storage.threads import map_ahead, map_waiting
+from jaxdata.pythia._run import KINDS, METRICS_ROOT, Key, RunFolder, Steps, listed, plain
 
 _BYTES_AHEAD = 1 << 28
 
@@ -54,7 +56,9 @@ def metrics(
     """
     check_choice("kind", kind, KINDS)
     globs = as_globs(layers)
-    run = Run(root, size, revision, storage_options, cache_bytes=cache_bytes, download=download)
+    run = RunFolder(
+        root, size, revision, storage_options, cache_bytes=cache_bytes, download=download
+    )
     return Metrics(run, kind, run.paths(kind, steps, gradient_steps), globs)
 
 
@@ -67,7 +71,7 @@ class Metrics(BaseSource):
         steps, layers: Those that were chosen.
     """
 
-    def __init__(self, run: Run, kind: str, paths: dict[Key, str], globs: list[str]) -> None:
+    def __init__(self, run: RunFolder, kind: str, paths: dict[Key, str], globs: list[str]) -> None:
         self.name, self.kind = run.name, kind
         self.is_remote = run.tree.is_remote
         self._tree = run.tree
@@ -144,14 +148,26 @@ class Metrics(BaseSource):
             rows["layer_name"] = np.array([layer for _, layer in places], object)
             yield rows | {"data": self._stacked(places, None)}
 
-    def to_dataset(self, path: PathLike | None = None, *, progress: Progress | None = None) -> Any:
+    def to_dataset(
+        self,
+        path: PathLike | None = None,
+        *,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> Any:
         """A `datasets.Dataset` with the original columns: in memory, or mapped from `path`."""
+        if path is not None:  # Now, and not after the downloads.
+            if is_url(path := as_path(path)):
+                raise DataError(
+                    f"A Dataset is mapped from a local file, and {path} is none. Give one."
+                )
+            check_new_file(path, overwrite=overwrite)
         places = list(itertools.product(self._keys, self.layers))
         with transfer(self.cost(places), progress, remote=self.is_remote) as advance:
             self._open(places, advance, complete=True)
             places = self._places(range(len(self)))  # In each file's own order.
             arrays = self.fetch(places, by_increments(advance))
-            return as_dataset(places, arrays, self.fingerprint, path)
+            return as_dataset(places, arrays, self.fingerprint, path, overwrite)
 
     def convert(
         self, destination: PathLike, *, overwrite: bool = False, progress: Progress | None = None

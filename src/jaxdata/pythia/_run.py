@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from jaxdata._files.access import access_with
+from jaxdata._files.paths import PathLike, natural_order
+from jaxdata._files.trees import open_tree
+from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError, whole_number
-from jaxdata.storage.access import access_with
-from jaxdata.storage.paths import PathLike, natural_order
-from jaxdata.storage.threads import map_waiting
-from jaxdata.storage.trees import open_tree
 
 Steps: TypeAlias = int | Iterable[int] | None
 
@@ -26,7 +26,7 @@ class Key(NamedTuple):
     gradient_step: int | None
 
 
-class Run:
+class RunFolder:
     """Only lists folders, and only those of the steps that are asked for."""
 
     def __init__(

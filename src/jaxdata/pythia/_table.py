@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._files.destinations import check_new_file, new_file
+from jaxdata._files.paths import PathLike, as_path
 from jaxdata.errors import DataError, require
 from jaxdata.pythia._plot import drawn
-from jaxdata.storage.destinations import check_new_file, new_file
-from jaxdata.storage.paths import PathLike, as_path
 
 SUFFIXES = (".csv", ".json", ".png", ".svg", ".pdf")
 

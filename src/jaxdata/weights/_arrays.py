@@ -1,23 +1,18 @@
 """Encoding and decoding as plain array expressions, for `jit`, `vmap` and `grad`."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxdata.loading.explicit_axes import across_shards
-from jaxdata.weights._layout import VARIANCE_SHIFT
-
-if TYPE_CHECKING:
-    from jaxdata.weights._tokenizer import Tokenizer
+from jaxdata._loading.explicit_axes import across_shards
+from jaxdata.weights._grid import VARIANCE_SHIFT, Encoding
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def encode_on_device(
-    tokenizer: "Tokenizer", outer: tuple[int, ...], arrays: list[Any]
-) -> jax.Array:
-    layout, size = tokenizer.layout, tokenizer.token_size
+def encode_on_device(tokenizer: Encoding, outer: tuple[int, ...], arrays: list[Any]) -> jax.Array:
+    grid, size = tokenizer.grid, tokenizer.grid.token_size
 
     def padded(values: jax.Array, length: int) -> jax.Array:
         widths = [(0, 0)] * (values.ndim - 1) + [(0, length - values.shape[-1])]
@@ -30,30 +25,30 @@ def encode_on_device(
             if entry.variance_scale is not None:
                 values = jnp.log(values / entry.variance_scale + VARIANCE_SHIFT)
             values = (values - entry.mean) * (1 / entry.std)
-            if layout.fills[number] < size:
-                values = padded(values.reshape(*outer, -1, layout.fills[number]), size)
-            room = layout.stops[number] - layout.starts[number]
+            if grid.fills[number] < size:
+                values = padded(values.reshape(*outer, -1, grid.fills[number]), size)
+            room = grid.stops[number] - grid.starts[number]
             pieces.append(padded(values.reshape(*outer, -1), room))
-        return jnp.concatenate(pieces, axis=-1).reshape(*outer, layout.num_tokens, size)
+        return jnp.concatenate(pieces, axis=-1).reshape(*outer, grid.num_tokens, size)
 
     return across_shards(encode, lambda *axes: axes[: len(outer)], *arrays)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def decode_on_device(tokenizer: "Tokenizer", tokens: jax.Array) -> list[Any]:
+def decode_on_device(tokenizer: Encoding, tokens: jax.Array) -> list[Any]:
     return across_shards(functools.partial(decode, tokenizer, jnp), lambda *axes: axes[:-2], tokens)
 
 
-def decode(tokenizer: "Tokenizer", xp: Any, tokens: Any) -> list[Any]:
+def decode(tokenizer: Encoding, xp: Any, tokens: Any) -> list[Any]:
     """`xp` is `numpy` or `jax.numpy`."""
-    layout, size, outer = tokenizer.layout, tokenizer.token_size, tokens.shape[:-2]
-    flat, arrays = tokens.reshape(*outer, layout.num_tokens * size), []
+    grid, size, outer = tokenizer.grid, tokenizer.grid.token_size, tokens.shape[:-2]
+    flat, arrays = tokens.reshape(*outer, grid.num_tokens * size), []
     for number, entry in enumerate(tokenizer.entries):
-        start, used = layout.starts[number], layout.fills[number]
+        start, used = grid.starts[number], grid.fills[number]
         if used == size:
             values = flat[..., start : start + entry.size]
         else:
-            values = tokens[..., start // size : layout.stops[number] // size, :used]
+            values = tokens[..., start // size : grid.stops[number] // size, :used]
         values = values.reshape((*outer, *entry.shape)).astype(xp.float32) * entry.std + entry.mean
         if entry.variance_scale is not None:
             share = xp.maximum(xp.exp(values) - VARIANCE_SHIFT, tokenizer.variance_floor)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxdata._loading.explicit_axes import across_shards
+from jaxdata._util.threads import map_ahead
 from jaxdata.errors import DataError, whole_number
-from jaxdata.loading.explicit_axes import across_shards
-from jaxdata.storage.threads import map_ahead
 
 
 @functools.partial(jax.jit, static_argnames="width")

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._files.access import access_with
+from jaxdata._tensors.lazy import Lazy, raw_bytes
+from jaxdata._util.progress import Progress
+from jaxdata._util.threads import map_ahead
 from jaxdata.errors import DataError, warn
-from jaxdata.storage.progress import Progress
-from jaxdata.storage.tensors import Lazy, raw_bytes
-from jaxdata.storage.threads import map_ahead
-from jaxdata.weights._layout import VARIANCE_SHIFT, Entry
-from jaxdata.weights._models import Selection, check_alike, find_members, name_of, open_member
+from jaxdata.weights._grid import VARIANCE_SHIFT, TensorStats
+from jaxdata.weights._models import TensorFilter, check_alike, find_members, name_of, open_member
 from jaxdata.weights._reader import CHUNK, Reader
 from jaxdata.weights._tokenizer import Tokenizer, checked_options
 
@@ -31,6 +32,7 @@ def fit(
     include: str | Sequence[str] = "*",
     exclude: str | Sequence[str] = (),
     key: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Tokenizer:
     """A tokenizer for models like those of a zoo.
@@ -44,6 +46,7 @@ def fit(
         variance_floor: The least that a BatchNorm variance decodes to, as a share of its mean.
         include, exclude: Globs that choose tensors by name.
         key: The part of each checkpoint to read, as for `checkpoints.read`.
+        storage_options: For fsspec, where a path is a URL.
         progress: Is called with the models done and the total.
 
     >>> tokenizer = fit([{"w": np.arange(6.0)}], token_size=4)
@@ -56,11 +59,12 @@ def fit(
         fill_value=fill_value,
         variance_floor=variance_floor,
     )
-    members = find_members(checkpoints)
+    access = access_with(storage_options)
+    members = find_members(checkpoints, access)
     if key and not any(isinstance(member, str) for member in members):
         raise DataError(f"key chooses a part of a file. For trees, pass each one's [{key!r}].")
-    selection = Selection(_globs("include", include), _globs("exclude", exclude), key)
-    model = open_member(members[0], selection, name_of(members[0], 0))
+    selection = TensorFilter(_globs("include", include), _globs("exclude", exclude), key)
+    model = open_member(members[0], selection, name_of(members[0], 0), access)
     first, all_names = model.tensors, set(model.all_names)
     shapes = {name: tensor.shape for name, tensor in first.items()}
     names = [name for name, tensor in first.items() if _may_be_tokenized(name, tensor)]
@@ -74,7 +78,7 @@ def fit(
 
     def measure(number: int) -> tuple[np.ndarray, list[str]]:
         where = name_of(members[number], number)
-        own = open_member(members[number], selection, where) if number else model
+        own = open_member(members[number], selection, where, access) if number else model
         check_alike(where, own.tensors, shapes)
         reader = Reader(where, [own.tensors[name] for name in names], own.origin)
         return _statistics(reader, {name: shapes[name] for name in names}, variances), [
@@ -102,7 +106,9 @@ def fit(
             stds = np.std(means, ddof=1)
         scale = float(scales.mean()) if name in variances else None
         entries.append(
-            make_entry(name, shapes[name], first[name].dtype.name, means.mean(), stds.mean(), scale)
+            tensor_stats(
+                name, shapes[name], first[name].dtype.name, means.mean(), stds.mean(), scale
+            )
         )
     tokenized = {entry.name for entry in entries}
     if not entries:
@@ -127,12 +133,12 @@ def fit(
     return tokenizer
 
 
-def make_entry(
+def tensor_stats(
     name: str, shape: tuple[int, ...], dtype: str, mean: float, std: float, scale: float | None
-) -> Entry:
+) -> TensorStats:
     size = abs(mean) if scale is None else max(abs(mean), 1)
     std = max(float(std), _SMALLEST_STD * float(size))
-    return Entry(name, shape, dtype, float(mean), std if std > 1e-30 else 1.0, scale)
+    return TensorStats(name, shape, dtype, float(mean), std if std > 1e-30 else 1.0, scale)
 
 
 def _globs(option: str, globs: str | Sequence[str]) -> tuple[str, ...]:
@@ -214,7 +220,7 @@ def _moments(chunks: Iterator[np.ndarray]) -> tuple[float, float]:
     return mean, math.sqrt(squares / max(done - 1, 1))
 
 
-def _warn_of_idle_globs(selection: Selection, names: Collection[str]) -> None:
+def _warn_of_idle_globs(selection: TensorFilter, names: Collection[str]) -> None:
     for option, globs in (("include", selection.include), ("exclude", selection.exclude)):
         for glob in globs:
             if not any(fnmatch.fnmatchcase(name, glob) for name in names):
@@ -225,7 +231,7 @@ def _warn_of_idle_globs(selection: Selection, names: Collection[str]) -> None:
 
 
 def _warn_of_waste(tokenizer: Tokenizer) -> None:
-    for entry, fill in zip(tokenizer.entries, tokenizer.layout.fills, strict=True):
+    for entry, fill in zip(tokenizer.entries, tokenizer.grid.fills, strict=True):
         if entry.size > tokenizer.token_size and fill < tokenizer.token_size / 8:
             warn(
                 f"{entry.name} {entry.shape} fills {fill:,} of {tokenizer.token_size:,} values in "

@@ -3,23 +3,19 @@
 import bisect
 import math
 import os
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxdata._util.threads import map_ahead
 from jaxdata.errors import DataError
-from jaxdata.storage.threads import map_ahead
-from jaxdata.weights._layout import VARIANCE_SHIFT, Entry
+from jaxdata.weights._grid import VARIANCE_SHIFT, Encoding, TensorStats
 from jaxdata.weights._reader import Reader
-
-if TYPE_CHECKING:
-    from jaxdata.weights._tokenizer import Tokenizer
 
 CHUNK = 1 << 19  # Smaller ones fit a nearer cache, but threads then queue for the interpreter.
 _VALUES_FOR_A_THREAD, _MOST_THREADS = 1 << 21, 8
 
 
-def encode_into(tokenizer: "Tokenizer", reader: Reader, first_token: int, out: np.ndarray) -> None:
+def encode_into(tokenizer: Encoding, reader: Reader, first_token: int, out: np.ndarray) -> None:
     """Fills contiguous `[tokens, token_size]` from `first_token` on. Past the last is padding."""
     threads = min(out.size // _VALUES_FOR_A_THREAD, os.cpu_count() or 1, _MOST_THREADS)
     if threads < 2:
@@ -33,21 +29,19 @@ def encode_into(tokenizer: "Tokenizer", reader: Reader, first_token: int, out: n
     list(map_ahead(encode_part, range(0, len(out), step), ahead=threads, threads=threads))
 
 
-def _encode(tokenizer: "Tokenizer", reader: Reader, first_token: int, out: np.ndarray) -> None:
-    layout, size, flat = tokenizer.layout, tokenizer.token_size, out.reshape(-1)
+def _encode(tokenizer: Encoding, reader: Reader, first_token: int, out: np.ndarray) -> None:
+    grid, size, flat = tokenizer.grid, tokenizer.grid.token_size, out.reshape(-1)
     begin, end = first_token * size, first_token * size + out.size
-    flat[max(layout.stops[-1] - begin, 0) :] = tokenizer.fill_value
-    numbers = range(
-        bisect.bisect_right(layout.stops, begin), bisect.bisect_left(layout.starts, end)
-    )
+    flat[max(grid.stops[-1] - begin, 0) :] = tokenizer.fill_value
+    numbers = range(bisect.bisect_right(grid.stops, begin), bisect.bisect_left(grid.starts, end))
     with reader.opened() as fill, np.errstate(all="ignore"):
         for number in numbers:
             entry, start, used = (
                 tokenizer.entries[number],
-                layout.starts[number],
-                layout.fills[number],
+                grid.starts[number],
+                grid.fills[number],
             )
-            low, high = max(start, begin), min(layout.stops[number], end)
+            low, high = max(start, begin), min(grid.stops[number], end)
             room = flat[low - begin : high - begin]
             if used == size:
                 real = min(max(start + entry.size - low, 0), len(room))
@@ -67,7 +61,7 @@ def _encode(tokenizer: "Tokenizer", reader: Reader, first_token: int, out: np.nd
                 tokens[:, :used], tokens[:, used:] = values.reshape(-1, used), tokenizer.fill_value
 
 
-def _normalize(values: np.ndarray, entry: Entry, where: str) -> None:
+def _normalize(values: np.ndarray, entry: TensorStats, where: str) -> None:
     if entry.variance_scale is not None:
         values[values < 0] = np.nan  # The shift would hide a small one, to decode as 0.
         np.log(values / entry.variance_scale + VARIANCE_SHIFT, out=values)

@@ -1,22 +1,30 @@
 """Opens a saved tokenizer, or the `structure.cache` of RPG."""
 
-import base64
 import dataclasses
+import math
+import sys
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, TypedDict
 
+import msgspec
 import numpy as np
 
+from jaxdata._files.access import access_with
+from jaxdata._files.decoding import read_json
+from jaxdata._files.file import File
+from jaxdata._files.find import find_file
+from jaxdata._files.paths import PathLike, as_path
+from jaxdata._tensors.dtypes import DTYPES
+from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.plain_pickle import load_pickle
+from jaxdata._util import limits
+from jaxdata._util.parsing import Damaged, check_version, damage_on, expect, parsing, validated
 from jaxdata.errors import DataError
-from jaxdata.storage import limits
-from jaxdata.storage.files import File, find_file
-from jaxdata.storage.paths import PathLike, as_path
-from jaxdata.storage.pickles import parsing
-from jaxdata.storage.tensor_pickles import load_pickle
-from jaxdata.storage.torch_files import DTYPES
-from jaxdata.weights._fit import make_entry
-from jaxdata.weights._layout import Entry
-from jaxdata.weights._models import Selection
+from jaxdata.weights._fit import tensor_stats
+from jaxdata.weights._grid import TensorStats
+from jaxdata.weights._models import TensorFilter
 from jaxdata.weights._tokenizer import FORMAT, VERSION, Tokenizer, checked_options
-from jaxdata.weights._trees import unflatten
+from jaxdata.weights._trees import check_structure
 
 
 def is_tokenizer(path: PathLike) -> bool:
@@ -32,12 +40,13 @@ def load_tokenizer(
     granularity: str | int | None = None,
     fill_value: float | None = None,
     variance_floor: float | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
     """Opens a tokenizer. The options replace the saved ones; the statistics do not depend on them.
 
     RPG's `structure.cache` stores no `token_size` or `granularity`, so it needs both.
     """
-    if (file := find_file(as_path(path))) is None:
+    if (file := find_file(as_path(path), access_with(storage_options))) is None:
         raise DataError(f"{path} does not exist. Give the file that Tokenizer.save wrote.")
     is_pickle = file.head(1) == b"\x80"
     if is_pickle and (token_size is None or granularity is None):
@@ -57,78 +66,93 @@ def load_tokenizer(
     given = {name: value for name, value in options.items() if value is not None}
     tokenizer = dataclasses.replace(tokenizer, **checked_options(**given))
     try:
-        _ = tokenizer.layout
+        _ = tokenizer.grid
     except DataError as error:
         raise DataError(f"{file.path}: {error}") from None
     return tokenizer
 
 
 def _check(tokenizer: Tokenizer) -> None:
-    """A checksum shows only that the file is as it was written, by whatever wrote it."""
+    """A checksum shows only that the file is unchanged, and not that its writer was sound."""
     for entry in tokenizer.entries:
         scale = 1 if entry.variance_scale is None else entry.variance_scale
-        is_finite = all(map(limits.is_finite_number, (entry.mean, entry.std, scale)))
+        is_finite = all(map(math.isfinite, (entry.mean, entry.std, scale)))
         is_filled = all(limits.checked_shape(entry.shape))
         if not (is_finite and entry.std > 0 and is_filled and entry.dtype in DTYPES):
-            raise ValueError(f"the statistics or the shape of {entry.name!r} are not valid")
-    if not tokenizer.entries:
-        raise ValueError("it has no tensors")
-    selection, names = tokenizer.selection, tokenizer.names
-    texts = *names, *selection.include, *selection.exclude, selection.key or ""
+            raise Damaged(f"the statistics or the shape of {entry.name!r} are not valid")
+    expect(tokenizer.entries, "it has no tensors")
     held = [*(entry.name for entry in tokenizer.entries), *tokenizer.constants]
-    if not all(type(text) is str for text in texts) or sorted(names) != sorted(held):
-        raise ValueError("its names do not match its tensors")
-    if tokenizer.structure is not None:
-        unflatten(tokenizer.structure, dict.fromkeys(names))
-    options = {
-        name: getattr(tokenizer, name) for name in ("token_size", "granularity", "variance_floor")
-    }
-    try:
-        if checked_options(**options) != options:
-            raise ValueError("its options are not valid")
-    except DataError as error:
-        raise ValueError(str(error).removesuffix(".")) from None
+    expect(sorted(tokenizer.names) == sorted(held), "its names do not match its tensors")
+    check_structure(tokenizer.structure)
+
+
+class _SavedTokenizer(TypedDict):
+    token_size: Annotated[int, msgspec.Meta(ge=1)]
+    granularity: Literal["flat", "layer", "row"]
+    fill_value: str
+    variance_floor: Annotated[float, msgspec.Meta(ge=0, le=sys.float_info.max)]
+    selection: TensorFilter
+    names: tuple[str, ...]
+    structure: Any
+    entries: tuple[TensorStats, ...]
+    constants: dict[str, tuple[str, list[int], bytes]]
+    fingerprint: str
 
 
 def _from_json(file: File) -> Tokenizer:
-    saved = limits.read_json(file)
-    if saved["format"] != FORMAT:
-        raise ValueError(f"its format is {saved['format']!r}")
-    if saved["version"] != VERSION:
-        raise DataError(f"{file.path} has format version {saved['version']!r}. Upgrade jaxdata.")
-    selection = saved["selection"]
+    content = read_json(file, dict[str, Any])
+    expect(content.get("format") == FORMAT, f"its format is {content.get('format')!r}")
+    check_version(file.path, content.get("version"), VERSION)
+    saved = validated(content, _SavedTokenizer)
+    with damage_on(ValueError):
+        fill_value = float(saved["fill_value"])
     tokenizer = Tokenizer(
-        tuple(Entry(**entry | {"shape": tuple(entry["shape"])}) for entry in saved["entries"]),
-        {
-            name: np.frombuffer(base64.b64decode(data), DTYPES[dtype]).reshape(shape)
-            for name, (dtype, shape, data) in saved["constants"].items()
-        },
-        tuple(saved["names"]),
+        saved["entries"],
+        {name: _constant(*each) for name, each in saved["constants"].items()},
+        saved["names"],
         saved["structure"],
-        Selection(tuple(selection["include"]), tuple(selection["exclude"]), selection["key"]),
+        saved["selection"],
         saved["token_size"],
         saved["granularity"],
-        float(saved["fill_value"]),
+        fill_value,
         saved["variance_floor"],
     )
-    if tokenizer.fingerprint != saved["fingerprint"]:
-        raise ValueError("it does not match its checksum")
+    expect(tokenizer.fingerprint == saved["fingerprint"], "it does not match its checksum")
     return tokenizer
 
 
+def _constant(dtype: str, shape: list[int], data: bytes) -> np.ndarray:
+    expect(dtype in DTYPES, f"a constant has the dtype {dtype!r}")
+    size = math.prod(limits.checked_shape(shape)) * DTYPES[dtype].itemsize
+    expect(len(data) == size, "a constant's bytes do not fit its shape")
+    return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
+
+
+class _RpgCache(TypedDict):
+    structure: dict[str, list[Any]]
+    """A constant's value and None; or a tensor's shape, perhaps a scale, its mean and its std."""
+
+
 def _from_rpg(file: File) -> Tokenizer:
-    structure = load_pickle(file)["structure"]
+    structure = validated(load_pickle(file), _RpgCache)["structure"]
     entries, constants = [], {}
-    for name, (shape, *values) in structure.items():
+    for name, facts in structure.items():
+        expect(len(facts) in (3, 4), f"{name!r} is not described")
+        shape, *values = facts
         if values[-1] is None:
+            expect(isinstance(values[0], Lazy), f"{name!r} has no value")
             constants[name] = np.array(values[0].read())
             continue
-        *scale, mean, std = (float(v if isinstance(v, float) else v.read()) for v in values)
-        if not np.isfinite(std):
-            raise ValueError(f"the statistics of {name!r} are not valid")
-        entries.append(
-            make_entry(name, tuple(shape), "float32", mean, std, scale[0] if scale else None)
-        )
+        *scale, mean, std = map(_number, values)
+        expect(math.isfinite(std), f"the statistics of {name!r} are not valid")
+        shape = limits.checked_shape(shape)
+        entries.append(tensor_stats(name, shape, "float32", mean, std, scale[0] if scale else None))
     return Tokenizer(
-        tuple(entries), constants, tuple(structure), None, Selection(), 1, "layer", 0.0, 0.0
+        tuple(entries), constants, tuple(structure), None, TensorFilter(), 1, "layer", 0.0, 0.0
     )
+
+
+def _number(value: object) -> float:
+    if isinstance(value, Lazy) and math.prod(value.shape) == 1 and value.dtype.kind != "c":
+        return float(value.read().item())
+    return validated(value, float)

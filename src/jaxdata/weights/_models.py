@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata import checkpoints
-from jaxdata.errors import DataError
-from jaxdata.storage.access import is_url
-from jaxdata.storage.files import File, find_file
-from jaxdata.storage.paths import (
+from jaxdata._files.access import Access, is_url
+from jaxdata._files.file import File
+from jaxdata._files.find import find_file
+from jaxdata._files.paths import (
     as_path,
     is_folder,
     is_glob,
@@ -21,15 +21,17 @@ from jaxdata.storage.paths import (
     match_glob,
     natural_order,
 )
-from jaxdata.storage.tensors import InMemory, Lazy
+from jaxdata._tensors.formats import INDEX_SUFFIX, MARKERS
+from jaxdata._tensors.lazy import InMemory, Lazy
+from jaxdata.errors import DataError
 from jaxdata.weights._trees import Structure, as_array, flatten
 
-_INDEXES = tuple(f"{suffix}.index.json" for suffix in checkpoints.FILE_SUFFIXES)
+_INDEXES = tuple(suffix + INDEX_SUFFIX for suffix in checkpoints.FILE_SUFFIXES)
 _UNFINISHED = ".orbax-checkpoint-tmp"  # In the name of a save that is running, or was killed.
 
 
 @dataclasses.dataclass(frozen=True)
-class Selection:
+class TensorFilter:
     include: tuple[str, ...] = ("*",)
     exclude: tuple[str, ...] = ()
     key: str | None = None
@@ -40,10 +42,10 @@ class Selection:
         return self.include == ("*",) or any(fnmatch.fnmatchcase(name, g) for g in self.include)
 
 
-def find_members(zoo: Any) -> list[Any]:
+def find_members(zoo: Any, access: Access) -> list[Any]:
     """Paths in natural order, or the paths or trees of a list as they are given."""
     if isinstance(zoo, str | os.PathLike):
-        return _paths(as_path(zoo))
+        return _paths(as_path(zoo), access)
     if not isinstance(zoo, list | tuple) or not zoo:
         raise DataError(
             "Give a folder, a glob, or a list of checkpoints' paths or parameter trees."
@@ -59,14 +61,14 @@ def _absolute(path: str) -> str:
 
 def _is_one_model(path: str) -> bool:
     """A folder of Orbax or of `torch.distributed.checkpoint`."""
-    return any(os.path.isfile(os.path.join(path, mark)) for mark in ("_METADATA", ".metadata"))
+    return any(os.path.isfile(os.path.join(path, mark)) for mark in MARKERS)
 
 
-def _paths(path: str) -> list[str]:
-    if not is_folder(path) and (not is_glob(path) or find_file(path)):
+def _paths(path: str, access: Access) -> list[str]:
+    if not is_folder(path, access) and (not is_glob(path) or find_file(path, access)):
         return [_absolute(path)]
     if is_url(path):
-        listed = list_folder(path) if is_folder(path) else match_glob(path)
+        listed = list_folder(path, access) if is_folder(path, access) else match_glob(path, access)
     elif _is_one_model(path):
         return [_absolute(path)]
     else:
@@ -78,7 +80,11 @@ def _paths(path: str) -> list[str]:
     parents = {os.path.dirname(each) for each in listed}
     # Nor is a shard: its index stands for the whole model.
     indexes = [each for each in listed if each.endswith(_INDEXES)]
-    shards = {shard for index in indexes for shard in checkpoints.read(index, key="").shards}
+    shards = {
+        shard
+        for index in indexes
+        for shard in checkpoints.read(index, key="", storage_options=access.storage_options).shards
+    }
     found = [
         _absolute(each)
         for each in natural_order(listed)
@@ -107,9 +113,9 @@ class Model(NamedTuple):
     origin: File | None
 
 
-def open_member(member: Any, selection: Selection, where: str) -> Model:
+def open_member(member: Any, selection: TensorFilter, where: str, access: Access) -> Model:
     if isinstance(member, str | os.PathLike):
-        member = checkpoints.read(member, key=selection.key)
+        member = checkpoints.read(member, key=selection.key, storage_options=access.storage_options)
     if isinstance(member, checkpoints.Checkpoint):
         tensors = {name: each for name, each in member.tensors.items() if selection.takes(name)}
         return Model(tensors, tuple(member), None, member.file)

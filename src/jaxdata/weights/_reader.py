@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxdata.storage.files import File
-from jaxdata.storage.mapping import map_files
-from jaxdata.storage.tensors import Lazy, in_c_order
+from jaxdata._files.file import File
+from jaxdata._files.mapping import map_files
+from jaxdata._tensors.lazy import Lazy, in_c_order
 
 CHUNK = 1 << 17
 """Values that are worked on at a time, so that they stay in the processor's cache."""

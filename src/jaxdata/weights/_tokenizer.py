@@ -13,17 +13,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdata._files.access import DEFAULT_ACCESS, Access, access_with
+from jaxdata._files.destinations import new_file
+from jaxdata._files.paths import PathLike, as_path
+from jaxdata._tensors.dtypes import DTYPES
+from jaxdata._tensors.lazy import InMemory
+from jaxdata._util.fingerprint import fingerprint
 from jaxdata.checkpoints import Checkpoint
 from jaxdata.errors import DataError, check_choice, whole_number
-from jaxdata.storage.destinations import new_file
-from jaxdata.storage.fingerprint import fingerprint
-from jaxdata.storage.paths import PathLike, as_path
-from jaxdata.storage.tensors import InMemory
-from jaxdata.storage.torch_files import DTYPES
 from jaxdata.weights import _arrays, _embeddings
+from jaxdata.weights._grid import TensorStats, TokenGrid, granularity_named
 from jaxdata.weights._host import encode_into
-from jaxdata.weights._layout import Entry, Layout, granularity_named
-from jaxdata.weights._models import Selection, check_alike, open_member
+from jaxdata.weights._models import TensorFilter, check_alike, open_member
 from jaxdata.weights._reader import Reader
 from jaxdata.weights._trees import Structure, as_array, flatten, unflatten
 
@@ -39,33 +40,33 @@ class Tokenizer:
         constants: The other tensors, as in the first model.
     """
 
-    entries: tuple[Entry, ...]
+    entries: tuple[TensorStats, ...]
     constants: Mapping[str, np.ndarray]
     names: tuple[str, ...]
     structure: Structure
-    selection: Selection
+    selection: TensorFilter
     token_size: int
     granularity: str
     fill_value: float
     variance_floor: float
 
     @functools.cached_property
-    def layout(self) -> Layout:
-        return Layout(self.entries, self.token_size, self.granularity)
+    def grid(self) -> TokenGrid:
+        return TokenGrid(self.entries, self.token_size, self.granularity)
 
     @property
     def num_tokens(self) -> int:
-        return self.layout.num_tokens
+        return self.grid.num_tokens
 
     @property
     def mask(self) -> np.ndarray:
         """Bool `[num_tokens, token_size]`, true on real values."""
-        return self.layout.mask
+        return self.grid.mask
 
     @property
     def coordinates(self) -> np.ndarray:
         """Int32 `[num_tokens, 2]`: the tensor, and the token within it."""
-        return self.layout.coordinates
+        return self.grid.coordinates
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -141,15 +142,22 @@ class Tokenizer:
         leaves = {name: leaves[name] for name in self.names}
         return leaves if self.structure is None else unflatten(self.structure, leaves)
 
-    def reader(self, member: Any, where: str) -> Reader:
-        model = open_member(member, self.selection, where)
+    def reader(self, member: Any, where: str, access: Access = DEFAULT_ACCESS) -> Reader:
+        model = open_member(member, self.selection, where, access)
         check_alike(where, model.tensors, self._shapes)
         return Reader(where, [model.tensors[entry.name] for entry in self.entries], model.origin)
 
-    def save(self, path: PathLike, *, overwrite: bool = True) -> None:
+    def save(
+        self,
+        path: PathLike,
+        *,
+        overwrite: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         """One JSON file, which decodes without the zoo."""
         content = {"format": FORMAT, "version": VERSION, **self._content()}
-        with new_file(as_path(path), overwrite=overwrite) as stream:
+        access = access_with(storage_options)
+        with new_file(as_path(path), overwrite=overwrite, access=access) as stream:
             stream.write(json.dumps(content | {"fingerprint": self.fingerprint}).encode() + b"\n")
 
     def _content(self) -> dict[str, Any]:

@@ -2,16 +2,20 @@
 
 import sys
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
 
+from jaxdata._tensors.dtypes import DTYPES
+from jaxdata._util.parsing import validated
 from jaxdata.errors import DataError
-from jaxdata.storage.torch_files import DTYPES
 
 Structure: TypeAlias = Any
 """A leaf's name, None, or `[kind, [[key, structure], ...]]` for a `dict`, `list` or `tuple`."""
+
+_Key: TypeAlias = str | int | bool | list[str | int | bool]
+_Node: TypeAlias = tuple[Literal["dict", "list", "tuple"], list[tuple[_Key, Any]]]
 
 
 def flatten(tree: Any) -> tuple[dict[str, Any], Structure]:
@@ -72,6 +76,13 @@ def as_array(leaf: Any, name: str, where: str) -> Any:
         f"{where}: {name!r} is no array of numbers that can be stored ({cause}). Convert it, or "
         "leave it out."
     )
+
+
+def check_structure(structure: Structure) -> None:
+    """For one that was read from a file, inside `parsing`."""
+    if not isinstance(structure, str | None):
+        for _, below in validated(structure, _Node)[1]:
+            check_structure(below)
 
 
 def unflatten(structure: Structure, leaves: Mapping[str, Any]) -> Any:

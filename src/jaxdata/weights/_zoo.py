@@ -2,20 +2,21 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxdata._files.access import Access, access_with
+from jaxdata._files.find import find_file
+from jaxdata._loading.source import Arrays, BaseSource
+from jaxdata._util import buffers
+from jaxdata._util.fingerprint import fingerprint, spread
+from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError, whole_number
-from jaxdata.loading.source import Arrays, BaseSource
-from jaxdata.storage import buffers
-from jaxdata.storage.files import find_file
-from jaxdata.storage.fingerprint import fingerprint, spread
-from jaxdata.storage.threads import map_waiting
 from jaxdata.weights._host import encode_into
-from jaxdata.weights._models import Selection, find_members, name_of
+from jaxdata.weights._models import TensorFilter, find_members, name_of
 from jaxdata.weights._reader import Reader
 from jaxdata.weights._tokenizer import Tokenizer
 
@@ -29,6 +30,7 @@ def zoo(
     *,
     window: int | None = None,
     condition: ArrayLike | Callable[[Any], ArrayLike] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> "Zoo":
     """Rows of `tokens`, `mask`, `coordinates`, `token_index` and `checkpoint_id`.
 
@@ -39,10 +41,12 @@ def zoo(
             past the end. A window reads only its own bytes.
         condition: Adds the key `condition`: an array with a row for each model, or a function of
             the path (or tree), which is called once for each.
+        storage_options: For fsspec, where a path is a URL.
     """
     if not isinstance(tokenizer, Tokenizer):
         raise DataError("zoo needs a tokenizer from weights.fit or weights.load_tokenizer.")
-    members = find_members(checkpoints)
+    access = access_with(storage_options)
+    members = find_members(checkpoints, access)
     conditions = None
     if condition is not None:
         given = [condition(member) for member in members] if callable(condition) else condition
@@ -56,7 +60,7 @@ def zoo(
                 f"a row for each of the {len(members):,} models."
             )
     length = tokenizer.num_tokens if window is None else whole_number("window", window)
-    return Zoo(members, tokenizer, length, conditions)
+    return Zoo(members, tokenizer, length, conditions, access)
 
 
 def from_name(*fields: str) -> Callable[[str], np.ndarray]:
@@ -82,13 +86,19 @@ class Zoo(BaseSource):
     """What `zoo` returns. `paths` has the file of each `checkpoint_id`, or None for a tree."""
 
     def __init__(
-        self, members: list[Any], tokenizer: Tokenizer, length: int, conditions: np.ndarray | None
+        self,
+        members: list[Any],
+        tokenizer: Tokenizer,
+        length: int,
+        conditions: np.ndarray | None,
+        access: Access,
     ) -> None:
         self._members = members
         self.paths = [each if isinstance(each, str) else None for each in members]
         self._tokenizer = tokenizer
         self._length = length
         self._conditions = conditions
+        self._access = access
         self._windows = -(-tokenizer.num_tokens // length)
         self._readers: dict[int, Reader] = {}
         super().__init__(len(members) * self._windows)
@@ -98,23 +108,23 @@ class Zoo(BaseSource):
         }
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
-        tokenizer, layout = self._tokenizer, self._tokenizer.layout
+        tokenizer, grid = self._tokenizer, self._tokenizer.grid
         for batch in indices:
             models, windows = np.divmod(batch, self._windows)
             tokens = buffers.empty((len(batch), self._length, tokenizer.token_size), _FLOAT32)
             for model, window, out in zip(models.tolist(), windows.tolist(), tokens, strict=True):
                 encode_into(tokenizer, self._reader(model), window * self._length, out)
             places = windows[:, None] * self._length + np.arange(self._length)
-            real = places < layout.num_tokens
+            real = places < grid.num_tokens
             places *= real
-            whole = self._length == layout.num_tokens
+            whole = self._length == grid.num_tokens
             rows = {
                 "tokens": tokens,
                 # Whole models share one read-only mask, which is a quarter of their size.
-                "mask": np.broadcast_to(layout.mask, tokens.shape)
+                "mask": np.broadcast_to(grid.mask, tokens.shape)
                 if whole
-                else layout.mask_of(layout.counts[places] * real),
-                "coordinates": layout.coordinates[places] * real[..., None],
+                else grid.mask_of(grid.counts[places] * real),
+                "coordinates": grid.coordinates[places] * real[..., None],
                 "token_index": places.astype(np.int32),
                 "checkpoint_id": models.astype(np.int32),
             }
@@ -125,7 +135,9 @@ class Zoo(BaseSource):
     def _reader(self, model: int) -> Reader:
         if model not in self._readers:
             member = self._members[model]
-            self._readers[model] = self._tokenizer.reader(member, name_of(member, model))
+            self._readers[model] = self._tokenizer.reader(
+                member, name_of(member, model), self._access
+            )
         return self._readers[model]
 
     def _identity(self) -> tuple[object, ...]:
@@ -136,8 +148,8 @@ class Zoo(BaseSource):
     def _sample(self, model: int) -> str:
         member = self._members[model]
         # Blocks from all over a file would miss a few chosen tensors, such as adapters.
-        whole = self._tokenizer.selection == Selection() and isinstance(member, str)
-        if whole and not member.endswith(".json") and (file := find_file(member)):
+        whole = self._tokenizer.selection == TensorFilter() and isinstance(member, str)
+        if whole and not member.endswith(".json") and (file := find_file(member, self._access)):
             starts = spread(max(file.size - _SAMPLE_BYTES, 0) + 1, _SAMPLES).tolist()
             return fingerprint(file.size, [file.read(start, _SAMPLE_BYTES) for start in starts])
         entries = self._tokenizer.entries
@@ -148,4 +160,4 @@ class Zoo(BaseSource):
         return fingerprint([values[number] for number in sampled])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Zoo, (self._members, self._tokenizer, self._length, self._conditions)
+        return Zoo, (self._members, self._tokenizer, self._length, self._conditions, self._access)

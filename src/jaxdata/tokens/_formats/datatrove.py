@@ -1,26 +1,36 @@
 """datatrove's `.ds` files: raw tokens, with document ends, metadata and a loss mask beside them."""
 
+import json
+import os
 import re
 
 import numpy as np
 
-from jaxdata.storage.columns import Extent, Part
-from jaxdata.storage.files import File
+from jaxdata._files.columns import Extent, Part
+from jaxdata._files.file import File, refuse_lfs_pointer
+from jaxdata._files.find import find_sidecar
 from jaxdata.tokens._formats.flat import raw_tokens
-from jaxdata.tokens._shard import EndsIndex, Shard, check_stored_dtype, cut, mismatched
+from jaxdata.tokens._formats.shard import EndsIndex, Shard, check_stored_dtype, damaged, mismatched
 
-SIDECARS = (".index", ".metadata", ".loss")
+_SIDECARS = (".index", ".metadata", ".loss")
 _DTYPES: dict[int, np.dtype] = {2: np.dtype("<u2"), 4: np.dtype("<u4")}
 
 
-def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard:
-    index_file, metadata, loss = (file.sidecar(file.path + suffix) for suffix in SIDECARS)
+def data_path_of(path: str) -> str | None:
+    stem, suffix = os.path.splitext(path)
+    return stem if stem.endswith(".ds") and suffix in _SIDECARS else None
+
+
+def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
+    if not file.name.endswith(".ds"):
+        return None
+    index_file, metadata, loss = (find_sidecar(file, file.path + suffix) for suffix in _SIDECARS)
     stored = _dtype_in(metadata) if metadata else None
     index = None
     if index_file:
-        index_file.head(0)
+        refuse_lfs_pointer(index_file)
         if index_file.size % 8:
-            raise cut(index_file, f"{index_file.size:,} bytes is not a whole number of entries")
+            raise damaged(index_file, f"{index_file.size:,} bytes is not a whole number of entries")
         ends = Extent(index_file, 0, index_file.size // 8, np.dtype("<u8"))
         count = int(ends[-1:].sum())
         possible = [stored] if stored is not None else _DTYPES.values()
@@ -44,7 +54,7 @@ def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard:
 
 def loss_mask(file: File, tokens: Extent) -> Extent:
     """One byte a token, which is not 0 where the token counts as a target."""
-    file.head(0)
+    refuse_lfs_pointer(file)
     if file.size != len(tokens):
         cause = f"it has {file.size:,} flags for {len(tokens):,} tokens"
         raise mismatched(file, tokens.file.path, cause)
@@ -54,10 +64,10 @@ def loss_mask(file: File, tokens: Extent) -> Extent:
 def _dtype_in(metadata: File) -> np.dtype | None:
     """From the first line, `tokenizer|bytes a token`. Early files name only the tokenizer."""
     data = metadata.head(4096)
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", "replace")
+    text = data.decode(json.detect_encoding(data), "replace")
     match = re.match(r"\s*[^\r\n]*\|\s*([0-9]{1,9})\s*?(?:[\r\n]|$)", text)
     if not match:
         return None
     if int(match[1]) not in _DTYPES:
-        raise cut(metadata, f"it gives {match[1]} bytes a token, not 2 or 4")
+        raise damaged(metadata, f"it gives {match[1]} bytes a token, not 2 or 4")
     return _DTYPES[int(match[1])]

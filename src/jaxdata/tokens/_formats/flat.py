@@ -5,11 +5,12 @@ import struct
 
 import numpy as np
 
+from jaxdata._files.columns import Extent
+from jaxdata._files.file import File
+from jaxdata._tensors.npy import npy_header
+from jaxdata._util.parsing import Damaged
 from jaxdata.errors import DataError
-from jaxdata.storage.columns import Extent
-from jaxdata.storage.files import File
-from jaxdata.storage.tensors import npy_header
-from jaxdata.tokens._shard import RowsIndex, Shard, check_stored_dtype, cut, sample
+from jaxdata.tokens._formats.shard import RowsIndex, Shard, check_stored_dtype, damaged, sample
 
 HEAD_BYTES = 1024
 
@@ -26,33 +27,27 @@ _OTHER_FILES = {
 }
 
 
-def is_llmc(head: bytes) -> bool:
-    return int.from_bytes(head[:4], "little") in _LLMC_FORMATS
-
-
-def open_llmc(file: File, head: bytes, dtype: np.dtype | None) -> Shard:
+def open_llmc(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
+    if int.from_bytes(head[:4], "little") not in _LLMC_FORMATS:
+        return None
     if len(head) < _LLMC_HEADER_BYTES:
-        raise cut(file, f"it ends {len(head)} bytes into its llm.c header")
+        raise damaged(file, f"it ends {len(head)} bytes into its llm.c header")
     magic, version, count = struct.unpack_from("<iiI", head)
     known_version, stored = _LLMC_FORMATS[magic]
     if version != known_version:
-        raise cut(file, f"its llm.c header has version {version}, not {known_version}")
+        raise damaged(file, f"its llm.c header has version {version}, not {known_version}")
     check_stored_dtype(file, stored, dtype)
     tokens = _whole_extent(file, _LLMC_HEADER_BYTES, count, stored)
     return Shard(file.path, "llm.c", {"input_ids": tokens}, eos_leads=True)
 
 
-def is_npy(head: bytes) -> bool:
-    return head.startswith(np.lib.format.MAGIC_PREFIX)
-
-
-def open_npy(file: File, dtype: np.dtype | None) -> Shard:
+def open_npy(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
+    if not head.startswith(np.lib.format.MAGIC_PREFIX):
+        return None
     try:
         shape, fortran_order, stored, start = npy_header(file)
-    except DataError:
-        raise
-    except ValueError as error:
-        raise cut(file, str(error)) from error
+    except Damaged as error:
+        raise damaged(file, str(error)) from error
     if stored.kind not in "iu" or len(shape) not in (1, 2):
         raise DataError(
             f"{file.path} holds {stored} of shape {shape}, which are not tokens. "
@@ -71,7 +66,7 @@ def open_npy(file: File, dtype: np.dtype | None) -> Shard:
 def _whole_extent(file: File, offset: int, count: int, dtype: np.dtype) -> Extent:
     expected = offset + count * dtype.itemsize
     if file.size != expected:
-        raise cut(
+        raise damaged(
             file,
             f"its header promises {count:,} tokens in {expected:,} bytes, and it has {file.size:,}",
         )
@@ -85,8 +80,8 @@ def raw_tokens(file: File, head: bytes, dtype: np.dtype | None) -> Extent:
     if dtype is None:
         _refuse_other_files(file, head)
     stored = np.dtype("<u2") if dtype is None else dtype
-    count, spare = divmod(file.size, stored.itemsize)
-    if spare:
+    count, remainder = divmod(file.size, stored.itemsize)
+    if remainder:
         raise DataError(
             f"{file.path} has {file.size:,} bytes, which is not a whole number of {stored.name} "
             "tokens. If it is cut, copy it again; otherwise give the dtype it was written with."

@@ -1,14 +1,24 @@
 """The `.bin` and `.idx` pairs of Megatron-LM and GPT-NeoX, and fairseq's older variant."""
 
+import os
 import struct
 from collections.abc import Iterator
 
 import numpy as np
 
+from jaxdata._files.columns import CHUNK, Extent
+from jaxdata._files.file import File
+from jaxdata._files.find import find_sidecar
+from jaxdata._util.ranges import offsets_of
 from jaxdata.errors import DataError
-from jaxdata.storage.columns import CHUNK, Extent
-from jaxdata.storage.files import File
-from jaxdata.tokens._shard import Index, Shard, check_stored_dtype, cut, mismatched, sample
+from jaxdata.tokens._formats.shard import (
+    Index,
+    Shard,
+    check_stored_dtype,
+    damaged,
+    mismatched,
+    sample,
+)
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQ")  # Magic, version, dtype code, sequences.
@@ -16,7 +26,25 @@ DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10
 _INT32, _INT64 = np.dtype("<i4"), np.dtype("<i8")
 
 
-def open_pair(data: File, index_file: File, dtype: np.dtype | None) -> Shard:
+def data_path_of(path: str) -> str | None:
+    stem, suffix = os.path.splitext(path)
+    is_sidecar = suffix == ".idx" or (suffix == ".loss" and not stem.endswith(".ds"))
+    return stem + ".bin" if is_sidecar else None
+
+
+def index_bytes(lengths: np.ndarray, dtype: np.dtype) -> Iterator[bytes]:
+    """The `.idx` for documents of these lengths, in which each document is one sequence."""
+    code = next(code for code, each in DTYPES.items() if np.dtype(each).name == dtype.name)
+    yield HEADER.pack(MAGIC, 1, code, len(lengths)) + (len(lengths) + 1).to_bytes(8, "little")
+    yield lengths.astype(_INT32).tobytes()
+    yield (offsets_of(lengths)[:-1] * dtype.itemsize).astype(_INT64).tobytes()
+    yield np.arange(len(lengths) + 1, dtype=_INT64).tobytes()
+
+
+def open_file(data: File, _head: bytes, dtype: np.dtype | None) -> Shard | None:
+    stem, suffix = os.path.splitext(data.path)
+    if suffix != ".bin" or (index_file := find_sidecar(data, stem + ".idx")) is None:
+        return None
     head = index_file.head(HEADER.size + 8)
     if not MAGIC.startswith(head[: len(MAGIC)]):
         raise DataError(
@@ -25,10 +53,10 @@ def open_pair(data: File, index_file: File, dtype: np.dtype | None) -> Shard:
             f"{data.name} as raw tokens."
         )
     if len(head) < HEADER.size:
-        raise cut(index_file, f"it ends {len(head)} bytes into its header")
+        raise damaged(index_file, f"it ends {len(head)} bytes into its header")
     _, version, code, sequences = HEADER.unpack_from(head)
     if version != 1 or code not in DTYPES:
-        raise cut(index_file, f"version {version} with dtype code {code} is no index of tokens")
+        raise damaged(index_file, f"version {version} with dtype code {code} is no index of tokens")
     stored = np.dtype(DTYPES[code])
     check_stored_dtype(data, stored, dtype)
 
@@ -38,7 +66,7 @@ def open_pair(data: File, index_file: File, dtype: np.dtype | None) -> Shard:
     start = HEADER.size if is_fairseq else HEADER.size + 8
     expected = start + 12 * sequences + 8 * entries
     if index_file.size not in (expected, expected + sequences):  # Modes add a byte a sequence.
-        raise cut(
+        raise damaged(
             index_file, f"its header promises {expected:,} bytes, and it has {index_file.size:,}"
         )
     tokens = Extent(data, 0, data.size // stored.itemsize, stored)

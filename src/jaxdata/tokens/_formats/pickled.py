@@ -6,20 +6,24 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._files.columns import Part
+from jaxdata._files.file import File
+from jaxdata._tensors.pickles.joblib import load_joblib
+from jaxdata._tensors.pickles.placeholders import LazyArray
+from jaxdata._tensors.torch.reader import Tensor, load_torch
+from jaxdata._util import limits
+from jaxdata._util.parsing import parsing
 from jaxdata.errors import DataError
-from jaxdata.storage import limits
-from jaxdata.storage.columns import Part
-from jaxdata.storage.files import File
-from jaxdata.storage.pickles import LazyArray, load_joblib, parsing
-from jaxdata.storage.torch_files import Tensor, load_torch
-from jaxdata.tokens._examples import Examples, is_field, parse_examples
-from jaxdata.tokens._shard import IGNORE, RowsIndex, Shard
+from jaxdata.tokens._formats.examples import Examples, is_field, parse_examples
+from jaxdata.tokens._formats.shard import IGNORE, RowsIndex, Shard
 
 SUFFIXES = (".pt", ".alm")
 _NUMBERS = frozenset({int, float, bool})
 
 
-def open_file(file: File) -> Shard:
+def open_file(file: File, _head: bytes, _dtype: np.dtype | None) -> Shard | None:
+    if not file.name.endswith(SUFFIXES):
+        return None
     content = read_file(file)
     if isinstance(content, Examples):
         content = content.flatten(_format(file))
@@ -56,7 +60,7 @@ def _check_size(file: File, records: Sequence[Any]) -> None:
                     if not all(isinstance(each, LazyArray | int | float) for each in value):
                         raise DataError(
                             f"{file.path}, example {number}: {key} is not a list of numbers. "
-                            "Mend or remove it."
+                            "Fix or remove it."
                         )
                     left -= sum(map(_bytes_of, value))
             else:

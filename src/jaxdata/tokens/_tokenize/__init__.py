@@ -1,6 +1,6 @@
 """From text records to a corpus on disk.
 
-`fields` and `layout` say what a record means, `chat` renders conversations, `encoder` makes ids and
+`fields` and `items` say what a record means, `chat` renders conversations, `encoder` makes ids and
 masks, `writer` makes shards, `destination` guards the folder, and `run` joins them.
 """
 

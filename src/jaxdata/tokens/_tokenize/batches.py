@@ -4,8 +4,8 @@ import dataclasses
 import os
 from collections.abc import Iterable, Iterator
 
-from jaxdata.storage.records import Record
-from jaxdata.tokens._tokenize.layout import Completion, Item, Layout, Skipped
+from jaxdata._text.records.record import Record
+from jaxdata.tokens._tokenize.items import Completion, Item, ItemMaker, Skipped
 
 CHARACTERS = (1 << 18) * max(os.cpu_count() or 1, 2)
 """In a batch: enough to keep every core busy. The output does not depend on it."""
@@ -23,8 +23,8 @@ class Batch:
 
 
 class Batcher:
-    def __init__(self, layout: Layout, skipped: dict[str, int]) -> None:
-        self._layout = layout
+    def __init__(self, maker: ItemMaker, skipped: dict[str, int]) -> None:
+        self._maker = maker
         self.skipped = skipped
         self.first_skipped: Record | None = None
         self.last: Record | None = None
@@ -34,7 +34,7 @@ class Batcher:
         for record in records:
             self.last = record
             try:
-                items = self._layout.items(record)
+                items = self._maker.items(record)
             except Skipped as skip:
                 self.first_skipped = self.first_skipped or record
                 self.skipped = self.skipped | {str(skip): self.skipped.get(str(skip), 0) + 1}

@@ -3,9 +3,9 @@
 import functools
 import re
 
+from jaxdata._text.chat import ChatTemplate, Span
 from jaxdata.errors import DataError
-from jaxdata.text.chat import ChatTemplate, Span
-from jaxdata.tokens._tokenize.layout import Conversation
+from jaxdata.tokens._tokenize.items import Conversation
 
 _STAND_IN = "JAXDATA0STAND0IN"
 _MARKERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")

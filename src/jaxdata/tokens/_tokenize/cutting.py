@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jaxdata.storage.records import Record
-from jaxdata.storage.runs import offsets_of
+from jaxdata._text.records.record import Record
+from jaxdata._util.ranges import offsets_of
 from jaxdata.tokens._tokenize.batches import Batch
 from jaxdata.tokens._tokenize.encoder import Encoded
 

@@ -9,18 +9,19 @@ from collections.abc import Iterator
 
 import filelock
 
+from jaxdata._files.access import is_url
+from jaxdata._files.atomic import writing
+from jaxdata._files.destinations import new_file
+from jaxdata._files.paths import is_folder, list_folder
 from jaxdata.errors import DataError
-from jaxdata.storage.access import is_url
-from jaxdata.storage.atomic import atomic_write
-from jaxdata.storage.paths import is_folder, list_folder
-from jaxdata.tokens._manifest import (
+from jaxdata.tokens._formats.manifest import (
     MANIFEST_NAME,
     SHARD_NAME,
     Manifest,
     read_manifests,
     stored_files,
 )
-from jaxdata.tokens._shard import cut
+from jaxdata.tokens._formats.shard import damaged
 
 
 @contextlib.contextmanager
@@ -30,16 +31,18 @@ def claimed(folder: str, wanted: Manifest) -> Iterator[Manifest]:
         raise DataError(f"{folder} is remote. Tokenize into a local folder, and then upload it.")
     if os.path.lexists(folder) and not is_folder(folder):
         raise DataError(f"{folder} is a file. The last argument must be a folder to write to.")
-    os.makedirs(folder, exist_ok=True)
+    with writing(folder):
+        os.makedirs(folder, exist_ok=True)
     _stored(folder, wanted)  # First without the lock, whose file would litter a foreign folder.
     lock_path = os.path.join(folder, f".{wanted.prefix}.lock")
-    try:
-        held = filelock.FileLock(lock_path).acquire(blocking=False)
-    except filelock.Timeout:
-        raise DataError(
-            f"Another process is writing {wanted.file_name} in {folder}. Wait for it, or give "
-            "each process its own --shard I/N."
-        ) from None
+    with writing(folder):
+        try:
+            held = filelock.FileLock(lock_path).acquire(blocking=False)
+        except filelock.Timeout:
+            raise DataError(
+                f"Another process is writing {wanted.file_name} in {folder}. Wait for it, or give "
+                "each process its own --shard I/N."
+            ) from None
     with held:
         manifest = _stored(folder, wanted) or wanted
         for shard in manifest.shards:
@@ -54,7 +57,7 @@ def claimed(folder: str, wanted: Manifest) -> Iterator[Manifest]:
 
 
 def save(folder: str, manifest: Manifest) -> None:
-    with atomic_write(os.path.join(folder, manifest.file_name)) as stream:
+    with new_file(os.path.join(folder, manifest.file_name), overwrite=True) as stream:
         stream.write(manifest.to_bytes())
 
 
@@ -64,7 +67,7 @@ def verify(folder: str, manifest: Manifest) -> None:
             with file.opened() as stream:
                 digest = hashlib.file_digest(stream, "sha256").hexdigest()
             if digest != shard.files[suffix]["sha256"]:
-                raise cut(file, "its SHA-256 is not the manifest's")
+                raise damaged(file, "its SHA-256 is not the manifest's")
 
 
 def other_run(folder: str, difference: str) -> DataError:
@@ -84,12 +87,12 @@ def _stored(folder: str, wanted: Manifest) -> Manifest | None:
         # A run that failed before its first shard may be tried again in another way.
         if manifest not in begun and manifest.parts == wanted.parts:
             continue
-        # What this part has read is compared later. The rest of the input may have been mended.
+        # What this part has read is compared later. The rest of the input may have been fixed.
         compared = dataclasses.replace(manifest, input=wanted.input) if own else manifest
         difference = compared.difference(wanted)
         if difference == "input" and manifest.parts > 1:
             raise DataError(
-                f"{other_run(folder, difference)} If the input was only mended, first run --shard "
+                f"{other_run(folder, difference)} If the input was only fixed, first run --shard "
                 f"{manifest.part}/{manifest.parts} again."
             )
         if difference:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._text import tokenizers
+from jaxdata._text.chat import ChatTemplate, Span
+from jaxdata._text.records.record import Record
+from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError
-from jaxdata.storage.fingerprint import fingerprint
-from jaxdata.storage.records import Record
-from jaxdata.text import tokenizers
-from jaxdata.text.chat import ChatTemplate, Span
 from jaxdata.tokens._tokenize.chat import Template
-from jaxdata.tokens._tokenize.layout import Completion, Item
-from jaxdata.tokens._tokenize.tokenizer import Tokenizer
+from jaxdata.tokens._tokenize.items import Completion, Item
+from jaxdata.tokens._tokenize.tokenizer import TextTokenizer
 
 
 class Encoded(NamedTuple):
@@ -31,8 +31,8 @@ class _Rendered(NamedTuple):
     """False for a chat, whose template writes the special tokens, the first one included."""
 
 
-class Encoder:
-    def __init__(self, tokenizer: Tokenizer, chat_template: str | None) -> None:
+class BatchEncoder:
+    def __init__(self, tokenizer: TextTokenizer, chat_template: str | None) -> None:
         self._tokenizer = tokenizer
         self._stored = chat_template or getattr(tokenizer.original, "chat_template", None)
         self._template = functools.cache(self._make_template)

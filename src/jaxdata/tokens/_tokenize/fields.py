@@ -1,11 +1,12 @@
 """Which field of a record has which role."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+from jaxdata._text.records.record import Record
+from jaxdata._text.templates import FieldTemplate, checked_fields
 from jaxdata.errors import DataError
-from jaxdata.storage.records import Record
-from jaxdata.text.templates import FieldTemplate
-from jaxdata.tokens._shard import Kind
+from jaxdata.tokens._formats.shard import Kind
 
 # In the order in which they are looked for: preference sets often have `messages` too.
 KINDS: dict[tuple[str, ...], Kind] = {
@@ -18,7 +19,7 @@ KINDS: dict[tuple[str, ...], Kind] = {
 _CHOICES = "text; messages; prompt and completion; or chosen and rejected, with or without prompt"
 
 
-class Derived:
+class TemplateFields:
     """Gives records a field for each template that `field` has, under the template's own text."""
 
     def __init__(self, field: object, first: Record) -> None:
@@ -69,3 +70,12 @@ def choose_fields(field: str | Mapping[str, str] | None, first: Record) -> dict[
 
 def holds(record: Record, name: str) -> bool:
     return record.has(name) and record.get(name) not in (None, "", [])
+
+
+def field_or_template(field: Any, template: str | None, fields: Sequence[str] | None) -> Any:
+    """`field`, with the other two spellings of a template turned into it."""
+    if template is None and fields is None:
+        return field
+    if field:
+        raise DataError("field and template or fields each say where the text is. Give only one.")
+    return FieldTemplate(template, checked_fields(fields)).by_name

@@ -3,24 +3,27 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from jaxdata._files.access import access_with
+from jaxdata._files.paths import PathLike, as_path
+from jaxdata._text.records.opening import open_records
+from jaxdata._text.records.record import Position, Record
+from jaxdata._text.records.records import Records
+from jaxdata._util import limits
+from jaxdata._util.progress import Progress
+from jaxdata._util.threads import map_ahead
 from jaxdata.errors import DataError, warn, whole_number
-from jaxdata.storage import limits
-from jaxdata.storage.paths import PathLike, as_path
-from jaxdata.storage.progress import Progress
-from jaxdata.storage.records import Position, Record, Records, open_records
-from jaxdata.storage.threads import map_ahead
-from jaxdata.tokens._manifest import Manifest
-from jaxdata.tokens._shard import Kind
+from jaxdata.tokens._formats.manifest import Manifest
+from jaxdata.tokens._formats.shard import Kind
 from jaxdata.tokens._tokenize.batches import Batch, Batcher
 from jaxdata.tokens._tokenize.cutting import cut_at_shards
 from jaxdata.tokens._tokenize.destination import claimed, other_run, save, verify
-from jaxdata.tokens._tokenize.encoder import Encoded, Encoder
-from jaxdata.tokens._tokenize.fields import Derived, choose_fields
-from jaxdata.tokens._tokenize.layout import Layout
-from jaxdata.tokens._tokenize.tokenizer import Tokenizer
+from jaxdata.tokens._tokenize.encoder import BatchEncoder, Encoded
+from jaxdata.tokens._tokenize.fields import TemplateFields, choose_fields, field_or_template
+from jaxdata.tokens._tokenize.items import ItemMaker
+from jaxdata.tokens._tokenize.tokenizer import TextTokenizer
 from jaxdata.tokens._tokenize.writer import ShardWriter
 
 
@@ -49,6 +52,8 @@ def tokenize(
     tokenizer: Any,
     *,
     field: str | Mapping[str, str] | None = None,
+    template: str | None = None,
+    fields: Sequence[str] | None = None,
     chat: bool = False,
     chat_template: str | None = None,
     eos_id: int | None = None,
@@ -60,6 +65,7 @@ def tokenize(
     revision: str | None = None,
     encoding: str | None = None,
     quoting: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Tokenized:
     """Writes a corpus for `load`. The same call continues a stopped run, or checks a finished one.
@@ -73,6 +79,8 @@ def tokenize(
             `{"prompt": "question", "completion": "answer"}`. By default, the first record's
             fields decide: `chosen` and `rejected`, `messages`, `prompt` and `completion`, `text`.
             A field may be a path, as `answers.0.text`, or a template, as `{title}: {body}`.
+        template, fields: Other spellings of a template in `field`. `fields` are joined by spaces,
+            or are `{field1}`, `{field2}` and so on in `template`.
         chat: Renders prompts and answers that are plain text as a user's and an assistant's turn.
         chat_template: Jinja source to use instead of the tokenizer's own.
         eos_id: The id that ends each text; by default the tokenizer's.
@@ -82,6 +90,7 @@ def tokenize(
         config, split, revision: Of a hub data set.
         encoding: Of text files with no byte-order mark; UTF-8 by default.
         quoting: Whether quotes in CSV and TSV enclose cells. By default they do, unless in doubt.
+        storage_options: For fsspec, where the input is a URL; or `{"token": ...}` for the hub.
         progress: Called with (done, total); the total is None if it is not known.
     """
     folder = as_path(destination)
@@ -89,26 +98,33 @@ def tokenize(
     shard_tokens = whole_number("shard_tokens", shard_tokens)
     if chat_template is not None and "{" not in str(chat_template):
         raise DataError(f"chat_template must be a template's Jinja source, not {chat_template!r}.")
+    field = field_or_template(field, template, fields)
     records = open_records(
-        data, config=config, split=split, revision=revision, encoding=encoding, quoting=quoting
+        data,
+        config=config,
+        split=split,
+        revision=revision,
+        encoding=encoding,
+        quoting=quoting,
+        access=access_with(storage_options),
     )
     if (first := records.first()) is None:
         raise DataError(f"{records.name} holds no records. Check the input.")
-    derived = Derived(field, first)
-    fields = choose_fields(field, first := derived(first))
-    layout = Layout(fields, chat, chat_template is not None, derived)
-    if layout.kind == "documents" and not field:
-        layout.warn_of_ignored(first, [str(first.get(fields["text"]))])
-    loaded = Tokenizer(tokenizer, eos_id, parse_special_tokens)
-    encoder = Encoder(loaded, chat_template)
+    templates = TemplateFields(field, first)
+    roles = choose_fields(field, first := templates(first))
+    maker = ItemMaker(roles, chat, chat_template is not None, templates)
+    if maker.kind == "documents" and not field:
+        maker.warn_of_ignored(first, [str(first.get(roles["text"]))])
+    loaded = TextTokenizer(tokenizer, eos_id, parse_special_tokens)
+    encoder = BatchEncoder(loaded, chat_template)
     wanted = Manifest(
-        kind=layout.kind,
+        kind=maker.kind,
         eos_id=loaded.eos_id,
         dtype=loaded.dtype,
         tokenizer={"name": loaded.name, "fingerprint": encoder.fingerprint},
         input=records.fingerprint,
         options={
-            "field": fields,
+            "field": roles,
             "chat": bool(chat),
             "parse_special_tokens": bool(parse_special_tokens),
             "shard_tokens": shard_tokens,
@@ -117,7 +133,7 @@ def tokenize(
         parts=parts,
     )
     with claimed(folder, wanted) as manifest:
-        run = _Run(folder, manifest, records.share(part, parts), layout)
+        run = _Tokenizing(folder, manifest, records.share(part, parts), maker)
         run.complete(encoder, progress, wanted.input)
     shards = manifest.shards
     return Tokenized(
@@ -146,17 +162,17 @@ def _checked_part(shard: Any) -> tuple[int, int]:
     return part, parts
 
 
-class _Run:
-    def __init__(self, folder: str, manifest: Manifest, records: Records, layout: Layout) -> None:
+class _Tokenizing:
+    def __init__(self, folder: str, manifest: Manifest, records: Records, maker: ItemMaker) -> None:
         self._folder = folder
         self._manifest = manifest
         self._records = records
-        self._batcher = Batcher(layout, manifest.skipped)
+        self._batcher = Batcher(maker, manifest.skipped)
 
-    def complete(self, encoder: Encoder, progress: Progress | None, fingerprint: str) -> None:
+    def complete(self, encoder: BatchEncoder, progress: Progress | None, fingerprint: str) -> None:
         manifest, batcher = self._manifest, self._batcher
         # Nothing is saved before what was read has been compared.
-        mended, manifest.input = manifest.input != fingerprint, fingerprint
+        input_changed, manifest.input = manifest.input != fingerprint, fingerprint
         after = Position(*manifest.read["position"]) if manifest.read else None
         if manifest.read and after and self._records.checksum(after) != manifest.read["checksum"]:
             raise other_run(self._folder, "input")
@@ -176,7 +192,7 @@ class _Run:
                 f"were read as {manifest.kind}, from {fields}. Name another field with --field, "
                 "or check the roles of messages."
             )
-        if mended or not manifest.finished:
+        if input_changed or not manifest.finished:
             manifest.finished = True
             self._save(batcher.last, batcher.skipped)
         if skipped:
@@ -185,7 +201,7 @@ class _Run:
             warn(f"Records were skipped: {skipped}.{example} The fields read are {fields}.")
 
     def _encoded(
-        self, records: Iterator[Record], encoder: Encoder, progress: Progress | None
+        self, records: Iterator[Record], encoder: BatchEncoder, progress: Progress | None
     ) -> Iterator[tuple[Batch, Encoded]]:
         encode = encoder.documents if self._manifest.kind == "documents" else encoder.examples
 
@@ -217,5 +233,5 @@ class _Run:
         self._manifest.skipped = skipped
         if last:
             checksum = self._records.checksum(last.position)
-            self._manifest.read = {"position": list(last.position), "checksum": checksum}
+            self._manifest.read = {"position": last.position, "checksum": checksum}
         save(self._folder, self._manifest)

@@ -8,16 +8,14 @@ from typing import BinaryIO
 
 import numpy as np
 
-from jaxdata.storage.atomic import atomic_write
-from jaxdata.storage.runs import offsets_of
+from jaxdata._files.atomic import atomic_write, writing
+from jaxdata._util.ranges import offsets_of
 from jaxdata.tokens._formats import megatron
-from jaxdata.tokens._manifest import StoredShard
-
-_CODES = {np.dtype(dtype).name: code for code, dtype in megatron.DTYPES.items()}
+from jaxdata.tokens._formats.manifest import StoredFile, StoredShard
 
 
 class ShardWriter(contextlib.ExitStack):
-    """The files take their names when the block ends well, and vanish otherwise."""
+    """The files get their names if the block raises nothing, and are deleted otherwise."""
 
     def __init__(self, folder: str, name: str, dtype: str) -> None:
         super().__init__()
@@ -42,23 +40,19 @@ class ShardWriter(contextlib.ExitStack):
             self._targets += int(np.count_nonzero(mask) - np.count_nonzero(mask[firsts]))
 
     def finish(self) -> StoredShard:
-        """Adds the index, in which each document is one sequence."""
-        lengths, count = np.asarray(self._lengths, "<i4"), len(self._lengths)
-        header = megatron.HEADER.pack(megatron.MAGIC, 1, _CODES[self._dtype.name], count)
-        self._write("idx", header + (count + 1).to_bytes(8, "little"))
-        self._write("idx", lengths.data)
-        self._write("idx", (offsets_of(lengths)[:-1] * self._dtype.itemsize).astype("<i8").data)
-        self._write("idx", np.arange(count + 1, dtype="<i8").data)
+        for data in megatron.index_bytes(np.asarray(self._lengths), self._dtype):
+            self._write("idx", data)
         files = {
-            suffix: {"bytes": stream.tell(), "sha256": digest.hexdigest()}
+            suffix: StoredFile(bytes=stream.tell(), sha256=digest.hexdigest())
             for suffix, (stream, digest) in self._streams.items()
         }
-        return StoredShard(self._name, count, self.tokens, self._targets, files)
+        return StoredShard(self._name, len(self._lengths), self.tokens, self._targets, files)
 
     def _write(self, suffix: str, data: bytes | memoryview) -> None:
+        path = os.path.join(self._folder, f"{self._name}.{suffix}")
         if suffix not in self._streams:
-            path = os.path.join(self._folder, f"{self._name}.{suffix}")
             self._streams[suffix] = self.enter_context(atomic_write(path)), hashlib.sha256()
         stream, digest = self._streams[suffix]
-        stream.write(data)
+        with writing(path):
+            stream.write(data)
         digest.update(data)

@@ -1,0 +1,1 @@
+"""Files on disks, in buckets and on the hub: finding, reading, mapping, writing and caching."""

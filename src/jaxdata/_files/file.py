@@ -1,0 +1,183 @@
+"""Files as sized, random-access bytes. None is held open, so any number of them can be in use."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, Any, ClassVar, TypeAlias
+
+from jaxdata._files.access import Access
+from jaxdata.errors import DataError
+
+Range: TypeAlias = tuple[int, memoryview]
+"""An offset in a file, and the buffer for the bytes from there."""
+
+_LFS_POINTER = b"version https://git-lfs."
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    """A file as it was when it was found."""
+
+    path: str
+    size: int
+    stamp: str
+    """Changes when the file is rewritten. For cache keys; never part of a fingerprint."""
+    access: Access = dataclasses.field(compare=False)
+
+    is_remote: ClassVar[bool] = False
+    stream_buffer: ClassVar[int] = 1 << 18
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    def read(self, offset: int = 0, count: int | None = None) -> bytearray:
+        """Reads `count` bytes from `offset`, or as many as the file has left."""
+        left = max(self.size - offset, 0) if offset >= 0 else 0
+        data = bytearray(left if count is None else min(count, left))
+        if data:
+            self.read_into([(offset, memoryview(data))])
+        return data
+
+    def read_into(self, ranges: Sequence[Range]) -> None:
+        """Fills each buffer with the bytes at its offset."""
+        with self.opened() as stream:
+            for offset, buffer in ranges:
+                self._fill(stream, offset, buffer)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Callable[[int, memoryview], None]]:
+        """For many reads, one after another, from a file that was indexed some time ago."""
+        if type(self) is not File:
+            with self.stream() as stream:
+                yield functools.partial(self._fill, stream)
+            return
+        with self.opened() as stream:
+            if str(os.fstat(stream.fileno()).st_mtime_ns) != self.stamp:
+                raise DataError(f"{self.path} was rewritten after it was indexed. Open it again.")
+            yield functools.partial(self._fill, stream)
+
+    def _fill(self, stream: Any, offset: int, buffer: memoryview) -> None:
+        stream.seek(offset)
+        while buffer.nbytes:
+            count = stream.readinto(buffer)
+            if not count:
+                raise self._changed()
+            buffer = buffer[count:]
+
+    def head(self, count: int) -> bytes:
+        """The first bytes, for telling formats apart. Refuses a Git LFS pointer."""
+        data = bytes(self.read(0, max(count, len(_LFS_POINTER))))
+        if data.startswith(_LFS_POINTER):
+            raise DataError(
+                f"{self.path} is a Git LFS pointer, not the data that it points to. "
+                "Run `git lfs pull` in its repository."
+            )
+        return data[:count]
+
+    def stream(self) -> IO[bytes]:
+        """For parsers that want a seekable binary file."""
+        return _BufferedStream(_RawStream(self))
+
+    def part(self, offset: int, size: int) -> "File":
+        """Some of the bytes, as a file of their own."""
+        if not 0 <= offset <= offset + size <= self.size:
+            raise DataError(
+                f"{self.path} is cut: it ends before byte {offset + size:,}. Copy it again."
+            )
+        return _PartOfFile(self.path, size, self.stamp, self.access, self, offset)
+
+    def loaded(self) -> "File":
+        """The same file, with its content in memory."""
+        return self.holding(self.read())
+
+    def holding(self, content: bytes | bytearray) -> "File":
+        """Bytes in memory, which errors attribute to this file."""
+        return _LoadedFile(self.path, len(content), self.stamp, self.access, content)
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Any]:
+        try:
+            with io.FileIO(self.path) as stream:
+                if os.fstat(stream.fileno()).st_size != self.size:
+                    raise self._changed()
+                yield stream
+        except OSError as error:
+            raise unreadable(self.path, error) from error
+
+    def _changed(self) -> DataError:
+        return DataError(
+            f"{self.path} no longer has the {self.size:,} bytes that it had when it was opened. "
+            "Wait until it is fully written, then load it again."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _LoadedFile(File):
+    content: bytes | bytearray = dataclasses.field(repr=False)
+
+    def read_into(self, ranges: Sequence[Range]) -> None:
+        for offset, buffer in ranges:
+            buffer[:] = memoryview(self.content)[offset : offset + buffer.nbytes]
+
+
+@dataclasses.dataclass(frozen=True)
+class _PartOfFile(File):
+    whole: File
+    start: int
+
+    stream_buffer = 1 << 12
+
+    def read_into(self, ranges: Sequence[Range]) -> None:
+        self.whole.read_into([(self.start + offset, buffer) for offset, buffer in ranges])
+
+
+class _RawStream(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, self.file.size)[whence]
+        if position < 0:
+            raise OSError("cannot seek before the start of a file")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer)[: max(self.file.size - self._position, 0)]
+        if wanted.nbytes:
+            self.file.read_into([(self._position, wanted)])
+        self._position += wanted.nbytes
+        return wanted.nbytes
+
+
+class _BufferedStream(io.BufferedReader):
+    def __init__(self, raw: _RawStream) -> None:
+        super().__init__(raw, raw.file.stream_buffer)
+        self._size = raw.file.size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        # The base class allocates first, whatever size a damaged header asks for.
+        left = max(self._size - self.tell(), 0)
+        return super().read(left if size is None or size < 0 else min(size, left))
+
+
+def unreadable(path: str, error: OSError) -> DataError:
+    return DataError(
+        f"{path} cannot be read: {error.strerror or error}. Check the path and its permissions."
+    )
+
+
+def refuse_lfs_pointer(file: File) -> None:
+    """For readers that have no use for the first bytes, which `File.head` checks as it reads."""
+    file.head(0)

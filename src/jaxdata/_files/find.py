@@ -1,0 +1,36 @@
+"""Looks up one file by its path or URL."""
+
+import os
+import stat
+
+from jaxdata._files.access import DEFAULT_ACCESS, Access, is_url
+from jaxdata._files.file import File, unreadable
+from jaxdata._files.remote import listing
+from jaxdata.errors import DataError
+
+
+def find_file(path: str, access: Access = DEFAULT_ACCESS, *, optional: bool = False) -> File | None:
+    """The file at a path or URL, or None if there is none. A sidecar is `optional`."""
+    if is_url(path):
+        return listing.find(path, access, optional=optional)
+    try:
+        status = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        if os.path.islink(path):
+            raise DataError(
+                f"{path} is a link to {os.readlink(path)}, which does not exist. "
+                "Restore its target, or remove the link."
+            ) from None
+        return None
+    except ValueError:  # No file has a NUL or half a character in its name.
+        return None
+    except OSError as error:
+        raise unreadable(path, error) from error
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return File(os.path.abspath(path), status.st_size, str(status.st_mtime_ns), access)
+
+
+def find_sidecar(file: File, path: str) -> File | None:
+    """A file that may be beside another, such as its index. It is reached in the same way."""
+    return find_file(path, file.access, optional=True)

@@ -1,0 +1,17 @@
+"""Tells the name of a repository on the hub from a path."""
+
+import os
+import re
+
+_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
+
+
+_FILE_NAME = re.compile(
+    r"\.(bin|ckpt|csv|(nd)?json|jsonl|parquet|pth?|safetensors|te?xt|tsv)(\.(bz2|gz|xz|zstd?))?$",
+    re.IGNORECASE,
+)
+
+
+def is_hub_id(text: str) -> bool:
+    """`owner/name` or `owner/name@revision`, unless that path exists or is named like a file."""
+    return bool(_ID.fullmatch(text)) and not _FILE_NAME.search(text) and not os.path.lexists(text)

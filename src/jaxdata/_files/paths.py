@@ -1,0 +1,106 @@
+"""From what users type (a path, a folder, a glob or a list) to paths, in natural order."""
+
+import glob
+import itertools
+import os
+import re
+import urllib.parse
+from collections.abc import Iterable
+from typing import TypeAlias
+
+from jaxdata._files.access import DEFAULT_ACCESS, Access, is_http, is_url
+from jaxdata._files.file import File, unreadable
+from jaxdata._files.remote import listing
+from jaxdata.errors import DataError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = PathLike | Iterable[PathLike]
+
+_TRAINING_WORDS = {"train", "training"}
+_HELD_OUT_WORDS = {"val", "valid", "validation", "dev", "eval", "test"}
+
+
+def as_path(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise DataError(f"Expected a path, not {type(path).__name__}. Pass a string or a Path.")
+    path = os.fspath(path)
+    if is_http(path):
+        parts = urllib.parse.urlsplit(path)
+        if parts.query or parts.password:  # Messages would show the secret, too.
+            raise DataError(
+                f"The URL of {parts.hostname}{parts.path} has a query or a password. Use the "
+                "bucket's own address, or pass headers in storage_options."
+            )
+        return path if parts.path else f"{path}/"
+    return os.path.expanduser(path.removeprefix("file://"))
+
+
+def as_paths(paths: Paths) -> list[str]:
+    if isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable):
+        return [as_path(paths)]
+    listed = [as_path(path) for path in paths]
+    if not listed:
+        raise DataError("The list of paths is empty. Pass at least one file, folder or glob.")
+    return listed
+
+
+def natural_order(paths: Iterable[str]) -> list[str]:
+    """Sorts with numbers compared as numbers.
+
+    >>> natural_order(["shard10.bin", "shard2.bin"])
+    ['shard2.bin', 'shard10.bin']
+    """
+
+    def key(path: str) -> tuple[list[str | int], str]:
+        parts = re.split(r"([0-9]+)", path)
+        return [int(part) if i % 2 else part for i, part in enumerate(parts)], path
+
+    return sorted(paths, key=key)
+
+
+def is_folder(path: str, access: Access = DEFAULT_ACCESS) -> bool:
+    return listing.is_folder(path, access) if is_url(path) else os.path.isdir(path)
+
+
+def is_glob(path: str) -> bool:
+    return any(character in path for character in "*?[")
+
+
+def list_folder(folder: str, access: Access = DEFAULT_ACCESS) -> list[str]:
+    """The files directly in a folder, less hidden ones such as the `._*` files of macOS."""
+    if is_url(folder):
+        return natural_order(listing.list_folder(folder, access))
+    try:
+        with os.scandir(folder) as entries:
+            return natural_order(
+                entry.path
+                for entry in entries
+                if not entry.name.startswith(".") and not entry.is_dir()
+            )
+    except OSError as error:
+        raise unreadable(folder, error) from error
+
+
+def match_glob(pattern: str, access: Access = DEFAULT_ACCESS) -> list[str]:
+    """The files that match a glob, in which `**` crosses folders."""
+    if is_url(pattern):
+        return natural_order(listing.match_glob(pattern, access))
+    matches = set(glob.iglob(pattern, recursive=True))
+    return natural_order(path for path in matches if not os.path.isdir(path))
+
+
+def train_and_held_out(files: list[File]) -> str | None:
+    """Names one file of each kind, if there are both."""
+    training = held_out = None
+    paths = [file.path.split("/") for file in files]
+    shared = sum(
+        1 for _ in itertools.takewhile(lambda at: len(set(at)) == 1, zip(*paths, strict=False))
+    )
+    for parts in paths:
+        name = "/".join(parts[shared:])
+        words = set(re.findall("[a-z]+", name.lower()))
+        if words & _TRAINING_WORDS:
+            training = training or name
+        elif words & _HELD_OUT_WORDS:
+            held_out = held_out or name
+    return f"{training} and {held_out}" if training and held_out else None

@@ -1,0 +1,100 @@
+"""The fsspec client for a URL, and what its errors mean to a user."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import fsspec
+
+from jaxdata._files.access import Access, is_http
+from jaxdata._files.remote.retries import retrying
+from jaxdata.errors import DataError, WriteError, missing_extra
+
+T = TypeVar("T")
+
+CONCURRENCY = 64
+_CHECK = "Check the address, the network and storage_options."
+_systems: dict[tuple[int, str, str], Any] = {}
+
+
+class AccessDenied(DataError):
+    """HTTP 401 or 403, or no credentials."""
+
+
+def file_system(url: str, access: Access) -> Any:
+    options = dict(sorted(access.storage_options.items()))
+    key = os.getpid(), url.partition("://")[0], repr(options)
+    if key not in _systems:
+        _systems[key] = _connect(url, options)
+    return _systems[key]
+
+
+def _connect(url: str, options: dict[str, Any]) -> Any:
+    protocol = url.partition("://")[0]
+    try:
+        if is_http(url):
+            from jaxdata._files.remote.http import StrictHTTPFileSystem
+
+            return StrictHTTPFileSystem(**options)
+        if protocol in ("s3", "s3a"):  # Its default of 10 connections would be the bottleneck.
+            config = {"max_pool_connections": CONCURRENCY, **options.get("config_kwargs", {})}
+            options = options | {"config_kwargs": config}
+        return fsspec.filesystem(protocol, **options)
+    except ImportError as error:
+        raise missing_extra("remote", url, error) from error
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{url} cannot be opened: {error}. {_CHECK}") from error
+
+
+def call_client(url: str, request: Callable[[], T]) -> T:
+    """Makes a request that reads. Raises `FileNotFoundError` if there is nothing at the URL."""
+    try:
+        return retrying(request)
+    except (DataError, FileNotFoundError):
+        raise
+    except Exception as error:  # The clients' exceptions share no other base class.
+        if status_of(error) in (404, 410):
+            raise FileNotFoundError(url) from error
+        if _is_denial(error):
+            raise AccessDenied(_denied(url, error)) from error
+        raise DataError(f"{url} cannot be read: {_cause(error)}. {_CHECK}") from error
+
+
+def change(url: str, access: Access, request: Callable[[Any], object]) -> None:
+    """Makes a request that writes or deletes. `request` is given the file system."""
+    system = file_system(url, access)
+    try:
+        request(system)
+    except Exception as error:  # As above.
+        failure = f"{url} cannot be written: {_cause(error)}. {_CHECK}"
+        message = _denied(url, error) if _is_denial(error) else failure
+        raise WriteError.of(url, message, error) from error
+
+
+def status_of(error: BaseException | None) -> int:
+    """The HTTP status, under the name that aiohttp, gcsfs or httpx gives it; 0 if there is none."""
+    response = getattr(error, "response", None)
+    for holder, name in ((error, "status"), (error, "code"), (response, "status_code")):
+        if isinstance(status := getattr(holder, name, None), int):
+            return status
+    return 0
+
+
+def _is_denial(error: Exception) -> bool:
+    return (
+        isinstance(error, PermissionError)
+        or status_of(error) in (401, 403)
+        or str(error).startswith("Forbidden: ")  # gcsfs gives a 403 no type and no status.
+        or "Credential" in type(error).__name__
+    )
+
+
+def _denied(url: str, error: Exception) -> str:
+    return (
+        f"Access to {url} is denied ({_cause(error)}). Sign in with the provider's tool, or pass "
+        "credentials or anonymous access in storage_options."
+    )
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}".removesuffix(": ")

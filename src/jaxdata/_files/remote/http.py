@@ -1,0 +1,79 @@
+"""fsspec's HTTP file system, made strict.
+
+The stock one takes any failure for a missing file, so a 503 on an index would make its shard look
+like raw tokens. It also accepts any answer to a ranged request, whichever bytes that holds.
+"""
+
+import contextlib
+import re
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import aiohttp
+from fsspec.implementations.http import HTTPFileSystem
+
+from jaxdata._files.remote.retries import TransientError, is_transient
+from jaxdata.errors import DataError
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
+_LARGEST_WHOLE_ANSWER = 16 << 20
+
+
+class StrictHTTPFileSystem(HTTPFileSystem):
+    @contextlib.asynccontextmanager
+    async def _range(self, url: str, start: int, end: int) -> AsyncIterator[Any]:
+        options = {"timeout": _TIMEOUT, **self.kwargs}
+        headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        options["headers"] = options.get("headers", {}) | headers
+        with _marking_transient_errors():
+            async with (await self.set_session()).get(self.encode_url(url), **options) as response:
+                yield response
+
+    async def _ls_real(self, url: str, detail: bool = True, **options: Any) -> Any:
+        with _marking_transient_errors():
+            return await super()._ls_real(url, detail, **options)
+
+    async def _info(self, url: str, **_: Any) -> dict[str, Any]:
+        async with self._range(url, 0, 1) as response:
+            headers = response.headers
+            if response.status == 416:  # Not even its first byte exists.
+                return {"type": "file", "size": 0}
+            response.raise_for_status()
+            if response.content_type == "text/html":  # A folder's index, or a page of error.
+                return {"type": "directory"}
+            if response.status == 206:
+                await response.read()  # So that the connection can be used again.
+                size = headers.get("Content-Range", "").rpartition("/")[2]
+            else:
+                size = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
+        if not size.isdecimal():
+            raise DataError(f"The server does not give the size of {url}. Download the file.")
+        stamp = headers.get("ETag") or headers.get("Last-Modified")
+        return {"type": "file", "size": int(size), "ETag": stamp}
+
+    async def _cat_file(self, url: str, start: int, end: int, **_: Any) -> bytes:
+        async with self._range(url, start, end) as response:
+            response.raise_for_status()
+            if response.status == 206:
+                answered = response.headers.get("Content-Range", "")
+                if not re.match(rf"bytes {start}-", answered):
+                    raise TransientError(f"the server sent {answered!r} for a range from {start}")
+                return await response.read()
+            if (response.content_length or _LARGEST_WHOLE_ANSWER + 1) > _LARGEST_WHOLE_ANSWER:
+                raise DataError(
+                    f"The server of {url} ignores ranges, and would send all of it for each "
+                    "read. Download the file, or use a server that supports ranges."
+                )
+            if response.content_type == "text/html":
+                raise TransientError("the server sent a web page")
+            return (await response.read())[start:end]
+
+
+@contextlib.contextmanager
+def _marking_transient_errors() -> Iterator[None]:
+    try:
+        yield
+    except (aiohttp.ClientError, TimeoutError) as error:
+        if isinstance(error, aiohttp.ClientResponseError) and not is_transient(error.status):
+            raise
+        raise TransientError(str(error) or type(error).__name__) from error

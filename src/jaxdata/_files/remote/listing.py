@@ -1,0 +1,97 @@
+"""What is at a URL: a file, a folder, or the matches of a glob."""
+
+import dataclasses
+import fnmatch
+import os
+from collections.abc import Callable
+from typing import Any
+
+from jaxdata._files.access import Access, is_http
+from jaxdata._files.file import File
+from jaxdata._files.remote.clients import AccessDenied, call_client, file_system, status_of
+from jaxdata._files.remote.ranged import RemoteFile
+from jaxdata._files.remote.retries import TransientError
+from jaxdata.errors import DataError, warn
+
+
+def find(url: str, access: Access, *, optional: bool = False) -> File | None:
+    def describe(system: Any) -> Any:
+        info = system.info(url)
+        if optional and is_http(url) and info["type"] != "file":
+            raise TransientError(
+                "the server sent a web page"
+            )  # Perhaps of an error that will pass.
+        return info
+
+    info = _ask(url, access, describe, optional=optional)
+    if info is None or info["type"] != "file":
+        return None
+    stamps = (info.get(key) for key in ("ETag", "generation", "blob_id", "mtime", "created"))
+    stamp = str(next(filter(None, stamps), ""))
+    if access.cache_bytes and not stamp:
+        warn(f"{os.path.dirname(url)} gives no ETag or date to tell a change by, so is not cached.")
+        access = dataclasses.replace(access, cache_bytes=0)
+    return RemoteFile(url, info["size"], stamp, access)
+
+
+def is_folder(url: str, access: Access) -> bool:
+    info = _ask(url, access, lambda system: system.info(url))
+    return info is not None and info["type"] == "directory"
+
+
+def list_folder(url: str, access: Access) -> list[str]:
+    return _files(url, _ask(url, access, lambda system: system.ls(url, detail=True)) or [])
+
+
+def list_names(url: str, access: Access) -> list[str]:
+    """The names of the files and the folders in a folder."""
+    listed = _ask(
+        url + "/" * is_http(url), access, lambda system: system.ls(url + "/", detail=False)
+    )
+    return sorted({os.path.basename(each.rstrip("/")) for each in listed or ()})
+
+
+def match_glob(url: str, access: Access) -> list[str]:
+    if is_http(url):  # fsspec's own glob skips a listing that fails.
+        folder, _, pattern = url.rpartition("/")
+        if "*" in folder or "**" in pattern:
+            raise DataError(f"{url}: over HTTP, only the file's name can be a pattern.")
+        listed = list_folder(folder + "/", access)
+        return [path for path in listed if fnmatch.fnmatchcase(os.path.basename(path), pattern)]
+    matches = _ask(url, access, lambda system: system.glob(url, detail=True)) or {}
+    return _files(url, [info | {"name": name} for name, info in matches.items()])
+
+
+def _files(url: str, entries: list[dict[str, Any]]) -> list[str]:
+    protocol = url.partition("://")[0]
+    names = {entry["name"] for entry in entries if entry["type"] == "file"}
+    return [
+        name if "://" in name else f"{protocol}://{name}"
+        for name in names
+        if os.path.basename(name)[:1] not in ("", ".")
+    ]
+
+
+def _ask(
+    url: str, access: Access, question: Callable[[Any], Any], *, optional: bool = False
+) -> Any:
+    """The file system's answer about a path, or None if there is nothing at it."""
+    system = file_system(url, access)
+
+    def request() -> Any:
+        system.invalidate_cache(system._strip_protocol(url))  # It would keep listings for ever.
+        return question(system)
+
+    try:
+        return call_client(url, request)
+    except FileNotFoundError:
+        return None
+    except AccessDenied as error:
+        # A bucket that may be read but not listed answers 403 for a file that is not there.
+        if not (optional and is_http(url) and status_of(error.__cause__) == 403):
+            raise
+    warn(
+        f"{os.path.dirname(url)} answers 403 for files that may be beside the data, such as an "
+        "index. They are taken to be absent; if they exist, make them readable."
+    )
+    return None

@@ -1,0 +1,132 @@
+"""Reads ranges of remote files, with many requests at once."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import IO, TypeAlias
+
+from jaxdata._files.access import cache_folder
+from jaxdata._files.file import File, Range
+from jaxdata._files.remote.block_cache import BLOCK_BYTES, BlockCache
+from jaxdata._files.remote.clients import CONCURRENCY, call_client, file_system
+from jaxdata._files.remote.retries import TransientError
+from jaxdata._util.fingerprint import fingerprint
+from jaxdata.errors import DataError
+
+_LARGEST_GAP = 1 << 16  # Reading this much for nothing costs less than another request.
+_LARGEST_REQUEST = 1 << 23
+
+_Request: TypeAlias = tuple[int, int, list[Range]]
+"""Where it starts and stops, and the ranges that it serves."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RemoteFile(File):
+    is_remote = True
+    stream_buffer = 1 << 22
+
+    def read_into(self, ranges: Sequence[Range]) -> None:
+        _read_remote([(self, ranges)])
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[IO[bytes]]:
+        with self.stream() as stream:
+            yield stream
+
+    def request(self, start: int, stop: int) -> bytes:
+        system = file_system(self.path, self.access)
+        # Clients that go through a file object would read far ahead.
+        options = {"cache_type": "none"} if self.path.startswith("hf://") else {}
+        return system.cat_file(self.path, start=start, end=stop, **options)
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        def request() -> bytes:
+            data = self.request(start, stop)
+            if len(data) != stop - start:
+                raise TransientError(
+                    f"{len(data):,} bytes came of {stop - start:,}, as if it were cut"
+                )
+            return data
+
+        try:
+            return call_client(self.path, request)
+        except FileNotFoundError:
+            raise DataError(f"{self.path} is gone since it was opened. Restore it.") from None
+
+    def fetch_cached(self, start: int, stop: int) -> bytes:
+        """For a range within one block."""
+        cache = BlockCache(os.path.join(cache_folder(), "blocks"), self.access.cache_bytes)
+        first = start - start % BLOCK_BYTES
+        size = min(BLOCK_BYTES, self.size - first)
+        name = fingerprint(self.path, self.size, self.stamp, first)
+        data = cache.get(name, size, start - first, stop - first)
+        if data is None:
+            block = self.fetch(first, first + size)
+            cache.put(name, block)
+            data = block[start - first : stop - first]
+        return data
+
+
+def read_files(wanted: Sequence[tuple[File, Sequence[Range]]]) -> None:
+    """`read_into` for several files. The remote ones are all read at once."""
+    for file, ranges in wanted:
+        if not isinstance(file, RemoteFile):
+            file.read_into(ranges)
+    if remote := [(file, ranges) for file, ranges in wanted if isinstance(file, RemoteFile)]:
+        _read_remote(remote)
+
+
+def _read_remote(wanted: Sequence[tuple[RemoteFile, Sequence[Range]]]) -> None:
+    def serve(file: RemoteFile, start: int, stop: int, ranges: list[Range]) -> None:
+        fetch = file.fetch_cached if file.access.cache_bytes else file.fetch
+        data = memoryview(fetch(start, stop))
+        for offset, buffer in ranges:
+            buffer[:] = data[offset - start : offset - start + buffer.nbytes]
+
+    pool = _pool(os.getpid())
+    futures = [
+        pool.submit(serve, file, *request)
+        for file, ranges in wanted
+        for request in _requests(ranges, cached=bool(file.access.cache_bytes))
+    ]
+    try:
+        for future in futures:
+            future.result()
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _requests(ranges: Sequence[Range], *, cached: bool) -> list[_Request]:
+    """Joins ranges that lie close, and cuts at fixed places so that long ones go in parallel."""
+    unit, gap = (BLOCK_BYTES, BLOCK_BYTES) if cached else (_LARGEST_REQUEST, _LARGEST_GAP)
+    pieces = []
+    for offset, buffer in ranges:
+        while buffer.nbytes > (room := unit - offset % unit):
+            pieces.append((offset, buffer[:room]))
+            offset, buffer = offset + room, buffer[room:]
+        if buffer.nbytes:
+            pieces.append((offset, buffer))
+    requests: list[_Request] = []
+    for piece in sorted(pieces, key=lambda piece: piece[0]):
+        offset, end = piece[0], piece[0] + piece[1].nbytes
+        if (
+            requests
+            and offset - requests[-1][1] <= gap
+            and offset // unit == requests[-1][0] // unit
+        ):
+            start, stop, served = requests[-1]
+            served.append(piece)
+            requests[-1] = start, max(stop, end), served
+        else:
+            requests.append((offset, end, [piece]))
+    return requests
+
+
+@functools.cache
+def _pool(_process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(CONCURRENCY, thread_name_prefix="jaxdata-fetch")

@@ -1,0 +1,70 @@
+"""Which row of a source stands at each position of a run.
+
+An *index* numbers a row of the source. A *position* counts the rows that a run has consumed,
+through all its epochs. A *slot* is a row's place in the global batch.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from jaxdata._loading.permutation import keys_for, permute
+
+BLOCKS_IN_WINDOW = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Order:
+    """With a `block`, an epoch is a shuffle of blocks, and then of the rows in each *window*.
+
+    A window is `BLOCKS_IN_WINDOW` blocks; the last one also takes what is left over.
+    """
+
+    size: int
+    seed: int | None
+    block: int | None = None
+
+    def indices(self, positions: np.ndarray) -> np.ndarray:
+        epochs, places = np.divmod(positions, self.size)
+        if self.seed is None:
+            return places
+        if self._windows > 1:
+            return self._by_blocks(self.seed, epochs, places)
+        if epochs.size and epochs.min() == epochs.max():
+            epochs = epochs[:1]
+        return permute(places, self.size, keys_for("epoch", self.seed, epochs))
+
+    def window_end(self, position: int) -> int:
+        """Where the window that holds `position` ends: up to there, the same blocks are read."""
+        if self._windows <= 1:
+            return position + 1
+        place = position % self.size
+        window = place // self._window + 1
+        return position - place + (window * self._window if window < self._windows else self.size)
+
+    @property
+    def _window(self) -> int:
+        return BLOCKS_IN_WINDOW * (self.block or self.size)
+
+    @property
+    def _windows(self) -> int:
+        return self.size // self._window
+
+    def _by_blocks(self, seed: int, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
+        assert self.block is not None
+        windows = np.minimum(places // self._window, self._windows - 1)
+        firsts = windows * self._window
+        keys = keys_for("window", seed, epochs * self._windows + windows)
+        is_last, mixed = windows == self._windows - 1, firsts.copy()
+        last_size = self.size - (self._windows - 1) * self._window
+        for own, size in ((~is_last, self._window), (is_last, last_size)):
+            if own.any():
+                mixed[own] += permute((places - firsts)[own], size, keys[own])
+
+        blocks, rows = np.divmod(mixed, self.block)
+        count = self.size // self.block
+        whole = blocks < count
+        blocks[whole] = permute(blocks[whole], count, keys_for("blocks", seed, epochs[whole]))
+        # Each epoch cuts its blocks elsewhere, so that no rows always come together, or last.
+        shift = (keys_for("shift", seed, epochs) % np.uint64(self.size)).astype(np.int64)
+        return (blocks * self.block + rows - shift) % self.size

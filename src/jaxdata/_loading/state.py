@@ -1,0 +1,65 @@
+"""The saved form of a position, and the checks on it when it comes back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdata._loading.batches import Batches
+from jaxdata._util import limits
+from jaxdata._util.parsing import OverLimit
+from jaxdata.errors import DataError, whole_number
+
+VERSION = 1
+
+
+def save(batches: Batches, position: int) -> dict[str, Any]:
+    order = batches.order
+    return {
+        "version": VERSION,
+        "rows": position,
+        "order": {"seed": order.seed} | ({"shuffle_block": order.block} if order.block else {}),
+        "fingerprint": batches.source.fingerprint_before(position),
+    }
+
+
+def restore(batches: Batches, state: object) -> int:
+    """The position in `state`, if `batches` would have led there too."""
+    try:
+        limits.check_nesting(state)
+    except OverLimit as error:
+        raise DataError(
+            f"This is not a loader state: {error}. Pass what get_state() gave."
+        ) from None
+    if isinstance(state, Mapping) and state.get("version", VERSION) != VERSION:
+        raise DataError(
+            f"The loader state has format version {state['version']!r}, and this jaxdata reads "
+            f"version {VERSION}. Upgrade jaxdata."
+        )
+    if not isinstance(state, Mapping) or not state.keys() >= save(batches, 0).keys():
+        raise DataError(
+            f"This is not a loader state: {state!r:.200}. Pass the dict that get_state() "
+            "returned, from a pipeline with the same Grain steps."
+        )
+    position = whole_number("The loader state's 'rows'", state["rows"], 0)
+    if position > limits.MOST_LOADER_ROWS:
+        raise DataError(
+            f"The loader state is more than {limits.MOST_LOADER_ROWS:,} rows into a run, so it is "
+            "damaged. Use an earlier one."
+        )
+    ours = save(batches, position)
+    if state["fingerprint"] != ours["fingerprint"]:
+        raise DataError(
+            f"The loader state was saved on other data: its fingerprint is {state['fingerprint']}, "
+            f"and this source's is {ours['fingerprint']}. Use the same files and options, or "
+            "start from the beginning without the state."
+        )
+    if state["order"] != ours["order"]:
+        raise DataError(
+            f"The loader state was saved under another order: {state['order']}, and this loader "
+            f"has {ours['order']}. Give the loader the saved values."
+        )
+    if position > batches.end:
+        raise DataError(
+            f"The loader state is {position:,} rows into a run, and this loader ends after "
+            f"{batches.end:,}. Give it more epochs, or epochs=None."
+        )
+    return position

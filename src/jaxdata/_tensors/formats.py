@@ -1,0 +1,92 @@
+"""The table of checkpoint formats. A new format is one module, and one entry here."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import BinaryIO
+
+from jaxdata._files.file import File
+from jaxdata._tensors import distributed, safetensors
+from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.orbax import reader as orbax_reader
+from jaxdata._tensors.state_dict import Saved
+from jaxdata._tensors.torch import reader as torch_reader
+from jaxdata._tensors.torch import writer as torch_writer
+from jaxdata._util.parsing import Unsupported, parsing
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointFormat:
+    """A format is a folder with a `marker`, or else a single file."""
+
+    name: str
+    """As `Checkpoint.format` gives it."""
+    read: Callable[[File], Saved]
+    marker: str | None = None
+    """The file that a folder of this format always has, and at which reading starts."""
+    suffixes: tuple[str, ...] = ()
+    """By which its files are found in a folder, and the format of a new file is chosen."""
+    recognizes: Callable[[File], bool] = lambda _: False
+    """Whether a file has this format, whatever its name."""
+    write: Callable[[Mapping[str, Lazy], BinaryIO], None] | None = None
+    usual_name: str | None = None
+    """What transformers calls the file in a model's folder."""
+    hub_globs: tuple[str, ...] = ()
+    """The files to download if a repository has no file of a usual name."""
+
+
+FORMATS = (
+    CheckpointFormat("orbax", orbax_reader.read, marker=orbax_reader.MARKER),
+    CheckpointFormat("torch.distributed", distributed.read, marker=".metadata"),
+    CheckpointFormat(
+        "safetensors",
+        safetensors.read,
+        suffixes=(".safetensors",),
+        recognizes=safetensors.recognizes,
+        write=safetensors.write,
+        usual_name="model.safetensors",
+        hub_globs=("*.safetensors",),
+    ),
+    CheckpointFormat(
+        "torch",
+        torch_reader.read,
+        suffixes=(".pt", ".pth", ".bin", ".ckpt"),
+        recognizes=torch_reader.recognizes,
+        write=torch_writer.write,
+        usual_name="pytorch_model.bin",
+        hub_globs=("*.pt*",),
+    ),
+)
+"""In order of preference, for a folder that holds several."""
+
+FILE_SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+MARKERS = tuple(each.marker for each in FORMATS if each.marker)
+INDEX_SUFFIX = ".index.json"
+
+_OTHER_FORMATS: dict[bytes | str, str] = {
+    b"GGUF": "a GGUF model",
+    b"\x89HDF": "HDF5, such as Keras weights",
+    b"\x93NUMPY": "a single NumPy array",
+    b"\x1f\x8b": "gzip-compressed data",
+    b"\x28\xb5\x2f\xfd": "zstd-compressed data",
+    **{bytes([0x80, protocol]): "a plain pickle" for protocol in (2, 3, 4, 5)},
+    ".onnx": "an ONNX model",
+    ".msgpack": "Flax's msgpack format",
+    ".tflite": "a TensorFlow Lite model",
+}
+"""By their first bytes or their suffix, so that an error can name them."""
+
+
+def format_of(file: File) -> CheckpointFormat:
+    for each in FORMATS:
+        if file.name == each.marker or each.recognizes(file):
+            return each
+    head, names = file.head(8), ", ".join(each.name for each in FORMATS)
+    with parsing(file.path, "a checkpoint"):
+        for sign, other in _OTHER_FORMATS.items():
+            if head.startswith(sign) if isinstance(sign, bytes) else file.name.endswith(sign):
+                raise Unsupported(other, f"Unpack or convert it to one of: {names}.")
+    return format_named_by(file.name) or FORMATS[-1]  # Whose reader will say what is wrong.
+
+
+def format_named_by(path: str) -> CheckpointFormat | None:
+    return next((each for each in FORMATS if path.endswith(each.suffixes)), None)

@@ -1,0 +1,1 @@
+"""Orbax checkpoints: a folder with a zarr array for each leaf."""

@@ -1,0 +1,1 @@
+"""Text records, tokenizers and chat templates, for corpora and calibration sets."""

@@ -1,0 +1,121 @@
+"""What the formats of record files share. A format is a subclass that implements `values`."""
+
+import abc
+import functools
+import hashlib
+from collections.abc import Generator, Iterator
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from jaxdata._files.decoding import decompressed
+from jaxdata._files.file import File, refuse_lfs_pointer
+from jaxdata._text.records import line_index
+from jaxdata._text.records.lines import not_text
+from jaxdata._text.records.pieces import NO_POSITION, Piece, as_record, at_ordinals, updated_crc
+from jaxdata._text.records.record import Only, Position, Record
+from jaxdata._util.fingerprint import fingerprint, spread
+
+Values: TypeAlias = Iterator[tuple[int, Any]]
+"""Each record's text or fields, with the number of its line or row."""
+
+_BLOCK = 1 << 20
+
+
+class FilePiece(Piece):
+    format: str
+    """Stored corpora hold this name in their fingerprint, so it may not change."""
+    unit: ClassVar[str] = "line"
+    """What the numbers in error messages count."""
+
+    def __init__(self, file: File, encoding: str | None, quoting: bool | None) -> None:
+        self.file = file
+        self.name = file.path
+        self.size = file.size
+        self.encoding = encoding
+        self.quoting = quoting
+        self._raw: Any = None
+        self._origin = f"{self.name}, {self.unit}"
+
+    @abc.abstractmethod
+    def values(self, raw: Any, only: Only) -> Values:
+        """Parses the open binary file from its start."""
+
+    def picked_values(self, raw: Any, ordinals: np.ndarray, only: Only) -> Values:
+        """The values at ascending ordinals. A format overrides this if it can skip the others."""
+        return at_ordinals(self.values(raw, only), ordinals)
+
+    def count(self) -> int:
+        """A format overrides this if it can count its records without parsing them."""
+        refuse_lfs_pointer(self.file)
+        with self.file.opened() as raw:
+            return sum(1 for _ in self.values(raw, None))
+
+    def read(self, piece: int = 0, only: Only = None) -> Generator[Record]:
+        refuse_lfs_pointer(self.file)
+        crc = 0
+        with self.file.opened() as self._raw:
+            for ordinal, (number, value) in enumerate(self.values(self._raw, only)):
+                crc = updated_crc(value, crc)
+                yield as_record(value, self._origin, number, Position(piece, ordinal, crc))
+
+    def pick(self, ordinals: np.ndarray, only: Only = None) -> Iterator[Record]:
+        with self.file.opened() as raw:
+            for number, value in self.picked_values(raw, ordinals, only):
+                yield as_record(value, self._origin, number, NO_POSITION)
+
+    @property
+    def done(self) -> int:
+        return self.file.size if self._raw is None or self._raw.closed else self._raw.tell()
+
+    @functools.cached_property
+    def identity(self) -> object:
+        samples = [self.file.read(start, 1024) for start in spread(self.file.size, 4).tolist()]
+        return fingerprint(self.format, self.encoding, self.file.size, samples)
+
+    @functools.cached_property
+    def checksum(self) -> str | None:
+        digest = hashlib.sha256()
+        for start in range(0, self.file.size, _BLOCK):
+            digest.update(self.file.read(start, _BLOCK))
+        return digest.hexdigest()
+
+
+class LinesPiece(FilePiece):
+    """A format that usually has a record on each line, and can then count and pick quickly."""
+
+    @abc.abstractmethod
+    def parse_line(self, text: str, number: int) -> Any: ...
+
+    def count(self) -> int:
+        if self._blocks is None:
+            return super().count()
+        return sum(block.records for block in self._blocks)
+
+    def picked_values(self, raw: Any, ordinals: np.ndarray, only: Only) -> Values:
+        if self._blocks is None:
+            yield from super().picked_values(raw, ordinals, only)
+            return
+        with decompressed(raw, self.name) as stream:
+            for number, data in line_index.pick(stream, self._is_json, self._blocks, ordinals):
+                try:
+                    text = data.decode().lstrip("\ufeff")
+                except UnicodeDecodeError:
+                    raise not_text(self.name, number, "this is not utf-8 text") from None
+                yield number, self.parse_line(text, number)
+
+    @property
+    def _is_json(self) -> bool:
+        return self.format == "json"
+
+    @functools.cached_property
+    def _blocks(self) -> list[line_index.Block] | None:
+        """None unless the file is UTF-8 with a record on each line."""
+        refuse_lfs_pointer(self.file)
+        if self.encoding not in (None, "utf-8"):
+            return None
+        try:
+            with self.file.opened() as raw, decompressed(raw, self.name) as stream:
+                return line_index.measure(stream, self._is_json)
+        except line_index.NotLines:
+            return None

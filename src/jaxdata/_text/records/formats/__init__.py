@@ -1,0 +1,1 @@
+"""The formats of record files. `table` lists them."""

@@ -1,0 +1,106 @@
+"""JSON Lines, JSON arrays and values that just follow each other, whatever the file's name.
+
+`json` parses one record at a time, so an array need not fit in memory. ijson would do the same, but
+it refuses the NaN that Python writes, and its C parser turns half a character into a "?".
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jaxdata._files.decoding import parse_json
+from jaxdata._text.records.file_piece import LinesPiece, Values
+from jaxdata._text.records.lines import read_lines, too_long
+from jaxdata._text.records.record import Only
+from jaxdata._util import limits
+from jaxdata._util.parsing import Damaged, OverLimit
+from jaxdata.errors import DataError
+
+_BLOCK = 1 << 16
+_GAPS = re.compile(r"[ \t\n\ufeff]*"), re.compile(r"[ \t\n,]*")  # Outside an array, and in one.
+_BRACKET = object()
+_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
+_decode = json.JSONDecoder().raw_decode
+
+
+class JsonFile(LinesPiece):
+    format = "json"
+
+    def values(self, raw: Any, only: Only) -> Values:
+        parsed = self._parsed(read_lines(raw, self.name, self.encoding, _BLOCK))
+        row_like_array = None
+        for place, (start, value) in enumerate(parsed):
+            if row_like_array:
+                raise self._ambiguous(row_like_array)
+            if value is not _BRACKET:
+                yield start, value
+                continue
+            has_text = False
+            while (item := next(parsed))[1] is not _BRACKET:
+                has_text = has_text or isinstance(item[1], str)
+                yield item
+            # Joined files also have several arrays, but of objects and over many lines.
+            row_like_array = start if has_text or item[0] == start else None
+            if (row_like_array and place) or (has_text and _LINES_NAME.search(self.name)):
+                raise self._ambiguous(start)
+
+    def parse_line(self, text: str, number: int) -> Any:
+        try:
+            return parse_json(text)
+        except Damaged as error:
+            raise self._invalid(number, getattr(error.__cause__, "msg", str(error))) from None
+
+    def _parsed(self, lines: Iterator[str]) -> Values:
+        """The values at the top. An array there comes as its items, between two `_BRACKET`s."""
+        text, at, line, in_array = "", 0, 1, False
+        while True:
+            start = _GAPS[in_array].match(text, at).end()  # type: ignore[union-attr]
+            line += text.count("\n", at, start)
+            if text.startswith("]" if in_array else "[", start):
+                yield line, _BRACKET
+                at, in_array = start + 1, not in_array
+                continue
+            try:
+                value, at = _decode(text, start)
+                if at - start > 2 * limits.DEEPEST_JSON:
+                    limits.check_nesting(value)
+            except json.JSONDecodeError as error:
+                # Reading on helps only if the parser ran into the end of what was read.
+                at_end = error.msg.startswith("Unterminated") or error.pos > len(text) - 9
+                if at_end and (more := self._more(lines, len(text) - start, line)):
+                    text, at = text[start:] + more, 0
+                    continue
+                if start == len(text) and not in_array:
+                    return
+                fault = line + text.count("\n", start, error.pos)
+                cause = error.msg.removesuffix(" at") + f", on line {fault}" * (fault != line)
+                raise self._invalid(line, cause) from None
+            except (ValueError, OverLimit, RecursionError) as error:
+                cause = str(limits.too_deep() if isinstance(error, RecursionError) else error)
+                raise self._invalid(line, cause) from None
+            yield line, value
+            line += text.count("\n", start, at)
+
+    def _more(self, lines: Iterator[str], held: int, line: int) -> str:
+        """About as much text again as is held, which keeps the time for a long record linear."""
+        if held > limits.LONGEST_RECORD:
+            raise too_long(self.name, line)
+        parts, wanted = [], min(max(held, _BLOCK), limits.LONGEST_RECORD + 1 - held)
+        while wanted > 0 and (part := next(lines, None)) is not None:
+            parts.append(part)
+            wanted -= len(part)
+        return "".join(parts)
+
+    def _invalid(self, line: int, cause: str) -> DataError:
+        return DataError(
+            f"{self.name}, line {line}: this is not valid JSON ({cause}). Fix or remove the "
+            "record; if the file is cut, copy it again."
+        )
+
+    def _ambiguous(self, line: int) -> DataError:
+        return DataError(
+            f"{self.name}, line {line}: this array may be one record or a list of records. Write "
+            'each record as an object, such as {"prompt": ..., "completion": ...} or '
+            '{"messages": [...]}, or put all records in the one array of a .json file.'
+        )

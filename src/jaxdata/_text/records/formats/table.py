@@ -1,0 +1,37 @@
+"""The table of record formats. A new format is one module, and one line here for each suffix."""
+
+import os
+
+from jaxdata._files.decoding import COMPRESSIONS
+from jaxdata._files.file import File
+from jaxdata._text.records.file_piece import FilePiece
+from jaxdata._text.records.formats.csv_file import CsvFile
+from jaxdata._text.records.formats.json_file import JsonFile
+from jaxdata._text.records.formats.parquet_file import ParquetFile
+from jaxdata._text.records.formats.text_file import TextFile
+from jaxdata.errors import DataError
+
+FORMATS: dict[str, type[FilePiece]] = {
+    ".txt": TextFile,
+    ".text": TextFile,
+    ".jsonl": JsonFile,
+    ".ndjson": JsonFile,
+    ".json": JsonFile,
+    ".csv": CsvFile,
+    ".tsv": CsvFile,
+    ".parquet": ParquetFile,
+}
+
+
+def format_of(path: str) -> type[FilePiece] | None:
+    stem, suffix = os.path.splitext(path.lower())
+    return FORMATS.get(os.path.splitext(stem)[1] if suffix in COMPRESSIONS else suffix)
+
+
+def open_piece(file: File, encoding: str | None, quoting: bool | None) -> FilePiece:
+    if (format := format_of(file.path)) is None:
+        raise DataError(
+            f"{file.path} has no known format. Its name must end in {', '.join(FORMATS)}, "
+            f"which {', '.join(COMPRESSIONS)} may follow. Rename or convert it."
+        )
+    return format(file, encoding, quoting)

@@ -1,0 +1,47 @@
+"""The lines of a text file, with errors that say where reading stopped."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from jaxdata._files.decoding import COMPRESSIONS, as_text, decompressed, decompression_errors
+from jaxdata._util import limits
+from jaxdata.errors import DataError
+
+
+def read_lines(raw: Any, path: str, encoding: str | None, most: int = 0) -> Iterator[str]:
+    """Each ends in a plain newline. A line of more than `most` characters comes in parts."""
+    line, starts_line = 1, True
+    try:
+        with as_text(decompressed(raw, path), encoding) as text:
+            while part := text.readline(most or limits.LONGEST_RECORD + 1):
+                if len(part) > limits.LONGEST_RECORD:
+                    raise too_long(path, line)
+                if "\0" in part:  # What an interrupted copy leaves in place of the text.
+                    raise not_text(path, line, "there is a NUL byte")
+                # Files that were joined keep their byte-order marks.
+                yield part.lstrip("\ufeff") if starts_line else part
+                starts_line = part[-1] == "\n"
+                line += starts_line
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(error.encoding, "replace").count("\n")
+        raise not_text(path, line, f"this is not {encoding or error.encoding} text") from None
+    except decompression_errors() as error:
+        raise DataError(
+            f"{path} is cut or damaged, at line {line} or later: {error}. Copy it again. If it is "
+            "not compressed as its suffix says, rename it."
+        ) from error
+
+
+def not_text(path: str, line: int, cause: str) -> DataError:
+    return DataError(
+        f"{path}, line {line}: {cause}. Save the file as UTF-8, or give its encoding, such as "
+        "cp1252 for Western Windows. If it is compressed, its name must end in one of "
+        f"{', '.join(COMPRESSIONS)}; if it is damaged, copy it again."
+    )
+
+
+def too_long(path: str, line: int) -> DataError:
+    return DataError(
+        f"{path}, line {line}: the record has more than {limits.LONGEST_RECORD:,} characters. "
+        "Split it into documents; if it should be short, look for a quote that does not close."
+    )

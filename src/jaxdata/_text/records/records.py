@@ -1,0 +1,100 @@
+"""An input as a whole: its records in order, its shares, and continuing after a position."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Generator, Iterator, Sequence
+
+import numpy as np
+
+from jaxdata._text.records.file_piece import FilePiece
+from jaxdata._text.records.pieces import Piece
+from jaxdata._text.records.record import Only, Position, Record
+from jaxdata._util.fingerprint import fingerprint
+from jaxdata._util.ranges import offsets_of
+from jaxdata.errors import DataError
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    name: str
+    pieces: Sequence[Piece]
+    interleave: tuple[int, int] = (0, 1)
+    """(index, count): this reader keeps one record in every `count`."""
+    revision: str | None = None
+    """The commit of a hub data set."""
+
+    @property
+    def fingerprint(self) -> str:
+        """A quick one, from the pieces' sizes and a few samples."""
+        return fingerprint([piece.identity for piece in self.pieces])
+
+    def checksum(self, upto: Position) -> str:
+        """Covers the pieces before a position's. Its own CRC covers the rest that was read."""
+        before = [(piece.identity, piece.checksum) for piece in self.pieces[: upto.piece]]
+        return fingerprint(before, self.interleave, upto.piece < len(self.pieces))
+
+    def first(self) -> Record | None:
+        """The first record that is not null."""
+        with contextlib.closing(self.read()) as records:
+            return next((record for record in records if record.fields is not None), None)
+
+    def share(self, index: int, count: int) -> "Records":
+        """One of `count` shares, which together hold each record once."""
+        size = len(self.pieces)
+        if size < count:
+            return dataclasses.replace(self, interleave=(index, count))
+        return Records(self.name, self.pieces[index * size // count : (index + 1) * size // count])
+
+    def read(self, after: Position | None = None, only: Only = None) -> Generator[Record]:
+        """The records, or those after a position. Fields other than `only` may be left out."""
+        index, count = self.interleave
+        for number in range(after.piece if after else 0, len(self.pieces)):
+            with contextlib.closing(self.pieces[number].read(number, only)) as records:
+                if after and number == after.piece:
+                    self._skip(records, after)
+                for record in records:
+                    # Each round starts at the next reader. Otherwise, long and short records in
+                    # turn would leave one reader all the work.
+                    if count == 1 or sum(divmod(record.position.ordinal, count)) % count == index:
+                        yield record
+
+    @property
+    def is_stream(self) -> bool:
+        """Whether its length is unknown, so that it can neither be counted nor picked from."""
+        return any(piece.size is None for piece in self.pieces)
+
+    @property
+    def stored_bytes(self) -> int:
+        return sum(piece.file.size for piece in self.pieces if isinstance(piece, FilePiece))
+
+    @property
+    def count(self) -> int:
+        return int(self._offsets[-1])
+
+    @functools.cached_property
+    def _offsets(self) -> np.ndarray:
+        return offsets_of([piece.count() for piece in self.pieces])
+
+    def pick(self, ordinals: np.ndarray, only: Only = None) -> Iterator[Record]:
+        """The records at ascending ordinals, which count through all pieces."""
+        shares = np.split(ordinals, ordinals.searchsorted(self._offsets[1:-1]))
+        for piece, first, own in zip(self.pieces, self._offsets[:-1], shares, strict=True):
+            if len(own):
+                yield from piece.pick(own - first, only)
+
+    def progress(self, piece: int) -> tuple[int, int | None]:
+        """How much is done, of how much, while that piece is being read."""
+        sizes = [each.size for each in self.pieces if each.size is not None]
+        if len(sizes) == len(self.pieces):
+            return sum(sizes[:piece]) + self.pieces[piece].done, sum(sizes)
+        return (piece, len(self.pieces)) if len(self.pieces) > 1 else (self.pieces[0].done, None)
+
+    def _skip(self, records: Iterator[Record], after: Position) -> None:
+        reached = next((each for each in records if each.position.ordinal == after.ordinal), None)
+        if reached is None or reached.position != after:
+            raise DataError(
+                f"{self.pieces[after.piece].name} is not the input that was read before: its "
+                f"first {after.ordinal + 1:,} records differ. "
+                "Continue with that input, in the same order, or start again in an empty folder."
+            )

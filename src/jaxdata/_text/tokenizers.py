@@ -1,0 +1,95 @@
+"""The user's tokenizer, and the `tokenizers` backend behind it."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from jaxdata._files.find import find_file
+from jaxdata._files.paths import as_path
+from jaxdata._text.records.record import Record
+from jaxdata.errors import DataError, require
+
+
+def library() -> Any:
+    return require("tokenizers", "hf", "Tokenizing")
+
+
+def load(given: Any) -> Any:
+    """From a hub name, a folder or a tokenizer.json. An object is returned as it is."""
+    if not isinstance(given, str | os.PathLike):
+        return given
+    name = as_path(given)
+    transformers = require("transformers", "hf", "Loading a tokenizer")
+    try:
+        if find_file(name):
+            return transformers.PreTrainedTokenizerFast(tokenizer_file=name, name_or_path=name)
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # `tokenizers` raises plain Exception.
+        raise DataError(
+            f"The tokenizer {name} cannot be loaded: {str(error).strip()}\nGive a hub name, a "
+            "folder or a tokenizer.json. For a gated model, run `hf auth login`. Code that comes "
+            "with a tokenizer is never run."
+        ) from error
+
+
+def name_of(tokenizer: Any) -> str:
+    """What it was loaded from. Empty if it was made in memory."""
+    return str(getattr(tokenizer, "name_or_path", ""))
+
+
+def backend_of(tokenizer: Any) -> Any:
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if not isinstance(backend, library().Tokenizer):
+        raise DataError(
+            f"tokenizer is a {type(tokenizer).__name__}, which is not backed by the `tokenizers` "
+            "library. Give a hub name, a folder, a tokenizer.json, or a fast tokenizer of "
+            "`transformers`."
+        )
+    return backend
+
+
+def plain_copy(backend: Any) -> Any:
+    """A copy that never cuts or pads, and gives the same tokens each time."""
+    copy = type(backend).from_str(backend.to_str())
+    copy.no_truncation()
+    copy.no_padding()
+    copy.encode_special_tokens = backend.encode_special_tokens
+    if getattr(copy.model, "dropout", None):
+        copy.model.dropout = None
+    return copy
+
+
+def plain_backend(tokenizer: Any) -> Any:
+    """A `plain_copy` only if one is needed, as it takes a tenth of a second. Do not change it."""
+    backend = backend_of(tokenizer)
+    altered = backend.truncation or backend.padding or getattr(backend.model, "dropout", None)
+    return plain_copy(backend) if altered else backend
+
+
+def frame(backend: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before a text, and those after it."""
+    if backend.post_processor is None:
+        return [], []
+    probe = library().Tokenizer(library().models.WordLevel({"a": 0}, "a")).encode("a")
+    framed = backend.post_processor.process(probe)
+    at = framed.special_tokens_mask.index(0)
+    return framed.ids[:at], framed.ids[at + 1 :]
+
+
+def encode(method: Any, texts: Sequence[str], records: Sequence[Record]) -> list[Any]:
+    """Calls a backend's batch method, with no special tokens. A failure names its record."""
+    try:
+        return method(texts, add_special_tokens=False)
+    except Exception:  # `tokenizers` raises plain Exception, and does not say for which text.
+        for text, record in zip(texts, records, strict=True):
+            try:
+                text.encode()
+                method([text], add_special_tokens=False)
+            except UnicodeEncodeError as error:
+                raise record.error(
+                    f"the text holds {text[error.start]!a}, which is half of a character. It was "
+                    "probably cut within an emoji. Fix or remove the record."
+                ) from None
+            except Exception as error:
+                raise record.error(f"the tokenizer fails on this text: {error}") from error
+        raise

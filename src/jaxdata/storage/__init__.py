@@ -1,1 +1,0 @@
-"""Where bytes come from and go to. Every reader in the package gets its bytes here."""

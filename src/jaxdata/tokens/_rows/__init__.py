@@ -1,0 +1,1 @@
+"""Sources of fixed-length rows, made from a corpus."""

@@ -1,0 +1,155 @@
+"""Writes pieces of a corpus into rows. A *cell* is a piece, or the padding that ends a row."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+import numpy as np
+
+from jaxdata._files.columns import ArrayColumn, Column
+from jaxdata._loading.source import Arrays
+from jaxdata._util import buffers
+from jaxdata._util.ranges import join_ranges, offsets_of
+from jaxdata._util.threads import read_ahead
+from jaxdata.tokens._corpora.corpus import Corpus
+from jaxdata.tokens._formats.shard import IGNORE
+from jaxdata.tokens._rows.keys import INT32, number_segments
+
+_Values: TypeAlias = tuple[np.ndarray, np.ndarray]
+"""A column's values beside a batch's inputs, and the one that follows each cell."""
+
+
+@dataclasses.dataclass
+class _Cells:
+    """Those of one batch, in order. Places are in the flattened batch."""
+
+    lengths: np.ndarray
+    places: np.ndarray
+    segment_ids: np.ndarray
+    padding: list[slice]
+
+
+def fill_batches(
+    corpus: Corpus,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    counts: np.ndarray,
+    length: int,
+    pad_id: int,
+) -> Iterator[Arrays]:
+    """Yields a batch for each line of `[batches, rows]` counts: the pieces in each row."""
+    batches, size = counts.shape
+    row_bounds = offsets_of(counts.ravel())
+    gaps = length - np.diff(offsets_of(lengths)[row_bounds])
+    padded = np.flatnonzero(gaps)
+
+    def with_padding(of_pieces: np.ndarray, of_padding: np.ndarray | int = 0) -> np.ndarray:
+        return np.insert(of_pieces, row_bounds[padded + 1], of_padding)
+
+    first_rows = np.arange(batches + 1) * size
+    cell_bounds = (row_bounds[first_rows] + padded.searchsorted(first_rows)).tolist()
+    cell_lengths = with_padding(lengths, gaps[padded])
+    places = offsets_of(cell_lengths)[:-1] % max(size * length, 1)
+    segment_ids = with_padding(join_ranges(1, counts.ravel())).astype(np.min_scalar_type(length))
+
+    # A plain document's last token is only a target, so a piece is one token longer than its cell.
+    ranges = starts, lengths if corpus.is_shifted else lengths + 1
+    reads = {
+        key: _read(column, *ranges, with_padding, cell_lengths, cell_bounds, (size, length))
+        for key, column in corpus.columns.items()
+    }
+    for first, stop in itertools.pairwise(cell_bounds):
+        cells = _Cells(cell_lengths[first:stop], places[first:stop], segment_ids[first:stop], [])
+        for start in cells.places[cells.segment_ids == 0].tolist():
+            cells.padding.append(slice(start, start - start % length + length))
+        values = {key: next(read) for key, read in reads.items()}
+        yield _fill(corpus, values, cells, (size, length), pad_id)
+
+
+def _read(
+    column: Column,
+    starts: np.ndarray,
+    lengths: np.ndarray,
+    with_padding: Callable[[np.ndarray], np.ndarray],
+    cell_lengths: np.ndarray,
+    cell_bounds: list[int],
+    shape: tuple[int, int],
+) -> Iterator[_Values]:
+    """Each batch's values. Padding may hold anything."""
+    resident = column.resident(starts, lengths)
+    if resident is not None and len(resident[0]) > shape[1]:
+        values, sources = resident[0], with_padding(resident[1])
+
+        def read(batches: slice) -> Iterator[_Values]:
+            bounds = cell_bounds[batches.start : batches.stop + 1]
+            cells = slice(bounds[0], bounds[-1])
+            laid, lasts = _laid_out(values, sources[cells], cell_lengths[cells])
+            by_batch = [lasts[a - bounds[0] : b - bounds[0]] for a, b in itertools.pairwise(bounds)]
+            return zip(laid.reshape(len(by_batch), math.prod(shape)), by_batch, strict=True)
+
+        yield from read_ahead(read, len(cell_bounds) - 1, math.prod(shape) * values.itemsize)
+        return
+    starts, lengths = with_padding(starts), with_padding(lengths)
+    spare = np.zeros(shape[1] + 1, column.dtype)
+    reads = column.gather_batches(starts, lengths, np.array(cell_bounds))
+    for (first, stop), joined in zip(itertools.pairwise(cell_bounds), reads, strict=True):
+        places = offsets_of(lengths[first:stop])[:-1]
+        yield _laid_out(np.concatenate([joined, spare]), places, cell_lengths[first:stop])
+
+
+def _laid_out(values: np.ndarray, sources: np.ndarray, lengths: np.ndarray) -> _Values:
+    return ArrayColumn(values).gather(sources, lengths), values.take(sources + lengths, mode="clip")
+
+
+def _fill(
+    corpus: Corpus, values: dict[str, _Values], cells: _Cells, shape: tuple[int, int], pad_id: int
+) -> Arrays:
+    rows, length = shape
+    block = buffers.empty((5, rows * length), INT32)
+    inputs, targets, weights, segments, positions = block
+    weights = weights.view(np.float32)
+
+    def lay_out(key: str, following: np.ndarray | None = None) -> np.ndarray:
+        """The values beside the inputs. Writes those one token later to `following`."""
+        laid, lasts = values[key]
+        for padding in cells.padding:
+            laid[padding] = 0
+        if following is not None:
+            lasts = lasts * (cells.segment_ids > 0)
+            following[:-1] = laid[1:]
+            following[cells.places + cells.lengths - 1] = corpus.check_ids(lasts)
+        return laid
+
+    if "target_ids" in values:
+        inputs[:], targets[:] = lay_out("input_ids"), lay_out("target_ids")
+        stored = lay_out("target_weights") if "target_weights" in values else 1
+        np.multiply(targets != IGNORE, stored, out=weights)
+    else:
+        inputs[:] = corpus.check_ids(lay_out("input_ids", following=targets))
+        weights[:] = 1
+    if "loss_mask" in values:
+        lay_out("loss_mask", following=segments)
+        ignored = segments == 0
+        targets[ignored], weights[ignored] = IGNORE, 0
+
+    if "segment_starts" in values:
+        firsts = lay_out("segment_starts") != 0
+        firsts[cells.places] = True
+        segments[:], positions[:] = (x.ravel() for x in number_segments(firsts.reshape(shape)))
+    else:
+        segments[:] = cells.segment_ids.repeat(cells.lengths)
+        ramp = np.arange(length, dtype=cells.segment_ids.dtype)
+        columns = (cells.places % length).astype(ramp.dtype).repeat(cells.lengths).reshape(shape)
+        positions[:] = np.subtract(ramp, columns, out=columns).ravel()
+
+    for padding in cells.padding:
+        inputs[padding], targets[padding], block[2:, padding] = pad_id, IGNORE, 0
+    return {
+        "input_ids": inputs.reshape(shape),
+        "target_ids": targets.reshape(shape),
+        "target_weights": weights.reshape(shape),
+        "segment_ids": segments.reshape(shape),
+        "positions": positions.reshape(shape),
+    }

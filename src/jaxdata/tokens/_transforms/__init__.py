@@ -1,0 +1,1 @@
+"""JAX functions on batches of tokens."""
