@@ -3,7 +3,8 @@
 A 2 GB float32 torch file in the page cache to Orbax, each way in a fresh process and timed until
 its result is on the disk. jaxdata checks CRCs and does not compress. Load-then-save is
 `torch.load(mmap=True)` and an Orbax save, by default with zstd. Peak heap is the process's
-anonymous memory, imports included. "Transposing" converts into `nnx.Linear` layers.
+anonymous memory, imports included. "Transposing" converts into `nnx.Linear` layers. "Through
+TensorStore" is jaxdata with its own chunk writer replaced by TensorStore's uncompressed zarr driver.
 """
 
 import json
@@ -38,10 +39,41 @@ def flax_model(source: Path):
     )
 
 
+def through_tensorstore(source: Path, destination: Path):
+    """The same chunks, threads and CRC checks, so that only the writer differs."""
+    import tensorstore
+
+    from jaxdata import checkpoints
+    from jaxdata._tensors.checksums import checking, checks_of
+    from jaxdata._tensors.lazy import box_shape, tiles
+    from jaxdata._util.threads import map_ahead
+
+    def jobs(tensors):
+        for name, tensor in tensors.items():
+            chunks = box_shape(tensor)
+            about = {"shape": tensor.shape, "chunks": chunks, "dtype": "<f4", "compressor": None}
+            spec = {"driver": "zarr", "kvstore": f"file://{destination}/{name}", "metadata": about}
+            array = tensorstore.open(spec, create=True).result()
+            yield from ((array, tensor, box) for box in tiles(tensor.shape, chunks))
+
+    def write(job) -> None:
+        array, tensor, box = job
+        array[box].write(tensor.read_box(box), can_reference_source_data_indefinitely=True).result()
+
+    def convert() -> None:
+        tensors = checkpoints.read(source).tensors
+        with checking(checks_of(tensors.values())):
+            list(map_ahead(write, jobs(tensors), ahead=12, threads=6))
+
+    return convert
+
+
 def contender(name: str, source: Path, destination: Path):
     """Imports what it needs, which is not timed, and returns what is."""
     if name == "cp":
         return lambda: subprocess.run(["cp", "--reflink=never", source, destination], check=True)
+    if name == "through TensorStore":
+        return through_tensorstore(source, destination)
     if name.startswith("jaxdata"):
         from jaxdata import checkpoints
 
@@ -73,6 +105,7 @@ def main() -> None:
         "jaxdata, transposing",
         "load-then-save",
         "load-then-save, uncompressed",
+        "through TensorStore",
         "cp",
     ]
     with tempfile.TemporaryDirectory() as scratch:

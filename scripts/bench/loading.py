@@ -4,6 +4,7 @@ Shuffled `[32, 2048]` int32 inputs and targets, from a 200 MB uint16 file in the
 
 - **Grain** is `source(rows).shuffle().batch().map(split)` with no threads, its fastest setting
   here. Ratios are against the faster way of running it. jaxdata reads ahead in a second thread.
+- **With Grain's prefetch**, `ThreadPrefetchIterDataset` replaces ours, at the same depth.
 - **nanoGPT style** stacks slices from random offsets, so it has neither epochs nor resuming.
 - **memcpy** copies a batch's 512 KiB from the file in order, on one core.
 - **Peak heap** is what `tracemalloc` sees. It leaves out mapped files and the batches themselves.
@@ -31,9 +32,9 @@ TOKENS = 100_000_000
 BATCHES = 3000  # About two epochs, and many times what any prefetch holds.
 
 
-def ours(path: Path, sharding: NamedSharding | None = None) -> Iterable[dict]:
+def ours(path: Path, sharding: NamedSharding | None = None, **options) -> Iterable[dict]:
     rows = tokens.blocks(tokens.load(path), LENGTH)
-    return jaxdata.loader(rows, BATCH, seed=0, epochs=None, sharding=sharding)
+    return jaxdata.loader(rows, BATCH, seed=0, epochs=None, sharding=sharding, **options)
 
 
 def split(batch: np.ndarray) -> dict[str, np.ndarray]:
@@ -123,7 +124,9 @@ def device_batches(whole: Path, cpu_devices: int) -> None:
     sharding = NamedSharding(Mesh(np.array(jax.devices()), "data"), P("data"))
     peers = {**grain_pipelines(whole), "nanoGPT style": lambda: nanogpt_style(whole)}
     loader = ours(whole, sharding)
-    makers = {"jaxdata": lambda: loader} | {
+    unfetched = ours(whole, sharding, prefetch_bytes=0)
+    with_grains = grain.experimental.ThreadPrefetchIterDataset(unfetched, prefetch_buffer_size=16)
+    makers = {"jaxdata": lambda: loader, "jaxdata, with Grain's prefetch": lambda: with_grains} | {
         f"{name} + device_put": lambda make=make: (jax.device_put(b, sharding) for b in make())
         for name, make in peers.items()
     }

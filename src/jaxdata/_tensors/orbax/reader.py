@@ -23,7 +23,7 @@ from jaxdata._tensors.lazy import (
 )
 from jaxdata._tensors.state_dict import Saved
 from jaxdata._util import limits
-from jaxdata._util.parsing import OverLimit, check_version, expect, parsing, validated
+from jaxdata._util.parsing import OverLimit, check_version, damage_on, expect, parsing, validated
 from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError
 
@@ -85,6 +85,8 @@ def read(metadata: File) -> Saved:
             if leaf["value_metadata"]["value_type"] in ("np.ndarray", "jax.Array", "scalar")
         ]
         expect(len(set(names)) == len(names), "two leaves have one name")
+        with damage_on(UnicodeEncodeError):
+            "".join(names).encode()  # Half a character cannot be in a file's name.
         expect(not any(".." in name.split("/") for name in names), "a leaf is outside the folder")
         if ours:
             open_array: Callable[[str], Lazy] = functools.partial(
