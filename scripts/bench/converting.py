@@ -4,7 +4,7 @@ A 2 GB float32 torch file in the page cache to Orbax, each way in a fresh proces
 its result is on the disk. jaxdata checks CRCs and does not compress. Load-then-save is
 `torch.load(mmap=True)` and an Orbax save, by default with zstd. Peak heap is the process's
 anonymous memory, imports included. "Transposing" converts into `nnx.Linear` layers. "Through
-TensorStore" is jaxdata with its own chunk writer replaced by TensorStore's uncompressed zarr driver.
+TensorStore" is jaxdata with its chunk writer replaced by TensorStore's uncompressed zarr driver.
 """
 
 import json
