@@ -22,6 +22,10 @@ class HubHandler(Handler):
         )
         self.server.log.append((self.command, action, "/".join(rest), self.headers["Range"]))
         body = self.rfile.read(int(self.headers["Content-Length"] or 0)).decode()
+        if self.server.hang_ups:
+            self.server.hang_ups -= 1
+            self.close_connection = True
+            return None
         if not root.is_dir():
             return self.refuse(404, "RepoNotFound")
         if root.name == "gated" and self.headers["Authorization"] != "Bearer hf_secret":
@@ -71,6 +75,7 @@ def entry(root, path):
 def serving_hub(folder):
     with serving(folder, handler=HubHandler) as server:
         server.log, server.store = [], None  # With a store, ranges are redirected to it.
+        server.hang_ups = 0
         yield server
 
 

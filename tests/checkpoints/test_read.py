@@ -112,6 +112,7 @@ def test_the_weights_are_found_beside_a_run_and_nothing_runs(tmp_path):
         "state_dict": model.state_dict(),
         "optimizer_states": [optimizer.state_dict()],
         "loss": torch.tensor(0.5),
+        "view": torch.Size([-1, 2]),
         "rng_state": torch.get_rng_state(),
         "numpy": {"rng": np.random.RandomState(0).get_state(), "when": np.datetime64("2020")},
     }

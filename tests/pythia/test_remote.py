@@ -161,3 +161,9 @@ def test_a_local_folder_of_the_owners_name_does_not_hide_the_hub(server, tmp_pat
     write_run(tmp_path / "someone/run", steps=[7], gradients=False)
     assert weights().steps == [7]
     assert weights("hf://datasets/someone/run").steps == [0, 1, 2]
+
+
+def test_one_dropped_connection_is_not_taken_for_being_offline(server):
+    weights(steps=1, download=True)
+    server.hang_ups = 1
+    assert weights().steps == [0, 1, 2]

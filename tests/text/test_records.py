@@ -138,6 +138,7 @@ def test_any_text_comes_back(tmp_path_factory, texts, indent, chunk, delimiter):
         ("sep=;\na,b;text\n1;x, y\n", ["x, y"]),
         ('id, text\n1, "x, y"\n', ["x, y"]),
         ("id;a, b;text\n1;2;x, y\n", ["x, y"]),
+        ("text,pick|'a'|'b',n\nx,y,z\n", ["x"]),
         ("id,text,,\n1,x,,\n", ["x"]),
         ("ID,Text\n1,x\n", ["x"]),
         ("id,text\n1," + "x" * 200_000, ["x" * 200_000]),
@@ -147,6 +148,7 @@ def test_any_text_comes_back(tmp_path_factory, texts, indent, chunk, delimiter):
         "excel",
         "spaces",
         "comma in a name",
+        "single quotes",
         "empty columns",
         "capitals",
         "long cell",
@@ -170,6 +172,9 @@ def test_nulls(tmp_path):
         ("a.jsonl", '"a"\n\n{"text": oops}\n"b"', "a.jsonl, line 3: this is not valid JSON"),
         ("a.jsonl", '"a"\n{"text": "cut', "line 2: .*Unterminated string"),
         ("a.json", '["a",\n"b"', "line 2: this is not valid JSON"),
+        ("a.json", '["He said ""hi""", "b"]', "line 1: .*Expecting ',' or ']'"),
+        ("a.json", '["a",\n,"b"]', "line 2: this is not valid JSON"),
+        ("a.txt", b"ok\r" * 90 + b"caf\xe9\r", "a.txt, line 91: this is not utf-8"),
         ("a.json", "[" * 100_000, "line 1: this is not valid JSON"),
         ("a.jsonl", '"a"\n7\n', "line 2: a record must be text or an object"),
         ("a.jsonl", '"a"\n{"body": "b", "id": 1}', "line 2: .*no field 'text'.*'body', 'id'"),
@@ -194,6 +199,13 @@ def test_a_given_encoding_yields_to_a_mark(tmp_path):
     saved(tmp_path, "1.txt", "café".encode("cp1252"))
     saved(tmp_path, "2.txt", "café".encode("utf-8-sig"))
     assert texts_of(tmp_path, encoding="cp1252") == ["café", "café"]
+
+
+def test_a_given_encoding_that_would_garble_utf8_warns(tmp_path):
+    saved(tmp_path, "1.txt", "café".encode("cp1252"))
+    saved(tmp_path, "2.txt", "café")
+    with pytest.warns(DataWarning, match="2.txt looks like UTF-8"):
+        texts_of(tmp_path, encoding="cp1252")
 
 
 def test_parquet(tmp_path):

@@ -77,7 +77,8 @@ _OTHER_FORMATS: dict[bytes | str, str] = {
 
 
 def format_of(file: File) -> CheckpointFormat:
-    for each in FORMATS:
+    named = format_named_by(file.name)
+    for each in sorted(FORMATS, key=lambda each: each is not named):
         if file.name == each.marker or each.recognizes(file):
             return each
     head, names = file.head(8), ", ".join(each.name for each in FORMATS)
@@ -85,7 +86,8 @@ def format_of(file: File) -> CheckpointFormat:
         for sign, other in _OTHER_FORMATS.items():
             if head.startswith(sign) if isinstance(sign, bytes) else file.name.endswith(sign):
                 raise Unsupported(other, f"Unpack or convert it to one of: {names}.")
-    return format_named_by(file.name) or FORMATS[-1]  # Whose reader will say what is wrong.
+    # torch's files have all kinds of names. The reader will say what is wrong with this one.
+    return named or next(each for each in FORMATS if each.name == "torch")
 
 
 def format_named_by(path: str) -> CheckpointFormat | None:

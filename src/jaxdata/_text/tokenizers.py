@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from jaxdata._files.access import is_url
 from jaxdata._files.find import find_file
 from jaxdata._files.paths import as_path
 from jaxdata._text.records.record import Record
@@ -18,7 +19,9 @@ def load(given: Any) -> Any:
     """From a hub name, a folder or a tokenizer.json. An object is returned as it is."""
     if not isinstance(given, str | os.PathLike):
         return given
-    name = as_path(given)
+    if is_url(name := as_path(given)):
+        raise DataError(f"A tokenizer cannot be read from a URL. Copy {name} to a local folder.")
+    place = "a local path" if os.path.exists(name) else "no local path, so sought on the hub"
     transformers = require("transformers", "hf", "Loading a tokenizer")
     try:
         if find_file(name):
@@ -26,9 +29,9 @@ def load(given: Any) -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # `tokenizers` raises plain Exception.
         raise DataError(
-            f"The tokenizer {name} cannot be loaded: {str(error).strip()}\nGive a hub name, a "
-            "folder or a tokenizer.json. For a gated model, run `hf auth login`. Code that comes "
-            "with a tokenizer is never run."
+            f"The tokenizer {name} ({place}) cannot be loaded: {str(error).strip()}\nGive a hub "
+            "name, a folder or a tokenizer.json. For a gated model, run `hf auth login`. Code "
+            "that comes with a tokenizer is never run."
         ) from error
 
 

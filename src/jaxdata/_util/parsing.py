@@ -51,7 +51,8 @@ def parsing(path: str, kind: str) -> Iterator[None]:
         ) from error
     except Damaged as error:
         raise DataError(
-            f"{path} is cut, damaged or not {kind}: {error!s:.300}. Copy or write it again."
+            f"{path} is cut, damaged or not {kind}: {str(error)[:300].rstrip('.')}. Copy or write "
+            "it again."
         ) from error
 
 

@@ -46,7 +46,12 @@ def locate(path: str, access: Access) -> File:
     if found:
         names = [each[len(path) + 1 :].removesuffix(f"/{_ORBAX}") for each in found[:20]]
         raise SeveralCheckpoints(path, names)
-    raise DataError(f"{path} holds no checkpoint, or an unfinished one. Check the folder.")
+    names = [os.path.basename(each) for each in list_folder(path, access)]
+    raise DataError(
+        f"{path} holds no checkpoint in a format that jaxdata reads "
+        f"({', '.join(each.name for each in FORMATS)}), or an unfinished one. Its files are: "
+        f"{', '.join(names[:10]) or 'none'}. A local folder goes before a hub id of its name."
+    )
 
 
 def _first_file(folder: str, access: Access) -> File | None:

@@ -35,10 +35,12 @@ def dataset_commit(name: str, revision: str | None, access: Access) -> str:
                 raise TransientError(str(error)) from error
             raise
         except (hub.errors.HTTPError, hub.errors.OfflineModeIsEnabled) as error:
+            if not type(error).__name__.startswith(("Connect", "Proxy", "Offline")):
+                raise TransientError(str(error)) from error  # It was reached, and then cut off.
             raise HubUnreachable(
-                f"{name} is no path here and is not cached, and {api.endpoint} cannot be reached "
-                f"({type(error).__name__}). Check the network, any proxy and HF_HUB_OFFLINE, or "
-                "give local files."
+                f"{name} does not exist here; check the path. If it is a hub id: it is not cached, "
+                f"and {api.endpoint} cannot be reached ({type(error).__name__}). Check the "
+                "network, any proxy and HF_HUB_OFFLINE, or give local files."
             ) from error
 
     try:
@@ -46,7 +48,7 @@ def dataset_commit(name: str, revision: str | None, access: Access) -> str:
     except FileNotFoundError as error:
         raise DataError(
             f"The hub has no data set {name} with the revision {revision or 'main'!r}, and that "
-            "path does not exist here. Check the name; if it is private, run `hf auth login`."
+            "path does not exist here. Check both; if it is private, run `hf auth login`."
         ) from error
     except AccessDenied as error:
         raise DataError(

@@ -31,6 +31,6 @@ def download_model(hub_id: str, patterns: Sequence[str], access: Access) -> str:
     except Exception as error:  # The client's exceptions share no other base class.
         raise DataError(
             f"{hub_id} does not exist here, and cannot be downloaded from the hub: "
-            f"{' '.join(str(error).split())[:200]} Check the name and the network, and for a "
-            "gated model run `hf auth login`."
+            f"{' '.join(str(error).split())[:200]} Check the path, or the name and the network, "
+            "and for a gated model run `hf auth login`."
         ) from error

@@ -112,7 +112,6 @@ def latin1_bytes(text: Any = "", _encoding: object = None) -> bytes:
 
 def checked_keys(keys: Any) -> Sequence[Any]:
     """Hashing a tuple visits everything in it, which can overflow the C stack or never end."""
-    expect(isinstance(keys, list | tuple), "the keys of a dict or a set are no list")
     if not _FLAT_KEYS.issuperset(map(type, keys)):
         for key in keys:
             parts = [key]
@@ -135,7 +134,9 @@ def call_pickled(function: Any, arguments: Any) -> Any:
         raise Damaged(f"it calls a function wrongly ({error})") from error
 
 
-def _ordered_dict(items: Any = ()) -> dict[Any, Any]:
+def _ordered_dict(items: Any = None) -> dict[Any, Any]:
+    if items is None:
+        return {}
     if not isinstance(items, dict):
         items = validated(items, list[tuple[Any, Any]])
         checked_keys([key for key, _ in items])
@@ -146,7 +147,7 @@ NUMPY: AllowList = {
     "collections.OrderedDict": _ordered_dict,
     "_codecs.encode": latin1_bytes,
     "builtins.bytes": latin1_bytes,
-    "builtins.set": lambda items=(): set(checked_keys(items)),
+    "builtins.set": lambda items=(): set(checked_keys(validated(items, list[Any]))),
     "numpy.ndarray": Placeholder,
     "numpy.dtype": _PickledDtype,
     "numpy._core.multiarray._reconstruct": _PickledArray,

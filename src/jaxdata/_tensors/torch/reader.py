@@ -145,7 +145,7 @@ TORCH: AllowList = {
     **{f"torch.cuda.{kind}Storage": DTYPES[name] for kind, name in STORAGE_DTYPES.items()},
     **{f"torch.Q{kind}Storage": DTYPES[kind.lower()] for kind in ("Int8", "UInt8", "Int32")},
     "torch.storage.UntypedStorage": DTYPES["uint8"],
-    "torch.Size": limits.checked_shape,
+    "torch.Size": lambda sizes: validated(sizes, tuple[int, ...]),
     "torch.Tensor": Placeholder,
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
@@ -246,4 +246,7 @@ def read(file: File) -> Saved:
 
 def recognizes(file: File) -> bool:
     head = file.head(32)
-    return head.startswith(b"PK\x03\x04") or _LEGACY_MAGIC.to_bytes(10, "little") in head
+    return (
+        head.startswith((b"PK\x03\x04", LEGACY_START))
+        or _LEGACY_MAGIC.to_bytes(10, "little") in head
+    )

@@ -18,7 +18,7 @@ _JOINED = re.compile(rb'}[ \t]*{[ \t]*"')
 _MAY_JOIN = np.isin(np.arange(256), list(b' \t{"'))
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff"
 _IS_SOLID = np.isin(np.arange(256), list(_SPACES.encode()), invert=True)
-"""The bytes that are part of no white space."""
+"""True for each byte that occurs in no white-space character."""
 
 
 class NotLines(Exception):

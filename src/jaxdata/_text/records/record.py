@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from jaxdata.errors import DataError
 
 Only: TypeAlias = str | tuple[str, ...] | None
-"""The field that is needed; or that one, and then others that are needed if they exist."""
+"""The fields to read: a required one, or a tuple of it followed by optional ones."""
 
 _MOST_LISTED = 30
 _MISSING = object()

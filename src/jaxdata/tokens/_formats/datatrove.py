@@ -1,6 +1,5 @@
 """datatrove's `.ds` files: raw tokens, with document ends, metadata and a loss mask beside them."""
 
-import json
 import os
 import re
 
@@ -63,8 +62,7 @@ def loss_mask(file: File, tokens: Extent) -> Extent:
 
 def _dtype_in(metadata: File) -> np.dtype | None:
     """From the first line, `tokenizer|bytes a token`. Early files name only the tokenizer."""
-    data = metadata.head(4096)
-    text = data.decode(json.detect_encoding(data), "replace")
+    text = metadata.head(4096).decode("utf-8-sig", "replace")
     match = re.match(r"\s*[^\r\n]*\|\s*([0-9]{1,9})\s*?(?:[\r\n]|$)", text)
     if not match:
         return None

@@ -64,7 +64,7 @@ class CsvFile(FilePiece):
                     f"{self.name}, line {line}: the row has {len(cells)} cells, and the header has "
                     f"{len(names)} ({', '.join(names)[:200]}). Put quotes around any text that "
                     f"holds {delimiter!r} or a line break, and keep the header on the first "
-                    f"line.{hint}"
+                    f"line. If the file is cut, copy it again.{hint}"
                 )
 
     def _rows(
@@ -95,16 +95,18 @@ class CsvFile(FilePiece):
         except csv.Error as error:
             raise DataError(
                 f"{self.name}, line {line}: a quoted cell does not end properly ({error}). Put "
-                f"quotes around the whole cell, and double each quote within it. {_UNQUOTED}"
+                "quotes around the whole cell, and double each quote within it. If the file is "
+                f"cut, copy it again. {_UNQUOTED}"
             ) from None
 
 
 def _delimiter_of(header: str) -> str:
     """Only the header is sniffed, since the rows are prose, full of commas and semicolons."""
+    header = re.sub(r'"[^"]*"|\'', "x", header[: 1 << 16])  # It would go by what is around a quote.
     sniffer = csv.Sniffer()
     sniffer.preferred = sorted(_DELIMITERS, key=header.count, reverse=True)
     try:
-        return sniffer.sniff(header[:4096], _DELIMITERS).delimiter
+        return sniffer.sniff(header, _DELIMITERS).delimiter
     except csv.Error:
         return "\x1f"  # There is one column, so nothing divides a row.
 

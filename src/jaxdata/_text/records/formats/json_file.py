@@ -18,7 +18,7 @@ from jaxdata._util.parsing import Damaged, OverLimit
 from jaxdata.errors import DataError
 
 _BLOCK = 1 << 16
-_GAPS = re.compile(r"[ \t\n\ufeff]*"), re.compile(r"[ \t\n,]*")  # Outside an array, and in one.
+_SPACE = re.compile(r"[ \t\n\ufeff]*")
 _BRACKET = object()
 _LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _decode = json.JSONDecoder().raw_decode
@@ -53,13 +53,18 @@ class JsonFile(LinesPiece):
 
     def _parsed(self, lines: Iterator[str]) -> Values:
         """The values at the top. An array there comes as its items, between two `_BRACKET`s."""
-        text, at, line, in_array = "", 0, 1, False
+        text, at, line, in_array, needs_comma = "", 0, 1, False, False
         while True:
-            start = _GAPS[in_array].match(text, at).end()  # type: ignore[union-attr]
+            start = _SPACE.match(text, at).end()  # type: ignore[union-attr]
             line += text.count("\n", at, start)
             if text.startswith("]" if in_array else "[", start):
                 yield line, _BRACKET
-                at, in_array = start + 1, not in_array
+                at, in_array, needs_comma = start + 1, not in_array, False
+                continue
+            if needs_comma and start < len(text):
+                if text[start] != ",":
+                    raise self._invalid(line, "Expecting ',' or ']'")
+                at, needs_comma = start + 1, False
                 continue
             try:
                 value, at = _decode(text, start)
@@ -80,7 +85,7 @@ class JsonFile(LinesPiece):
                 cause = str(limits.too_deep() if isinstance(error, RecursionError) else error)
                 raise self._invalid(line, cause) from None
             yield line, value
-            line += text.count("\n", start, at)
+            line, needs_comma = line + text.count("\n", start, at), in_array
 
     def _more(self, lines: Iterator[str], held: int, line: int) -> str:
         """About as much text again as is held, which keeps the time for a long record linear."""

@@ -25,13 +25,16 @@ FORMATS: dict[str, type[FilePiece]] = {
 
 def format_of(path: str) -> type[FilePiece] | None:
     stem, suffix = os.path.splitext(path.lower())
-    return FORMATS.get(os.path.splitext(stem)[1] if suffix in COMPRESSIONS else suffix)
+    if suffix in COMPRESSIONS and not stem.endswith(".parquet"):  # That has its own compression.
+        suffix = os.path.splitext(stem)[1]
+    return FORMATS.get(suffix)
 
 
 def open_piece(file: File, encoding: str | None, quoting: bool | None) -> FilePiece:
     if (format := format_of(file.path)) is None:
         raise DataError(
             f"{file.path} has no known format. Its name must end in {', '.join(FORMATS)}, "
-            f"which {', '.join(COMPRESSIONS)} may follow. Rename or convert it."
+            f"and that of a text file may go on with {', '.join(COMPRESSIONS)}. Unpack or convert "
+            "it, or rename it if it is one of those."
         )
     return format(file, encoding, quoting)
