@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 import os
 import pickle
 import resource
@@ -79,7 +80,10 @@ def assert_same(actual, expected):
         return
     assert actual.keys() == expected.keys()
     for key in expected:
-        np.testing.assert_array_equal(actual[key], expected[key], err_msg=key)
+        if isinstance(expected[key], dict):
+            assert_same(actual[key], expected[key])
+        else:
+            np.testing.assert_array_equal(actual[key], expected[key], err_msg=key)
 
 
 def every_row(source):
@@ -93,9 +97,9 @@ def assert_good_source(source, seed=0):
     indices = [size - 1, 0, size // 2, 0]
     stacked = source.read(indices)
     for place, index in enumerate(indices):
-        assert_same(source[index], {key: value[place] for key, value in stacked.items()})
-    assert all(isinstance(value, np.ndarray) for value in source[0].values())
-    assert_same(source.read([]), {key: value[:0] for key, value in stacked.items()})
+        assert_same(source[index], jax.tree.map(operator.itemgetter(place), stacked))
+    assert all(isinstance(value, np.ndarray) for value in jax.tree.leaves(source[0]))
+    assert_same(source.read([]), jax.tree.map(lambda value: value[:0], stacked))
     with pytest.raises(IndexError):
         source[size]
     if source.blank is not None:
@@ -105,9 +109,10 @@ def assert_good_source(source, seed=0):
 
     copy = pickle.loads(pickle.dumps(source))
     assert copy.fingerprint == source.fingerprint
-    batches = iter(jaxdata.loader(source, 3, seed=seed, epochs=None))
+    epochs = 1 if source.is_shuffled else None
+    batches = iter(jaxdata.loader(source, 3, seed=seed, epochs=epochs))
     next(batches)
-    resumed = iter(jaxdata.loader(copy, 3, seed=seed, epochs=None))
+    resumed = iter(jaxdata.loader(copy, 3, seed=seed, epochs=epochs))
     resumed.set_state(json.loads(json.dumps(batches.get_state())))
     assert_same(list(islice(resumed, 4)), list(islice(batches, 4)))
 

@@ -13,6 +13,8 @@ LAYERS = [
     {"_tensors"},
     {"_text"},
     {"_loading"},
+    {"_sources"},
+    {"_api"},
     {"tokens", "checkpoints"},
     {"weights", "calibration", "pythia"},
     {"models"},

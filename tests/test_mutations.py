@@ -212,7 +212,7 @@ def recipe(folder):
 
 def loader_state(folder):
     source = jaxdata.mix({"a": Numbers(9), "b": Numbers(5)}, {"a": 1, "b": 2}, size=20)
-    batches = iter(jaxdata.loader(source, 2, epochs=None))
+    batches = iter(jaxdata.loader(source, 2))
     next(batches)
     (path := folder / "a.json").write_text(json.dumps(batches.get_state()))
 
@@ -221,7 +221,7 @@ def loader_state(folder):
         with contextlib.suppress(ValueError):  # The caller does the parsing.
             state = json.loads(state)
         batches.set_state(state)
-        next(batches)
+        next(batches, None)
 
     return path, read
 

@@ -8,21 +8,29 @@ from jaxdata.errors import DataError, DataWarning
 
 if TYPE_CHECKING:
     from jaxdata import calibration, checkpoints, models, pythia, tokens, weights
-    from jaxdata._loading.loader import loader
-    from jaxdata._loading.mix import mix
+    from jaxdata._api.loading import loader
+    from jaxdata._api.mixing import mix
+    from jaxdata._api.padding import bucketed, padded
+    from jaxdata._api.views import attach, select, split
+    from jaxdata._loading.loader import Loader, LoaderIterator
     from jaxdata._loading.source import Source
-    from jaxdata._loading.views import attach, select, split
+    from jaxdata._sources.opening import as_source
 
 __all__ = [
     "DataError",
     "DataWarning",
+    "Loader",
+    "LoaderIterator",
     "Source",
+    "as_source",
     "attach",
+    "bucketed",
     "calibration",
     "checkpoints",
     "loader",
     "mix",
     "models",
+    "padded",
     "pythia",
     "select",
     "split",
@@ -33,12 +41,17 @@ __all__ = [
 # Importing JAX and Grain takes seconds, which `jaxdata --help` should not pay.
 _SUBPACKAGES = {"calibration", "checkpoints", "models", "pythia", "tokens", "weights"}
 _MODULE_OF = {
-    "Source": "source",
-    "attach": "views",
-    "loader": "loader",
-    "mix": "mix",
-    "select": "views",
-    "split": "views",
+    "Loader": "_loading.loader",
+    "LoaderIterator": "_loading.loader",
+    "Source": "_loading.source",
+    "as_source": "_sources.opening",
+    "attach": "_api.views",
+    "bucketed": "_api.padding",
+    "loader": "_api.loading",
+    "mix": "_api.mixing",
+    "padded": "_api.padding",
+    "select": "_api.views",
+    "split": "_api.views",
 }
 
 if not TYPE_CHECKING:
@@ -47,7 +60,7 @@ if not TYPE_CHECKING:
         if name in _SUBPACKAGES:
             return importlib.import_module(f"jaxdata.{name}")
         if name in _MODULE_OF:
-            return getattr(importlib.import_module(f"jaxdata._loading.{_MODULE_OF[name]}"), name)
+            return getattr(importlib.import_module(f"jaxdata.{_MODULE_OF[name]}"), name)
         raise AttributeError(f"module 'jaxdata' has no attribute {name!r}")
 
 

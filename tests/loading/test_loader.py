@@ -1,3 +1,4 @@
+import itertools
 import json
 from itertools import islice
 
@@ -179,11 +180,17 @@ def test_our_sources_work_in_plain_grain(tmp_path):
     [
         ([], {}, "no rows"),
         ("train.bin", {}, "not a source"),
-        ([1, 2], {}, "Row 0 is a int, not a dict"),
+        ([1, 2], {}, "In row 0: The row is a int, not a dict"),
         ([{"a": 1}, {"b": 1}], {}, "same keys"),
         ([{"a": [1]}, {"a": [1, 2]}], {}, r"shape \(2,\) in row 1"),
-        ([{"a": 1}, {"a": None}], {}, "missing values"),
-        ([{"a": {"b": 1}}], {}, "nested"),
+        ([{"a": 1}, {"a": None}], {}, "Fill in missing values"),
+        ([{"a": {"b": 1}}, {"a": {"c": 1}}], {}, r"\['a.c'\] in row 1"),
+        ([{"a": 1}, {"a": 1}, {"a": 0.5}], {}, "float64 in the batch of row 2, and was int64"),
+        ([(1, 2, 3)], {}, "columns="),
+        ([{"a": 1}], {"transform": lambda row: row}, r"transform\(row, rng\)"),
+        ([{"a": 1}], {"transform": lambda row, rng: None}, "returned None"),
+        ([{"a": 1}], {"threads": 1, "processes": 1}, "not both"),
+        ([{"a": 1}], {"on_error": "ignore"}, "on_error must"),
         ([{"a": [1]}, {"a": [1]}, {"a": [1, 2]}], {}, "earlier ones had"),
         ([{"a": [[1], [1, 2]]}], {}, "ragged"),
         ([{"a": 2**63 + 1}, {"a": 1}], {}, "mixes uint64"),
@@ -199,3 +206,52 @@ def test_our_sources_work_in_plain_grain(tmp_path):
 def test_bad_input_names_its_cause(source, options, message):
     with pytest.raises(DataError, match=message):
         list(loader(source, 2, **options))
+
+
+@given(
+    size=st.integers(1, 40), batch=st.integers(1, 12), epochs=st.integers(1, 3), drop=st.booleans()
+)
+def test_len_at_indices_and_epochs_agree_with_iterating(size, batch, epochs, drop):
+    options = {"seed": 2, "epochs": epochs, "drop_remainder": drop and size >= batch}
+    dataset = loader(
+        Numbers(size), batch, transform=lambda row, rng: row | {"noise": rng.random()}, **options
+    )
+    batches = list(dataset)
+    assert len(dataset) == len(batches)
+    assert_same([dataset.at(step) for step in range(len(dataset))], batches)
+    assert_same(dataset.at(-1), batches[-1])
+    assert [dataset.indices(step).tolist() for step in range(len(dataset))] == [
+        real_indices([each]) for each in batches
+    ]
+    with pytest.raises(IndexError, match="no step"):
+        dataset.at(len(dataset))
+    each = [list(dataset.epoch(epoch)) for epoch in range(epochs)]
+    assert {len(epoch) for epoch in each} == {dataset.steps_per_epoch} == {len(dataset.epoch(7))}
+    if not options["drop_remainder"]:
+        noises = [
+            np.concatenate([b["noise"][b["valid"]] for b in run])
+            for run in (batches, itertools.chain(*each))
+        ]
+        np.testing.assert_array_equal(*noises)
+
+
+def test_a_loop_over_epochs_resumes():
+    dataset = loader(Numbers(10), 4, seed=0)
+    batches = iter(dataset.epoch(3))
+    next(batches)
+    finder = iter(loader(Numbers(10), 4, seed=0, epochs=None))
+    finder.set_state(state := batches.get_state())
+    resumed = iter(dataset.epoch(finder.epoch))
+    resumed.set_state(state)
+    assert_same(list(resumed), list(batches))
+    assert (finder.epoch, resumed.epoch) == (3, 4)
+    with pytest.raises(DataError, match="is in epoch 3, and this loader is of epoch 4"):
+        iter(dataset.epoch(4)).set_state(state)
+
+
+def test_an_endless_loader_has_no_length_but_any_step():
+    dataset = loader(Numbers(10), 4, epochs=None)
+    assert dataset
+    assert dataset.indices(10**12).tolist() == [0, 1, 2, 3]
+    with pytest.raises(TypeError, match="steps_per_epoch"):
+        len(dataset)

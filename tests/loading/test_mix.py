@@ -6,6 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+import jaxdata
 from jaxdata import DataError, attach, loader, mix, tokens
 from jaxdata._loading.schedule import _scale
 from tests.helpers import Numbers, assert_good_source, assert_same, every_row, random_documents
@@ -135,3 +136,20 @@ def test_a_mixture_takes_no_second_seed():
 def test_bad_input_names_its_cause(other, weights, message):
     with pytest.raises(DataError, match=message):
         mix({"a": Numbers(3), "b": other}, weights, size=5)
+
+
+def test_a_mixture_and_its_parts_are_not_shuffled_again_or_replayed_silently():
+    mixture = jaxdata.mix({"a": Numbers(5), "b": Numbers(7)}, {"a": 1, "b": 1}, size=20)
+    for source in mixture, *jaxdata.split(mixture, 4):
+        with pytest.raises(DataError, match="already shuffled"):
+            jaxdata.loader(source, 2, seed=0)
+        with pytest.warns(jaxdata.DataWarning, match="replays the mixture"):
+            jaxdata.loader(source, 2, epochs=2)
+        with pytest.warns(jaxdata.DataWarning, match="replays the mixture"):
+            jaxdata.loader(source, 2).epoch(1)
+
+
+def test_nested_rows_mix():
+    parts = {name: {"x": {"y": np.full((3, 2), n)}} for n, name in enumerate("ab")}
+    rows = jaxdata.mix(parts, {"a": 1, "b": 1}, size=6).read(range(6))
+    assert rows["x"]["y"][:, 0].tolist() == rows["source_id"].tolist()

@@ -83,3 +83,40 @@ def test_big_endian_values_arrive_as_they_are():
     rows = attach(Numbers(4), big=np.arange(4).astype(">i4"))
     sharding = NamedSharding(make_mesh((2, 2)), P("data"))
     assert next(iter(loader(rows, 4, sharding=sharding)))["big"].tolist() == [0, 1, 2, 3]
+
+
+def test_each_key_may_have_its_own_sharding():
+    mesh, data = (
+        make_mesh((2, 2)),
+        {"x": np.ones((4, 2)), "more": {"y": np.ones((4, 2))}, "id": range(4)},
+    )
+    given = {
+        "x": NamedSharding(mesh, P("data", "model")),
+        "more": NamedSharding(mesh, P()),
+        "id": None,
+    }
+    batch = loader(data, 4, sharding=given).at(0)
+    assert [each.sharding.spec for each in (batch["x"], batch["valid"])] == [
+        P("data", "model"),
+        P("data"),
+    ]
+    assert batch["more"]["y"].is_fully_replicated
+    assert isinstance(batch["id"], np.ndarray)
+    with pytest.raises(DataError, match="nothing for the key 'more.y'"):
+        loader(data, 4, sharding={"x": given["x"]}).at(0)
+
+
+def test_donating_a_batch_leaves_the_others_whole():
+    batches = list(loader(Numbers(12), 4, sharding=NamedSharding(make_mesh((2, 1)), P("data"))))
+    step = jax.jit(lambda batch: jax.tree.map(lambda x: ~x, batch), donate_argnums=0)
+    assert [step(batch)["valid"].tolist() for batch in batches] == [[False] * 4] * 3
+
+
+def test_prefetched_batches_follow_the_callers_64_bit_setting():
+    batches = iter(loader(Numbers(99), 2, sharding=NamedSharding(make_mesh((2, 1)), P("data"))))
+    found = [next(batches)]
+    with jax.enable_x64():
+        found += [next(batches), next(batches)]
+    found.append(next(batches))
+    assert [batch["index"].dtype.itemsize for batch in found] == [4, 8, 8, 4]
+    assert [int(batch["index"].addressable_data(0)[0]) for batch in found[::3]] == [0, 6]

@@ -7,7 +7,7 @@ import pytest
 from jaxdata import loader
 from tests.helpers import Numbers, run_python
 
-BATCH_BYTES = 10 * (8 + 8 * 999)
+BATCH_BYTES = 10 * (8 + 8 * 999 + 1)
 
 
 @pytest.mark.parametrize(("budget", "batches"), [(1, 1), (5 * BATCH_BYTES + 9, 5)])

@@ -71,9 +71,37 @@ def test_a_corpus_splits_by_document(tmp_path):
         (lambda: attach(Numbers(3), x=[1, 2]), "one value for each row"),
         (lambda: attach(Numbers(2), x=[[1], [1, 2]]), "differ in shape"),
         (lambda: split(Numbers(3), 3), "leaves none"),
+        (lambda: split(Numbers(3), 1, groups="who"), "groups names 'who', but the keys are"),
+        (lambda: split(Numbers(3), 1, groups=[1, 1, 1]), "one group"),
+        (lambda: split(Numbers(3), 1, groups=[1, 2, np.nan]), "missing values"),
         (lambda: split(Numbers(3), 1.5), "count or a share"),
     ],
 )
 def test_bad_input_names_its_cause(make, message):
     with pytest.raises(DataError, match=message):
         make()
+
+
+@given(
+    groups=st.lists(st.sampled_from("abcdefgh"), min_size=2).filter(
+        lambda each: len(set(each)) > 1
+    ),
+    seed=st.integers(0, 9),
+)
+def test_no_group_is_on_both_sides(groups, seed):
+    data = {"n": np.arange(len(groups)), "patient": {"id": groups}}
+    rows = [{"n": n, "patient": {"id": each}} for n, each in enumerate(groups)]
+    train, held = map(every_row, split(data, 0.3, seed=seed, groups="patient.id"))
+    assert not set(train["patient"]["id"]) & set(held["patient"]["id"])
+    assert sorted([*train["n"], *held["n"]]) == list(range(len(groups)))
+    assert abs(len(held["n"]) - 0.3 * len(groups)) <= max(map(groups.count, groups))
+    for other, given_as in (data, groups), (rows, "patient.id"):
+        assert (
+            every_row(split(other, 0.3, seed=seed, groups=given_as)[1])["n"].tolist()
+            == held["n"].tolist()
+        )
+
+
+def test_a_corpus_splits_by_groups_of_documents():
+    _, held = split(tokens.from_arrays([[1], [2], [3], [4]]), 2, groups=[0, 1, 0, 1])
+    assert documents_of(held) in ([[1], [3]], [[2], [4]])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pathlib
 import secrets
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -10,8 +11,11 @@ from jaxdata.errors import DataError, WriteError
 
 
 @contextlib.contextmanager
-def atomic_write(path: str) -> Iterator[BinaryIO]:
-    """Yields a hidden file beside `path`, which takes its place if the block raises nothing."""
+def atomic_write(path: str, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """Yields a hidden file beside `path`, which takes its place if the block raises nothing.
+
+    A file that is not `durable` may be lost or cut if the machine crashes.
+    """
     folder, name = os.path.split(os.path.abspath(path))
     partial = os.path.join(folder, f".{name}.{secrets.token_hex(4)}.partial")
     with writing(path):
@@ -21,7 +25,8 @@ def atomic_write(path: str) -> Iterator[BinaryIO]:
         yield stream
         with writing(path):
             stream.flush()
-            os.fsync(stream.fileno())
+            if durable:
+                os.fsync(stream.fileno())
             stream.close()
             os.replace(partial, path)
     finally:
@@ -42,6 +47,12 @@ def writing(path: str) -> Iterator[None]:
         cause = error.strerror or str(error)
         fix = "It is left as it was. Make room or fix the permissions, and run again."
         if isinstance(error, FileExistsError | NotADirectoryError):
-            cause = f"{error.filename} is in the way, a file where a folder is needed"
+            cause = (
+                f"{_file_above(str(error.filename))} is in the way, a file where a folder is needed"
+            )
             fix = "Give another name."
         raise WriteError.of(path, f"{path} cannot be written: {cause}. {fix}", error) from error
+
+
+def _file_above(path: str) -> str:
+    return next((str(each) for each in pathlib.Path(path).parents if each.is_file()), path)

@@ -62,7 +62,7 @@ class Column(abc.ABC):
         return self.gather(starts, np.full(len(starts), width)).reshape(len(starts), width)
 
     def resident(self, starts: np.ndarray, lengths: np.ndarray) -> Resident | None:
-        """If the ranges lie whole in one mapped or loaded array: that, and their starts in it."""
+        """If one mapped or loaded array holds every range, returns it and their starts in it."""
         return None
 
     def gather_batches(

@@ -2,10 +2,13 @@
 
 import os
 import stat
+from collections.abc import Sequence
 
 from jaxdata._files.access import DEFAULT_ACCESS, Access, is_url
 from jaxdata._files.file import File, unreadable
 from jaxdata._files.remote import listing
+from jaxdata._util.fingerprint import spread
+from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError
 
 
@@ -34,3 +37,26 @@ def find_file(path: str, access: Access = DEFAULT_ACCESS, *, optional: bool = Fa
 def find_sidecar(file: File, path: str) -> File | None:
     """A file that may be beside another, such as its index. It is reached in the same way."""
     return find_file(path, file.access, optional=True)
+
+
+def read_whole(path: str, access: Access = DEFAULT_ACCESS) -> bytes:
+    """A small file that is known to exist, such as one that a listing gave."""
+    if not is_url(path):
+        try:
+            with open(path, "rb", buffering=0) as stream:
+                return stream.read(os.fstat(stream.fileno()).st_size)
+        except OSError as error:
+            raise unreadable(path, error) from error
+    if (file := find_file(path, access)) is None:
+        raise DataError(f"{path} is gone since it was listed. Restore it.")
+    return bytes(file.read())
+
+
+def sampled_bytes(files: Sequence[File]) -> list[object]:
+    """For a fingerprint: each file's size, and a few blocks of up to 32 of them."""
+
+    def blocks(number: int) -> list[bytearray]:
+        return [files[number].read(at, 1024) for at in spread(files[number].size, 5).tolist()]
+
+    sampled = map_waiting(blocks, spread(len(files), 32).tolist(), remote=files[0].is_remote)
+    return [[file.size for file in files], sampled]

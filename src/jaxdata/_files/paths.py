@@ -11,6 +11,7 @@ from typing import TypeAlias
 from jaxdata._files.access import DEFAULT_ACCESS, Access, is_http, is_url
 from jaxdata._files.file import File, unreadable
 from jaxdata._files.remote import listing
+from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -90,7 +91,7 @@ def match_glob(pattern: str, access: Access = DEFAULT_ACCESS) -> list[str]:
 
 
 def train_and_held_out(files: list[File]) -> str | None:
-    """Names one file of each kind, if there are both."""
+    """If there are both training and held-out files, names one of each."""
     training = held_out = None
     paths = [file.path.split("/") for file in files]
     shared = sum(
@@ -104,3 +105,45 @@ def train_and_held_out(files: list[File]) -> str | None:
         elif words & _HELD_OUT_WORDS:
             held_out = held_out or name
     return f"{training} and {held_out}" if training and held_out else None
+
+
+def names_a_split(name: str) -> bool:
+    return name.lower() in _TRAINING_WORDS | _HELD_OUT_WORDS
+
+
+def walk(folder: str, access: Access = DEFAULT_ACCESS) -> tuple[list[str], list[str]]:
+    """The files and the empty folders below a folder, as paths from it. None is hidden."""
+    files: list[str] = []
+    empty: list[str] = []
+    level = [""]
+    while level:
+        listings = map_waiting(
+            lambda below: _entries(f"{folder}/{below}", access), level, remote=is_url(folder)
+        )
+        folders = []
+        for below, entries in zip(level, listings, strict=True):
+            entries = [each for each in entries if not each[0].startswith((".", "__MACOSX"))]
+            files += [below + name for name, is_dir in entries if not is_dir]
+            folders += [f"{below}{name}/" for name, is_dir in entries if is_dir]
+            empty += [] if entries else [below.rstrip("/")]
+        # A link may lead back to a folder around it.
+        level = [each for each in folders if is_url(folder) or not _is_loop(folder, each)]
+    return files, empty
+
+
+def _is_loop(folder: str, below: str) -> bool:
+    path = f"{folder}/{below}".rstrip("/")
+    return os.path.islink(path) and f"{os.path.realpath(os.path.dirname(path))}/".startswith(
+        f"{os.path.realpath(path)}/"
+    )
+
+
+def _entries(folder: str, access: Access) -> list[tuple[str, bool]]:
+    """The name of each entry, and whether it is a folder."""
+    if is_url(folder):
+        return listing.list_entries(folder.rstrip("/"), access)
+    try:
+        with os.scandir(folder) as entries:
+            return [(entry.name, entry.is_dir()) for entry in entries]
+    except OSError as error:
+        raise unreadable(folder, error) from error

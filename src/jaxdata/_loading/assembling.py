@@ -40,7 +40,7 @@ class Assembler:
     def _first(self, shards: list[np.ndarray]) -> jax.Array:
         array: Any = self._public(shards)
         self._assemble = self._public
-        with contextlib.suppress(Exception):  # Whatever has become of a private name.
+        with contextlib.suppress(Exception):  # It is private, so any failure is ignored.
             from jax._src.interpreters.pxla import batched_device_put
 
             devices = list(self._indices)

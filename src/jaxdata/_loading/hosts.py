@@ -20,7 +20,7 @@ _loaders_made: dict[tuple[int, ...], "itertools.count[int]"] = collections.defau
 
 
 class HostCheck:
-    """For one loader. The hosts match their loaders, and each one's starts, by counting them."""
+    """For one loader. Hosts pair up their loaders, and each start of one, by their order."""
 
     def __init__(self, hosts: tuple[int, ...], timeout: float) -> None:
         self._hosts = hosts

@@ -1,112 +1,91 @@
 """The loader: a Grain dataset whose elements are whole batches."""
 
 import dataclasses
-from collections.abc import Generator
+import operator
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import grain
 import jax
+import numpy as np
 
 from jaxdata._loading import state as saved_state
-from jaxdata._loading.batches import NEVER, Batches
+from jaxdata._loading.batches import NEVER, Batches, Delivery
 from jaxdata._loading.hosts import HostCheck, compare
-from jaxdata._loading.order import Order
-from jaxdata._loading.placement import Batch, DevicePlacement, HostPlacement
+from jaxdata._loading.placement import Batch
 from jaxdata._loading.prefetch import Prefetcher
-from jaxdata._loading.source import RandomAccess, as_source
-from jaxdata.errors import DataError, whole_number
+from jaxdata._loading.rows.trees import leaves_of
+from jaxdata._loading.source import BaseSource
+from jaxdata._loading.workers.processes import WorkerPool
+from jaxdata.errors import DataError, warn, whole_number
 
-_DEVICE_PREFETCH_BYTES = 8 << 20
-
-
-def loader(
-    source: RandomAccess,
-    batch_size: int,
-    *,
-    seed: int | None = None,
-    epochs: int | None = 1,
-    sharding: jax.sharding.Sharding | None = None,
-    drop_remainder: bool = False,
-    microbatches: int | None = None,
-    shuffle_block: int | None = None,
-    prefetch_bytes: int | None = None,
-    host_timeout: float | None = 600,
-) -> grain.IterDataset[Batch]:
-    """Batches of a source, the same on any mesh and any number of hosts.
-
-    Each batch is a dict with the source's keys and `valid`, which is false on filler rows.
-
-    Args:
-        source: A `Source`, or any Grain source of dicts.
-        batch_size: Rows in the global batch, over all hosts.
-        seed: Gives each epoch its own permutation. None keeps the source's order.
-        epochs: Passes over the source; None never ends. Batches run across epoch ends.
-        sharding: Makes batches global `jax.Array`s. Each process reads only the rows that its
-            devices hold. A leaf of lower rank takes the leading axes of the spec.
-        drop_remainder: Drops a short last batch instead of filling it up.
-        microbatches: Shapes leaves `[microbatches, batch_size / microbatches, ...]`, with each
-            microbatch sharded.
-        shuffle_block: Shuffles blocks of this many consecutive rows, and mixes the rows of 32
-            blocks at a time. For storage on which random reads are slow.
-        prefetch_bytes: How many bytes of finished batches a thread keeps ready. The default
-            is 8 MiB with a sharding, and 0 without.
-        host_timeout: Before the first batch, hosts compare their data, options and positions.
-            This is how many seconds they wait for each other; None skips the check.
-
-    >>> rows = [{"x": i} for i in range(5)]
-    >>> for batch in loader(rows, 3):
-    ...     print(batch)
-    {'x': array([0, 1, 2]), 'valid': array([ True,  True,  True])}
-    {'x': array([3, 4, 3]), 'valid': array([ True,  True, False])}
-    """
-    rows = as_source(source)
-    if not len(rows):
-        raise DataError("The source has no rows. Check the files and the selection behind it.")
-    if rows.is_shuffled and (seed is not None or shuffle_block is not None):
-        raise DataError(
-            "A mixture is already shuffled, and a second shuffle would undo its proportions and "
-            "stages. Give seed and shuffle_block to mix(), and not to the loader."
-        )
-    batch_size = whole_number("batch_size", batch_size)
-    end = NEVER if epochs is None else min(whole_number("epochs", epochs) * len(rows), NEVER)
-    if drop_remainder and end < batch_size:
-        raise DataError(
-            f"With drop_remainder, {end:,} rows make no batch of {batch_size:,}. "
-            "Use a smaller batch, more epochs, or drop_remainder=False."
-        )
-    if microbatches is not None:
-        microbatches = whole_number("microbatches", microbatches)
-    if prefetch_bytes is None:
-        prefetch_bytes = 0 if sharding is None else _DEVICE_PREFETCH_BYTES
-    if sharding is None:
-        placement = HostPlacement(batch_size, microbatches)
-    else:
-        placement = DevicePlacement(batch_size, microbatches, sharding)
-    if shuffle_block is not None:
-        shuffle_block = whole_number("shuffle_block", shuffle_block)
-        if seed is None:
-            raise DataError("shuffle_block needs a seed. Without one, nothing is shuffled.")
-    order = Order(len(rows), None if seed is None else whole_number("seed", seed, 0), shuffle_block)
-    if host_timeout is not None and not (
-        isinstance(host_timeout, int | float) and host_timeout > 0
-    ):
-        raise DataError(f"host_timeout must be seconds above 0, or None, not {host_timeout!r}.")
-    check = None
-    if len(placement.hosts) > 1 and host_timeout is not None:
-        check = HostCheck(placement.hosts, host_timeout)
-    batches = Batches(rows, order, placement, batch_size, end, drop_remainder)
-    return Loader(batches, whole_number("prefetch_bytes", prefetch_bytes, 0), check)
+_MOST_WARNINGS = 10
 
 
 class Loader(grain.IterDataset[Batch]):
+    """What `loader` returns: a Grain dataset of batches. `len` counts them, through all epochs."""
+
     def __init__(self, batches: Batches, prefetch_bytes: int, check: HostCheck | None) -> None:
         super().__init__()
         self._check = check
         self._batches = batches
         self._prefetch_bytes = prefetch_bytes
+        self._idle_pools: list[WorkerPool] = []
 
     def __iter__(self) -> "LoaderIterator":
         return LoaderIterator(self._batches, self._prefetch_bytes, self._check)
+
+    def __len__(self) -> int:
+        if self._batches.end == NEVER:
+            raise TypeError("A loader with epochs=None has no length. Use its steps_per_epoch.")
+        return self._batches.count_from(self._batches.start)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_idle_pools": []}
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The batches in the loader of one epoch."""
+        return dataclasses.replace(self._batches, end=len(self._batches.source)).count_from(0)
+
+    def epoch(self, number: int) -> "Loader":
+        """A loader of that epoch alone, counted from 0, with its own short last batch.
+
+        Its rows and their augmentation are those of that epoch in the whole run. Worker processes
+        stay from one such loader to the next.
+        """
+        batches, size = self._batches, len(self._batches.source)
+        start = whole_number("The epoch", number, 0) * size
+        check_repeats(batches.source, again=start > 0)
+        work = batches.work and dataclasses.replace(batches.work, idle_pools=self._idle_pools)
+        one = dataclasses.replace(batches, start=start, end=start + size, work=work)
+        return Loader(one, self._prefetch_bytes, self._check)
+
+    def at(self, step: int) -> Batch:
+        """The batch of that step, counted from 0, without making those before it."""
+        position = self._position_of(step)
+        end = min(position + self._batches.batch_size, self._batches.end)
+        one = dataclasses.replace(self._batches, end=end, worker=0, workers=1)
+        ((batch, failures),) = one.starting_at(position)
+        _warn_of_skipped(failures, 0)
+        return batch
+
+    def indices(self, step: int) -> np.ndarray:
+        """The source's row numbers in the global batch of that step. Filler has none."""
+        position = self._position_of(step)
+        end = min(position + self._batches.batch_size, self._batches.end)
+        return self._batches.order.indices(np.arange(position, end))
+
+    def _position_of(self, step: int) -> int:
+        batches = self._batches
+        count, step = batches.count_from(batches.start), operator.index(step)
+        if not (0 if batches.end == NEVER else -count) <= step < count:
+            steps = "never ends" if batches.end == NEVER else f"has {count:,} steps"
+            raise IndexError(f"There is no step {step}. The loader {steps}, counted from 0.")
+        return batches.start + batches.worker * batches.batch_size + step % count * batches.step
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """Grain calls this in each worker of `mp_prefetch`."""
@@ -121,27 +100,42 @@ class Loader(grain.IterDataset[Batch]):
 
 
 class LoaderIterator(grain.DatasetIterator[Batch]):
-    """Its whole state is the count of rows handed out; what was prefetched is made again."""
+    """Its whole state is the count of rows handed out; what was prefetched is made again.
+
+    Attributes:
+        skipped: How many bad rows this iterator has replaced, in this process's part of its
+            batches.
+    """
 
     def __init__(self, batches: Batches, prefetch_bytes: int, check: HostCheck | None) -> None:
         super().__init__()
         self._check = check
         self._batches = batches
         self._prefetch_bytes = prefetch_bytes
-        self._position = 0
+        self._position = batches.start
+        self._x64 = False
+        self.skipped = 0
         self._hosts_agree = False
-        self._stream: Generator[Batch, None, None] | Prefetcher[Batch] | None = None
+        self._stream: Generator[Delivery] | Prefetcher[Delivery] | None = None
 
     def __next__(self) -> Batch:
+        if self._x64 != jax.enable_x64.value:  # Prefetched batches would have the other dtypes.
+            self._stop()
         try:
-            batch = next(self._stream or self._start())
+            batch, failures = next(self._stream or self._start())
         except BaseException:
             self._stop()  # So that after an error or Ctrl-C, the next call tries this batch again.
             raise
-        if "valid" not in batch:
-            batch["valid"] = self._batches.placement.all_valid()
+        if failures:
+            _warn_of_skipped(failures, self.skipped)
+            self.skipped += len(failures)
         self._position = min(self._position + self._batches.step, self._batches.end)
         return batch
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in which the next batch starts, counted from 0."""
+        return self._position // len(self._batches.source)
 
     def get_state(self) -> dict[str, Any]:
         return saved_state.save(self._batches, self._position)
@@ -150,6 +144,15 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         self._position = saved_state.restore(self._batches, state)
         self._hosts_agree = False
         self._stop()
+        work = self._batches.work
+        if not (work and work.processes) and any(
+            s.is_random for s in self._batches.source.lineage()
+        ):
+            warn(
+                "The source gives other values each time that a row is read. The run resumes at "
+                "the right row, but not with the same augmentation. For that, give the loader "
+                "processes=, or use its transform."
+            )
 
     def start_prefetch(self) -> None:
         if self._stream is None:
@@ -159,14 +162,17 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         self._stop()
         super().close()
 
-    def _start(self) -> Generator[Batch, None, None] | Prefetcher[Batch]:
+    def _start(self) -> Generator[Delivery] | Prefetcher[Delivery]:
         self._assert_not_closed()
         if self._check and not self._hosts_agree:
             compare(self._check.gather(self._batches.facts() | {"position": self._position}))
             self._hosts_agree = True
-        self._stream = self._batches.starting_at(self._position)
+        self._x64 = jax.enable_x64.value
+        self._stream = stream = self._batches.starting_at(self._position)
         if self._prefetch_bytes:
-            self._stream = Prefetcher(self._stream, _local_bytes, self._prefetch_bytes)
+            self._stream = Prefetcher(
+                stream, _local_bytes, self._prefetch_bytes, jax.enable_x64(self._x64)
+            )
         return self._stream
 
     def _stop(self) -> None:
@@ -178,11 +184,36 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         return f"jaxdata.loader(batch_size={self._batches.batch_size})"
 
 
-def _local_bytes(batch: Batch) -> int:
+def _local_bytes(delivery: Delivery) -> int:
     """What a batch takes on this host or its devices, replicas included."""
     return sum(
         sum(shard.data.nbytes for shard in value.addressable_shards)
         if isinstance(value, jax.Array)
         else value.nbytes
-        for value in batch.values()
+        for value in leaves_of(delivery[0]).values()
     )
+
+
+def _warn_of_skipped(failures: Sequence[str], before: int) -> None:
+    for number, failure in enumerate(failures[: max(_MOST_WARNINGS - before, 0)], before + 1):
+        last = " Further ones are only counted, in the iterator's skipped." * (
+            number == _MOST_WARNINGS
+        )
+        warn(f"Skipped {failure:.500}{last}")
+
+
+def check_repeats(source: BaseSource, *, again: bool) -> None:
+    """Says what would be the same in each pass over a source, if there is more than one."""
+    if again and source.group:
+        raise DataError("A bucketed source has its own epochs. Give epochs to bucketed() instead.")
+    if again and source.is_shuffled:
+        warn(
+            "Each epoch replays the mixture: the same rows in the same order, through the same "
+            "stages. For new rows, give mix() a larger size, and the loader one epoch."
+        )
+    repeats = again or source.is_shuffled
+    if repeats and any(each.repeats_its_randomness for each in source.lineage()):
+        warn(
+            "The Grain source has a random_map, which gives a row the same result in every epoch "
+            "here. Give that function to the loader as transform instead."
+        )

@@ -6,9 +6,11 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxdata._loading.assembling import Assembler
+from jaxdata._loading.rows.trees import Path, dotted, leaves_of, map_leaves
+from jaxdata._loading.shardings import sharding_for, shardings_by_key
 from jaxdata._loading.source import Arrays
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError
@@ -29,24 +31,39 @@ class HostPlacement:
                 f"batch_size={batch_size} does not divide into {microbatches} microbatches. "
                 f"Use a multiple of {microbatches}."
             )
+        self._batch_size = batch_size
         self._outer = (microbatches,) if microbatches else ()
         self._microbatch_size = batch_size // (microbatches or 1)
         self.slots = np.arange(batch_size)
         """The rows of the global batch that this process reads, ascending."""
-        self._all_valid: Any = np.ones((*self._outer, self._microbatch_size), bool)
+        self._all_valid = np.ones(batch_size, bool)
 
-    def place(self, rows: Arrays) -> Batch:
-        """Makes the batch from the rows of `slots`."""
-        if self._outer:
-            return {key: self._fold(value) for key, value in rows.items()}
-        return rows
+    def place(self, rows: Arrays, valid: np.ndarray | None = None) -> Batch:
+        """Makes the batch from the rows of `slots`. Each batch gets a `valid` of its own."""
+        if "valid" in rows:
+            raise DataError(
+                "The source has a key 'valid', which the loader adds itself. Rename it."
+            )
+        return self._placed({**rows, "valid": (self._all_valid if valid is None else valid).copy()})
 
-    def all_valid(self) -> Any:
-        """The `valid` of a batch with no filler."""
-        return self._all_valid.copy()
+    def own_rows(self, batch: Arrays) -> Arrays:
+        """This process's part of what a collate made of the global batch."""
+        if self._outer or self.hosts:
+            for path, value in leaves_of(batch).items():
+                if value.shape[:1] != (self._batch_size,):
+                    raise DataError(
+                        f"collate returned {dotted(path)!r} with the shape {value.shape}, which "
+                        f"cannot be split as {self._batch_size} rows. Leave it out, or repeat it."
+                    )
+        if len(self.slots) == self._batch_size:
+            return batch
+        return map_leaves(lambda value: value[self.slots], batch)
 
     def layout(self) -> str:
         return str((*self._outer, self._microbatch_size))
+
+    def _placed(self, rows: Arrays) -> Batch:
+        return map_leaves(self._fold, rows) if self._outer else rows
 
     def _fold(self, value: np.ndarray) -> np.ndarray:
         return value.reshape(*self._outer, len(value) // math.prod(self._outer), *value.shape[1:])
@@ -57,64 +74,73 @@ class DevicePlacement(HostPlacement):
 
     def __init__(self, batch_size: int, microbatches: int | None, sharding: object) -> None:
         super().__init__(batch_size, microbatches)
-        self._sharding = _as_named(sharding)
+        self._shardings = shardings_by_key(sharding)
+        named = list(dict.fromkeys(filter(None, self._shardings.values())))
         self.hosts = tuple(
-            sorted({device.process_index for device in self._sharding.mesh.devices.flat})
+            sorted({d.process_index for each in named for d in each.mesh.devices.flat})
         )
-        size, ways = self._microbatch_size, self._ways(0)
-        if size % ways:
-            step = ways * (microbatches or 1)
-            each = f" ({size} rows in each of {microbatches} microbatches)" if microbatches else ""
-            raise DataError(
-                f"batch_size={batch_size}{each} does not divide among the {ways} shards of mesh "
-                f"axis {self._sharding.spec[0]!r}. Use a multiple of {step}, such as "
-                f"{-(-batch_size // step) * step}."
-            )
         # Not an equal slice for each host: its devices' rows may be scattered, or shared.
-        held = np.zeros(size, bool)
-        for index in self._sharding_of((), 1).addressable_devices_indices_map((size,)).values():
-            held[index] = True
+        size, held = self._microbatch_size, np.zeros(self._microbatch_size, bool)
+        for each in named:
+            self._check_divides(each)
+            for index in _of_rank(each, 0, 1).addressable_devices_indices_map((size,)).values():
+                held[index] = True
         self._held = np.flatnonzero(held)
         self.slots = self.slots.reshape(-1, size)[:, held].ravel()
+        self._all_valid = np.ones(len(self.slots), bool)
         self._placers: dict[tuple[Any, ...], Callable[[np.ndarray], Any]] = {}
-        self._all_valid = None
-
-    def place(self, rows: Arrays) -> Batch:
-        return {key: self._place(key, value) for key, value in rows.items()}
-
-    def all_valid(self) -> Any:
-        # Batches share one array, until a step that is given it as a donation deletes it.
-        if self._all_valid is None or self._all_valid.is_deleted():
-            self._all_valid = self._place("valid", np.ones(len(self.slots), bool))
-        return self._all_valid
 
     def layout(self) -> str:
-        mesh = self._sharding.mesh
-        devices = fingerprint(mesh.device_ids.tolist())[:8]
-        return f"{super().layout()} as {self._sharding.spec} on {dict(mesh.shape)}, order {devices}"
+        def described(sharding: NamedSharding | None) -> str:
+            if sharding is None:
+                return "on the host"
+            devices = fingerprint(sharding.mesh.device_ids.tolist())[:8]
+            return f"as {sharding.spec} on {dict(sharding.mesh.shape)}, order {devices}"
 
-    def _place(self, key: str, value: np.ndarray) -> Any:
-        signature = key, value.shape, value.dtype
-        placer = self._placers.get(signature)
-        if placer is None:
-            placer = self._placers[signature] = self._make_placer(key, value)
-        return placer(self._fold(value) if self._outer else value)
+        each = (
+            f"{key} {described(value)}".strip() for key, value in sorted(self._shardings.items())
+        )
+        return f"{super().layout()} {', '.join(each)}"
 
-    def _make_placer(self, key: str, value: np.ndarray) -> Callable[[np.ndarray], Any]:
+    def _check_divides(self, sharding: NamedSharding) -> None:
+        size, ways, count = self._microbatch_size, _ways(sharding, 0), math.prod(self._outer)
+        if size % ways:
+            step = ways * count
+            each = f" ({size} rows in each of {count} microbatches)" if self._outer else ""
+            raise DataError(
+                f"batch_size={self._batch_size}{each} does not divide among the {ways} shards of "
+                f"mesh axis {sharding.spec[0]!r}. Use a multiple of {step}, such as "
+                f"{-(-self._batch_size // step) * step}."
+            )
+
+    def _placed(self, rows: Arrays, above: Path = ()) -> Batch:
+        batch, x64 = {}, jax.enable_x64.value
+        for key, value in rows.items():
+            if type(value) is dict:
+                batch[key] = self._placed(value, (*above, key))
+                continue
+            signature = above, key, value.shape, value.dtype, x64
+            if (placer := self._placers.get(signature)) is None:
+                placer = self._placers[signature] = self._make_placer((*above, key), value)
+            batch[key] = placer(self._fold(value) if self._outer else value)
+        return batch
+
+    def _make_placer(self, path: Path, value: np.ndarray) -> Callable[[np.ndarray], Any]:
         """Works out once what is the same for this key in every batch."""
-        if value.dtype.kind in "OSTUMm":
+        key = dotted(path)
+        if value.dtype.kind in "OSTUMm" or (given := sharding_for(self._shardings, path)) is None:
             return lambda on_host: on_host
         for axis, size in enumerate(value.shape[1:], 1):
-            if size % self._ways(axis):
+            if size % _ways(given, axis):
                 raise DataError(
                     f"Axis {axis} of {key!r} has length {size}, which does not divide among the "
-                    f"{self._ways(axis)} shards of mesh axis {self._sharding.spec[axis]!r}. "
+                    f"{_ways(given, axis)} shards of mesh axis {given.spec[axis]!r}. "
                     "Change the length, or leave that axis unsharded."
                 )
         shape = (*self._outer, self._microbatch_size, *value.shape[1:])
-        sharding = self._sharding_of(self._outer, value.ndim)
-        dtype = jax.dtypes.canonicalize_dtype(value.dtype.newbyteorder("="))
         row_axis = len(self._outer)
+        sharding = _of_rank(given, row_axis, value.ndim)
+        dtype = jax.dtypes.canonicalize_dtype(value.dtype.newbyteorder("="))
         indices = {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             assert index is not None
@@ -131,31 +157,17 @@ class DevicePlacement(HostPlacement):
 
         return place
 
-    def _sharding_of(self, outer: tuple[int, ...], rank: int) -> NamedSharding:
-        spec = PartitionSpec(*[None] * len(outer), *tuple(self._sharding.spec)[:rank])
-        return self._sharding.update(spec=spec)
 
-    def _ways(self, axis: int) -> int:
-        """How many shards the spec cuts an axis of the batch into."""
-        spec = self._sharding.spec
-        names = (spec[axis] if axis < len(spec) else None) or ()
-        names = names if isinstance(names, tuple) else (names,)
-        return math.prod(self._sharding.mesh.shape[name] for name in names)
+def _of_rank(sharding: NamedSharding, unsharded: int, rank: int) -> NamedSharding:
+    """For a leaf of that rank, after some leading axes that are not sharded."""
+    return sharding.update(spec=PartitionSpec(*[None] * unsharded, *tuple(sharding.spec)[:rank]))
 
 
-def _as_named(sharding: Any) -> NamedSharding:
-    other = isinstance(sharding, jax.sharding.Sharding) and not isinstance(sharding, NamedSharding)
-    if other and len(sharding.device_set) == 1:
-        mesh = Mesh(np.array(list(sharding.device_set)), "device")
-        return NamedSharding(mesh, PartitionSpec(), memory_kind=sharding.memory_kind)
-    if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, Mesh):
-        raise DataError(
-            f"sharding must be a NamedSharding on a mesh of devices, not {sharding!r}. "
-            'Pass, for example, NamedSharding(mesh, P("data")).'
-        )
-    if PartitionSpec.UNCONSTRAINED in tuple(sharding.spec):
-        raise DataError(f"{sharding.spec} leaves an axis open. Name a mesh axis for it, or None.")
-    return sharding
+def _ways(sharding: NamedSharding, axis: int) -> int:
+    """How many shards the spec cuts an axis of the batch into."""
+    names = (sharding.spec[axis] if axis < len(sharding.spec) else None) or ()
+    names = names if isinstance(names, tuple) else (names,)
+    return math.prod(sharding.mesh.shape[name] for name in names)
 
 
 def _narrowed(key: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:

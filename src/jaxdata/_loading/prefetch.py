@@ -2,9 +2,11 @@
 
 import atexit
 import collections
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -21,14 +23,24 @@ class Prefetcher(Generic[T]):
     full until it is half empty, and a consumer that has run dry looks again after a moment.
     """
 
-    def __init__(self, items: Iterator[T], size_of: Callable[[T], int], budget: int) -> None:
+    def __init__(
+        self,
+        items: Generator[T],
+        size_of: Callable[[T], int],
+        budget: int,
+        context: AbstractContextManager,
+    ) -> None:
+        """The thread runs within `context`, since it inherits none of the caller's."""
         self._ready: collections.deque[T] = collections.deque()
         self._changed = threading.Condition()
         self._capacity = 1
         self._stopping = False
         self._end: BaseException | None = None
         self._thread = threading.Thread(
-            target=self._produce, args=(items, size_of, budget), name="jaxdata", daemon=True
+            target=self._produce,
+            args=(items, size_of, budget, context),
+            name="jaxdata",
+            daemon=True,
         )
         _running.add(self)
         self._thread.start()
@@ -58,19 +70,26 @@ class Prefetcher(Generic[T]):
             self._thread.join()
         self._ready.clear()
 
-    def _produce(self, items: Iterator[T], size_of: Callable[[T], int], budget: int) -> None:
+    def _produce(
+        self,
+        items: Generator[T],
+        size_of: Callable[[T], int],
+        budget: int,
+        context: AbstractContextManager,
+    ) -> None:
         end: BaseException = StopIteration()
         try:
-            for number, item in enumerate(items):
-                if number == 0:
-                    self._capacity = min(max(budget // max(size_of(item), 1), 1), _MOST_ITEMS)
-                with self._changed:
-                    self._ready.append(item)
-                    if len(self._ready) >= self._capacity and not self._stopping:
-                        self._changed.notify()
-                        self._changed.wait()
-                    if self._stopping:
-                        break
+            with context, contextlib.closing(items):
+                for number, item in enumerate(items):
+                    if number == 0:
+                        self._capacity = min(max(budget // max(size_of(item), 1), 1), _MOST_ITEMS)
+                    with self._changed:
+                        self._ready.append(item)
+                        if len(self._ready) >= self._capacity and not self._stopping:
+                            self._changed.notify()
+                            self._changed.wait()
+                        if self._stopping:
+                            break
         except BaseException as error:
             end = error
         with self._changed:

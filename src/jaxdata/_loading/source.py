@@ -1,21 +1,45 @@
-"""The one abstraction: numbered rows of fixed shape."""
+"""The one abstraction: numbered rows.
+
+The loader reads a source in one of two ways. `read_batches` gives stacked batches, and is the fast
+way. `fetch` gives single rows, for a transform, for workers, and for rows that take work to make.
+"""
 
 import abc
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol, SupportsIndex, TypeAlias, runtime_checkable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, SupportsIndex, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxdata._util.fingerprint import fingerprint, spread
+from jaxdata._loading.rows.converting import as_arrays
+from jaxdata._loading.rows.stacking import RowName, stack, unstack
+from jaxdata._loading.rows.trees import map_leaves
+from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError
 
-Arrays: TypeAlias = dict[str, np.ndarray]
-"""One row, or rows stacked on a leading axis."""
+Arrays: TypeAlias = dict[str, Any]
+"""One row, or rows stacked on a leading axis: NumPy arrays by key, perhaps in nested dicts."""
 
-_SAMPLED_ROWS = 8
+Pending: TypeAlias = Callable[[], Any]
+"""Finishes one row and returns it. A bad row raises here, so that the loader can name it."""
+
+
+class Request(NamedTuple):
+    """Some rows that the loader wants one by one."""
+
+    indices: np.ndarray
+    epochs: np.ndarray
+    """For each row, how many passes over the source came before."""
+    use: Literal["stack", "transform", "collate"] = "stack"
+    """What gets the rows first. A collate gets lists as lists, as it would in torch."""
+    seeded: bool = False
+    """Whether global generators are seeded for each row. Users' code must then wait for its row."""
+
+    @classmethod
+    def of(cls, indices: np.ndarray) -> "Request":
+        return cls(indices, np.zeros_like(indices))
 
 
 class RandomAccess(Protocol):
@@ -28,7 +52,7 @@ class RandomAccess(Protocol):
 
 @runtime_checkable
 class Source(Protocol):
-    """Numbered rows, each a dict of NumPy arrays of fixed shape. Also a valid Grain source.
+    """Numbered rows, each a dict of NumPy arrays. Also a valid Grain source.
 
     A source may have a `blank` too: the row that fills up a short last batch.
     """
@@ -51,6 +75,20 @@ class BaseSource(abc.ABC):
 
     is_shuffled = False
     """Whether the source has an order of its own, which a loader's seed would spoil."""
+    makes_rows = False
+    """Whether its rows are made one by one, as by decoding. The loader then always uses `fetch`."""
+    may_be_ragged = False
+    """Whether `read_ragged` may give more than `read_batches` can."""
+    runs_users_code = False
+    """Whether reading it calls an object that the user gave us."""
+    repeats_its_randomness = False
+    """Whether it has random augmentation of its own, which is the same in every epoch."""
+    is_random = False
+    """Whether a row differs each time that it is read. Known once the fingerprint is."""
+    group: int | None = None
+    """Set if only each run of this many rows has one shape."""
+    parents: Sequence["BaseSource"] = ()
+    """The sources that it is made from."""
 
     def __init__(self, size: int, blank: Arrays | None = None) -> None:
         self._size = size
@@ -63,16 +101,47 @@ class BaseSource(abc.ABC):
         Seeing many batches at once, a source can do its index arithmetic for all of them.
         """
 
+    def read_ragged(self, indices: np.ndarray) -> Iterator[Arrays]:
+        """Like `read_batches`, with a `Ragged` for each column whose rows may differ in length."""
+        return self.read_batches(indices)
+
+    def fetch(self, request: Request) -> list[Pending]:
+        """Does the reading that rows share now, and leaves each row's own work for later."""
+        return pending_rows(
+            lambda indices: unstack(next(self.read_ragged(indices[None])), len(indices)),
+            request.indices,
+        )
+
+    def origin(self, index: int) -> str | None:
+        """Where a row is stored, such as its file."""
+        return None
+
+    def only(self, key: str) -> "BaseSource":
+        """A source that has this key, and may leave out the others to be quicker to read."""
+        return self
+
+    def lineage(self) -> Iterator["BaseSource"]:
+        yield self
+        for parent in self.parents:
+            yield from parent.lineage()
+
+    def row_name(self, index: int) -> str:
+        origin = self.origin(index)
+        return f"row {index}" if origin is None else f"row {index} ({origin})"
+
+    def row_names(self, indices: np.ndarray) -> RowName:
+        return lambda number: self.row_name(int(indices[number]))
+
     @abc.abstractmethod
     def _identity(self) -> tuple[object, ...]:
-        """All that decides the rows."""
+        """Everything that decides the rows, for the fingerprint."""
 
     @functools.cached_property
     def fingerprint(self) -> str:
         return fingerprint(*self._identity())
 
     def fingerprint_before(self, position: int) -> str:
-        """Of all that decides a run's first `position` rows."""
+        """A fingerprint of everything that decides a run's first `position` rows."""
         return self.fingerprint
 
     def __len__(self) -> int:
@@ -80,14 +149,73 @@ class BaseSource(abc.ABC):
 
     def __getitem__(self, index: SupportsIndex) -> Arrays:
         rows = self.read([operator.index(index)])
-        return {key: value[0, ...] for key, value in rows.items()}
+        return map_leaves(lambda value: value[0, ...], rows)
 
     def read(self, indices: ArrayLike) -> Arrays:
+        if (
+            not np.size(indices)
+            and self._size
+            and any(each.may_be_ragged for each in self.lineage())
+        ):
+            return map_leaves(lambda value: value[:0], self.read([0]))  # Only a row has shapes.
         return next(self.read_batches(checked_indices(indices, self._size)[None]))
 
     def __repr__(self) -> str:
         # Grain's DataLoader compares this text when it restores a checkpoint.
         return f"{type(self).__name__}({self._size:,} rows, fingerprint {self.fingerprint})"
+
+
+class RowSource(BaseSource):
+    """A source that implements `fetch`, and whose batches are those rows stacked."""
+
+    makes_rows = may_be_ragged = True
+
+    @abc.abstractmethod
+    def fetch(self, request: Request) -> list[Pending]: ...
+
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        return (read_by_rows(self, batch) for batch in indices)
+
+
+def read_by_rows(source: BaseSource, indices: np.ndarray) -> Arrays:
+    return stack(read_rows(source, indices), source.row_names(indices)) if len(indices) else {}
+
+
+def read_rows(source: BaseSource, indices: np.ndarray) -> list[Arrays]:
+    rows = []
+    for index, pending in zip(indices.tolist(), source.fetch(Request.of(indices)), strict=True):
+        try:
+            rows.append(as_arrays(pending()))
+        except Exception as error:
+            name_the_row(error, source.row_name(index))
+            raise
+    return rows
+
+
+def name_the_row(error: Exception, name: str) -> None:
+    """Users' own exceptions keep their type and text, and get a note."""
+    if type(error) is DataError and error.args:
+        error.args = (f"In {name}: {error}",)
+    else:
+        error.add_note(f"jaxdata: this happened in {name}.")
+
+
+def pending_rows(read: Callable[[np.ndarray], Sequence[Any]], indices: np.ndarray) -> list[Pending]:
+    """Reads rows together. If that fails they are read singly, to tell which one is at fault."""
+    try:
+        rows = read(indices)
+    except Exception:
+        return [functools.partial(_read_one, read, index) for index in indices[:, None]]
+    return [functools.partial(operator.getitem, rows, number) for number in range(len(indices))]
+
+
+def _read_one(read: Callable[[np.ndarray], Sequence[Any]], index: np.ndarray) -> Any:
+    return read(index)[0]
+
+
+def then(pending: Pending, step: Callable[..., Any], *arguments: Any) -> Pending:
+    """The row after `step(row, *arguments)`."""
+    return lambda: step(pending(), *arguments)
 
 
 def checked_indices(indices: ArrayLike, size: int) -> np.ndarray:
@@ -103,100 +231,3 @@ def checked_indices(indices: ArrayLike, size: int) -> np.ndarray:
     array = array.astype(np.int64)
     array[array < 0] += size
     return array
-
-
-def as_source(data: RandomAccess) -> BaseSource:
-    """Gives a user's `Source`, or any Grain source of dicts, the methods of ours."""
-    if isinstance(data, BaseSource):
-        return data
-    if hint := getattr(data, "not_a_source", None):
-        raise DataError(hint)
-    indexable = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    if not indexable or isinstance(data, str | bytes | Mapping):
-        raise DataError(
-            f"A {type(data).__name__} is not a source. Pass numbered rows: something with a "
-            "length whose items are dicts, such as tokens.blocks(tokens.load(path), length)."
-        )
-    return Adapted(data)
-
-
-class Adapted(BaseSource):
-    """Uses what a foreign source has of `read`, `fingerprint` and `blank`; supplies the rest."""
-
-    def __init__(self, data: RandomAccess) -> None:
-        blank = getattr(data, "blank", None)
-        if blank is not None:
-            blank = {key: as_array(value) for key, value in blank.items()}
-        super().__init__(len(data), blank)
-        self._data = data
-        self._source = data if isinstance(data, Source) else None
-        self._shapes: dict[str, tuple[int, ...]] = {}
-
-    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
-        for batch in indices:
-            rows = self._read(batch)
-            shapes = {key: value.shape[1:] for key, value in rows.items()}
-            self._shapes = self._shapes or shapes
-            if shapes != self._shapes:
-                raise DataError(
-                    f"Rows {batch[:4].tolist()} have the shapes {shapes}, and earlier ones had "
-                    f"{self._shapes}. Give every row the same keys, and pad them to one shape."
-                )
-            yield rows
-
-    def _read(self, indices: np.ndarray) -> Arrays:
-        if self._source is not None:
-            return {key: np.asarray(value) for key, value in self._source.read(indices).items()}
-        if not len(indices):
-            return {key: value[:0] for key, value in self.read([0]).items()}
-        return _stack([self._data[index] for index in indices.tolist()], indices)
-
-    def _identity(self) -> tuple[object, ...]:
-        if hasattr(self._data, "fingerprint"):
-            return "source", len(self), self._data.fingerprint
-        return "sampled", len(self), self.read(spread(len(self), _SAMPLED_ROWS))
-
-
-def as_array(value: object) -> np.ndarray:
-    """Keeps text as objects, since NumPy's own string types drop trailing NULs."""
-    array = np.asarray(value)
-    return np.asarray(value, object) if array.dtype.kind in "SU" else array
-
-
-def _stack(rows: Sequence[Any], indices: np.ndarray) -> Arrays:
-    for index, row in zip(indices, rows, strict=True):
-        if not isinstance(row, Mapping):
-            raise DataError(
-                f"Row {index} is a {type(row).__name__}, not a dict. Map the rows to dicts of "
-                "arrays, and filter after the loader rather than before it."
-            )
-        if row.keys() != rows[0].keys():
-            raise DataError(
-                f"Row {index} has the keys {list(row)}, but row {indices[0]} has {list(rows[0])}. "
-                "Give every row the same keys."
-            )
-    return {key: _stack_values(key, [row[key] for row in rows], indices) for key in rows[0]}
-
-
-def _stack_values(key: str, values: Sequence[Any], indices: np.ndarray) -> np.ndarray:
-    if isinstance(values[0], Mapping):
-        raise DataError(f"{key!r} in row {indices[0]} is a nested dict. Flatten the rows.")
-    try:
-        arrays = [as_array(value) for value in values]
-    except ValueError:
-        raise DataError(f"{key!r} is ragged in one of rows {indices.tolist()}. Pad it.") from None
-    first = arrays[0]
-    for index, array in zip(indices, arrays, strict=True):
-        if array.shape != first.shape or (array.dtype == object) != (first.dtype == object):
-            raise DataError(
-                f"{key!r} is {array.dtype} of shape {array.shape} in row {index}, but "
-                f"{first.dtype} of shape {first.shape} in row {indices[0]}. Pad the rows to one "
-                "shape, and fill in missing values."
-            )
-    stacked = np.stack(arrays)
-    if stacked.dtype.kind == "f" and all(array.dtype.kind in "iu" for array in arrays):
-        raise DataError(
-            f"{key!r} mixes uint64 and signed integers in rows {indices.tolist()}, and no dtype "
-            "holds both. Give it one dtype, such as np.uint64."
-        )
-    return stacked

@@ -22,7 +22,7 @@ def save(batches: Batches, position: int) -> dict[str, Any]:
 
 
 def restore(batches: Batches, state: object) -> int:
-    """The position in `state`, if `batches` would have led there too."""
+    """The saved position, after a check that it is of the same data and order."""
     try:
         limits.check_nesting(state)
     except OverLimit as error:
@@ -56,6 +56,18 @@ def restore(batches: Batches, state: object) -> int:
         raise DataError(
             f"The loader state was saved under another order: {state['order']}, and this loader "
             f"has {ours['order']}. Give the loader the saved values."
+        )
+    if position < batches.start:
+        raise DataError(
+            f"The loader state is in epoch {position // len(batches.source)}, and this loader is "
+            f"of epoch {batches.start // len(batches.source)}. Give it to the loader of its own "
+            "epoch."
+        )
+    if batches.source.group and position % batches.batch_size and position < batches.end:
+        raise DataError(
+            f"The loader state is {position:,} rows into a run, so batches of "
+            f"{batches.batch_size:,} would cross the ends of buckets. Resume with a batch size "
+            "that divides that number."
         )
     if position > batches.end:
         raise DataError(

@@ -1,138 +1,89 @@
 """Sources made from another: some of its rows, or its rows with more keys."""
 
-import numbers
 from collections.abc import Iterator
-from typing import Any, Protocol, Self, TypeVar, overload, runtime_checkable
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from jaxdata._loading.permutation import keys_for, permute
-from jaxdata._loading.source import (
-    Arrays,
-    BaseSource,
-    RandomAccess,
-    Source,
-    as_array,
-    as_source,
-    checked_indices,
-)
-from jaxdata._util.ranges import Runs
-from jaxdata.errors import DataError, whole_number
+from jaxdata._loading.rows.ragged import stack_ragged
+from jaxdata._loading.source import Arrays, BaseSource, Pending, Request, read_by_rows, then
+from jaxdata._util.ranges import Runs, runs_of
 
 
-@runtime_checkable
-class Documents(Protocol):
-    """Data that is split by document and not by row, such as a corpus."""
+class Derived(BaseSource):
+    """A source whose rows each come from one row of another."""
 
-    def __len__(self) -> int: ...
+    def __init__(self, parent: BaseSource, size: int, blank: Arrays | None) -> None:
+        super().__init__(size, blank)
+        self.parent, self.parents = parent, (parent,)
+        self.makes_rows, self.may_be_ragged = parent.makes_rows, parent.may_be_ragged
+        if hasattr(parent, "classes"):
+            self.classes = parent.classes
 
-    def keep_runs(self, runs: Runs) -> Self: ...
+    def parent_indices(self, indices: np.ndarray) -> np.ndarray:
+        return indices
 
+    def fetch(self, request: Request) -> list[Pending]:
+        return self.parent.fetch(request._replace(indices=self.parent_indices(request.indices)))
 
-DocumentsT = TypeVar("DocumentsT", bound=Documents)
-
-
-def select(source: RandomAccess, indices: ArrayLike) -> Source:
-    """A source of the given rows, in the given order.
-
-    >>> select([{"x": 10}, {"x": 11}, {"x": 12}], [2, 0]).read([0, 1])
-    {'x': array([12, 10])}
-    """
-    parent = as_source(source)
-    try:
-        chosen = checked_indices(indices, len(parent))
-    except IndexError as error:
-        raise DataError(
-            f"{error} Pass row numbers; np.flatnonzero turns a mask into them."
-        ) from None
-    return SelectedRows(parent, _runs_of(chosen))
+    def origin(self, index: int) -> str | None:
+        inner = int(self.parent_indices(np.array([index]))[0])
+        return self.parent.origin(inner) or (f"row {inner} of the data" if inner != index else None)
 
 
-def attach(source: RandomAccess, /, **columns: ArrayLike) -> Source:
-    """A source with more keys. Each column has one value, or one array, for each row.
-
-    >>> attach([{"x": 10}, {"x": 11}], score=[0.5, 0.25]).read([1])
-    {'x': array([11]), 'score': array([0.25])}
-    """
-    parent = as_source(source)
-    taken = parent.read([]).keys() if len(parent) else ()
-    arrays = {}
-    for key, column in columns.items():
-        if key in taken:
-            raise DataError(f"The source already has the key {key!r}. Choose another name.")
-        try:
-            arrays[key] = as_array(column).copy()
-        except ValueError:
-            raise DataError(f"The rows of column {key!r} differ in shape. Pad them.") from None
-        if arrays[key].shape[:1] != (len(parent),):
-            raise DataError(
-                f"Column {key!r} has the shape {arrays[key].shape}, but the source has "
-                f"{len(parent):,} rows. Give one value for each row."
-            )
-    return Attached(parent, arrays)
-
-
-@overload
-def split(data: DocumentsT, held_out: float, *, seed: int = 0) -> tuple[DocumentsT, DocumentsT]: ...
-@overload
-def split(data: RandomAccess, held_out: float, *, seed: int = 0) -> tuple[Source, Source]: ...
-def split(data: Any, held_out: float, *, seed: int = 0) -> tuple[Any, Any]:
-    """Splits at random into (train, held out): a source by row, a corpus by document.
-
-    `held_out` is a count, or a share between 0 and 1. Both parts keep the data's order.
-
-    >>> train, held = split([{"x": i} for i in range(10)], 0.2)
-    >>> len(train), len(held)
-    (8, 2)
-    """
-    by_document = isinstance(data, Documents)
-    data = data if by_document else as_source(data)
-    size = len(data)
-    count = _held_out_count(held_out, size, "documents" if by_document else "rows")
-    keys = keys_for("split", whole_number("seed", seed, 0))
-    held = _runs_of(np.sort(permute(np.arange(count), size, keys)))
-    gap_starts = np.append(0, held.starts + held.lengths)
-    gap_lengths = np.append(held.starts, size) - gap_starts
-    rest = Runs(gap_starts[gap_lengths > 0], gap_lengths[gap_lengths > 0])
-    if by_document:
-        return data.keep_runs(rest), data.keep_runs(held)
-    return SelectedRows(data, rest), SelectedRows(data, held)
-
-
-def _held_out_count(held_out: float, size: int, unit: str) -> int:
-    if isinstance(held_out, numbers.Integral):
-        count = whole_number("held_out", held_out)
-    elif isinstance(held_out, numbers.Real) and 0 < held_out < 1:
-        count = max(round(float(held_out) * size), 1)
-    else:
-        raise DataError(f"held_out must be a count or a share between 0 and 1, not {held_out!r}.")
-    if count >= size:
-        one_document = unit == "documents" and size == 1
-        fix = "Load it with eos_id, or split its rows." if one_document else "Hold out fewer."
-        raise DataError(f"Holding out {count:,} of {size:,} {unit} leaves none to train on. {fix}")
-    return count
-
-
-def _runs_of(indices: np.ndarray) -> Runs:
-    firsts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
-    return Runs(indices[firsts], np.diff(firsts, append=len(indices)))
-
-
-class SelectedRows(BaseSource):
-    def __init__(self, parent: BaseSource, runs: Runs) -> None:
-        super().__init__(runs.total, parent.blank)
-        self._parent = parent
+class SelectedRows(Derived):
+    def __init__(self, parent: BaseSource, runs: Runs, is_shuffled: bool = False) -> None:
+        super().__init__(parent, runs.total, parent.blank)
         self._runs = runs
+        self.is_shuffled = is_shuffled
+
+    @classmethod
+    def at(cls, parent: BaseSource, indices: np.ndarray) -> "SelectedRows":
+        return cls(parent, runs_of(indices))
+
+    def parent_indices(self, indices: np.ndarray) -> np.ndarray:
+        return self._runs.origin(indices)
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
-        return self._parent.read_batches(self._runs.origin(indices))
+        return self.parent.read_batches(self._runs.origin(indices))
+
+    def read_ragged(self, indices: np.ndarray) -> Iterator[Arrays]:
+        return self.parent.read_ragged(self._runs.origin(indices))
+
+    def only(self, key: str) -> BaseSource:
+        return SelectedRows(self.parent.only(key), self._runs)
 
     def _identity(self) -> tuple[object, ...]:
-        return "select", self._parent.fingerprint, self._runs.starts, self._runs.lengths
+        return "select", self.parent.fingerprint, self._runs.starts, self._runs.lengths
 
 
-class Attached(BaseSource):
+class ChosenColumns(Derived):
+    def __init__(self, parent: BaseSource, keys: list[Any]) -> None:
+        self._keys = keys
+        super().__init__(parent, len(parent), parent.blank and self._chosen(parent.blank))
+        self.is_shuffled, self.group = parent.is_shuffled, parent.group
+
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        if self.may_be_ragged and not self.makes_rows:  # The others may not be stackable.
+            return map(stack_ragged, self.read_ragged(indices), map(self.row_names, indices))
+        if self.makes_rows:
+            return (read_by_rows(self, batch) for batch in indices)
+        return map(self._chosen, self.parent.read_batches(indices))
+
+    def read_ragged(self, indices: np.ndarray) -> Iterator[Arrays]:
+        return map(self._chosen, self.parent.read_ragged(indices))
+
+    def fetch(self, request: Request) -> list[Pending]:
+        return [then(row, self._chosen) for row in super().fetch(request)]
+
+    def _chosen(self, rows: Arrays) -> Arrays:
+        return {key: rows[key] for key in self._keys}
+
+    def _identity(self) -> tuple[object, ...]:
+        return "columns", self.parent.fingerprint, self._keys
+
+
+class Attached(Derived):
     def __init__(self, parent: BaseSource, columns: Arrays) -> None:
         blank = None
         if parent.blank is not None:
@@ -140,14 +91,22 @@ class Attached(BaseSource):
                 key: np.full(column.shape[1:], "" if column.dtype == object else 0, column.dtype)
                 for key, column in columns.items()
             }
-        super().__init__(len(parent), blank)
-        self._parent = parent
+        super().__init__(parent, len(parent), blank)
         self._columns = columns
-        self.is_shuffled = parent.is_shuffled
+        self.is_shuffled, self.group = parent.is_shuffled, parent.group
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
-        for batch, rows in zip(indices, self._parent.read_batches(indices), strict=True):
-            yield rows | {key: column[batch] for key, column in self._columns.items()}
+        return map(self._with_columns, self.parent.read_batches(indices), indices)
+
+    def read_ragged(self, indices: np.ndarray) -> Iterator[Arrays]:
+        return map(self._with_columns, self.parent.read_ragged(indices), indices)
+
+    def fetch(self, request: Request) -> list[Pending]:
+        both = zip(super().fetch(request), request.indices.tolist(), strict=True)
+        return [then(pending, self._with_columns, index) for pending, index in both]
+
+    def _with_columns(self, rows: Arrays, at: Any) -> Arrays:
+        return rows | {key: column[at] for key, column in self._columns.items()}
 
     def _identity(self) -> tuple[object, ...]:
-        return "attach", self._parent.fingerprint, self._columns
+        return "attach", self.parent.fingerprint, self._columns

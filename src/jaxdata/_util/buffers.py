@@ -13,7 +13,7 @@ import weakref
 import numpy as np
 
 _SMALLEST, _LARGEST = 1 << 16, 1 << 27
-_MOST_IDLE_BYTES = 1 << 25  # For each size, or else one buffer. Sizes are powers of two.
+_MOST_IDLE_BYTES = 1 << 25  # For each size, a power of two. One buffer is always kept.
 _HUGE_FROM = 1 << 22
 
 _idle: collections.defaultdict[int, list[mmap.mmap]] = collections.defaultdict(list)

@@ -57,3 +57,9 @@ class Runs:
             starts = np.maximum(np.repeat(starts, pieces), self.offsets[runs])
             lengths = np.minimum(np.repeat(stops, pieces), self.ends[runs]) - starts
         return runs, starts + self.shifts[runs], lengths
+
+
+def runs_of(indices: np.ndarray) -> Runs:
+    """The runs of consecutive values."""
+    firsts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
+    return Runs(indices[firsts], np.diff(firsts, append=len(indices)))

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -26,7 +26,7 @@ def map_ahead(
     ahead: int,
     threads: int = 1,
     wait: bool = False,
-) -> Iterator[R]:
+) -> Generator[R]:
     """Like `map`, with up to `ahead` results being made while the caller uses one.
 
     With `wait`, no call is still running once the iterator has ended, even by an error.

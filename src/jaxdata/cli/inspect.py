@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from jaxdata.cli.calibration import describe_recipe
-from jaxdata.cli.options import Dtype, EosId, Json, Key
+from jaxdata.cli.data_sets import describe_columns, is_data_set, list_columns
+from jaxdata.cli.options import Dtype, EosId, Json, Key, one_or_paths
 from jaxdata.cli.output import progress_bar, table
 from jaxdata.cli.weights import describe_tokenizer, list_tokenizer
 
@@ -17,7 +18,9 @@ _BAR_WIDTH = 40
 def inspect(
     paths: Annotated[
         list[str],
-        typer.Argument(help="Token files, a checkpoint, a weight tokenizer or a calibration set."),
+        typer.Argument(
+            help="Token files, a data set, a checkpoint, a weight tokenizer or a calibration set."
+        ),
     ],
     dtype: Dtype = None,
     eos_id: EosId = None,
@@ -27,7 +30,7 @@ def inspect(
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the format, size, ids and document lengths of token files; or a checkpoint's tensors."""
+    """Show what is in token files, the columns of a data set, or the tensors of a checkpoint."""
     from jaxdata import calibration, checkpoints, weights
 
     if len(paths) == 1 and calibration.is_saved_set(paths[0]):
@@ -41,6 +44,11 @@ def inspect(
     if len(paths) == 1 and (key is not None or (not dtype and checkpoints.is_checkpoint(paths[0]))):
         listing = _list_tensors(checkpoints.read(paths[0], key=key))
         print(json.dumps(listing, indent=2) if as_json else _describe_tensors(listing))
+        return
+
+    if not dtype and is_data_set(paths):
+        listing = list_columns(one_or_paths(paths))
+        print(json.dumps(listing, indent=2) if as_json else describe_columns(listing))
         return
 
     from jaxdata import tokens

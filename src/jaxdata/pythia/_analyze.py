@@ -97,7 +97,7 @@ def analyze(
     else:
         names = source.layers
         places = [(key, name) for name in names for keys in groups for key in keys]
-        matrices = source.fetch(places, progress, complete=True)
+        matrices = source.arrays_at(places, progress, complete=True)
     rows = [_row(metric, matrices, groups, f"{source.name}: {name!r}") for name in names]
     next(matrices, None)  # Ends the transfer.
     values = np.array([[row[step] for step in shown] for row in rows])
@@ -178,8 +178,10 @@ def _circuits(
 
     def circuits() -> Iterator[Any]:
         with transfer(total, progress, remote=source.is_remote) as advance:
-            tensors = source.fetch(places, by_increments(advance), complete=True)
-            others = weights.fetch(weight_places, by_increments(advance)) if weights else iter(())
+            tensors = source.arrays_at(places, by_increments(advance), complete=True)
+            others = (
+                weights.arrays_at(weight_places, by_increments(advance)) if weights else iter(())
+            )
             for block, keys in itertools.product(blocks, groups):
                 at = list(itertools.islice(others, len(parts)))
                 for key in keys:

@@ -98,7 +98,7 @@ class Metrics(BaseSource):
 
     def get(self, step: int, layer: str, gradient_step: int | None = None) -> np.ndarray:
         """One tensor. Of its file, only the headers and that tensor's bytes are read."""
-        return next(self.fetch([(self._key(step, gradient_step), plain(layer))]))
+        return next(self.arrays_at([(self._key(step, gradient_step), plain(layer))]))
 
     def across(self, layer: str, *, progress: Progress | None = None) -> np.ndarray:
         """One layer at every step, and for gradients at every gradient step, stacked."""
@@ -110,10 +110,10 @@ class Metrics(BaseSource):
         return len(self._keys) * sum(self._tensor(self._keys[0], n).nbytes for n in self.layers)
 
     def cost(self, places: Sequence[tuple[Key, str]]) -> int:
-        """The bytes that `fetch` counts: the tensors', and those of files yet to be downloaded."""
+        """The bytes that `arrays_at` counts: the tensors, and the files yet to be downloaded."""
         return sum(self._sizes(places)) + sum(self._downloads(places).values())
 
-    def fetch(
+    def arrays_at(
         self,
         places: Sequence[tuple[Key, str]],
         progress: Progress | None = None,
@@ -166,7 +166,7 @@ class Metrics(BaseSource):
         with transfer(self.cost(places), progress, remote=self.is_remote) as advance:
             self._open(places, advance, complete=True)
             places = self._places(range(len(self)))  # In each file's own order.
-            arrays = self.fetch(places, by_increments(advance))
+            arrays = self.arrays_at(places, by_increments(advance))
             return as_dataset(places, arrays, self.fingerprint, path, overwrite)
 
     def convert(
@@ -274,10 +274,10 @@ class Metrics(BaseSource):
 
     def _stacked(self, places: list[tuple[Key, str]], progress: Progress | None) -> np.ndarray:
         if len(places) == 1:
-            return next(self.fetch(places, progress))[None]
+            return next(self.arrays_at(places, progress))[None]
         first = self._tensor(*places[0]) if places else self._tensor(self._keys[0], self.layers[0])
         stacked = np.empty((len(places), *first.shape), first.dtype)
-        for number, array in enumerate(self.fetch(places, progress) if places else ()):
+        for number, array in enumerate(self.arrays_at(places, progress) if places else ()):
             if (array.shape, array.dtype) != (first.shape, first.dtype):
                 (key, layer), (first_key, first_layer) = places[number], places[0]
                 raise DataError(

@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import os
+import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
@@ -49,6 +50,24 @@ def list_names(url: str, access: Access) -> list[str]:
         url + "/" * is_http(url), access, lambda system: system.ls(url + "/", detail=False)
     )
     return sorted({os.path.basename(each.rstrip("/")) for each in listed or ()})
+
+
+def list_entries(url: str, access: Access) -> list[tuple[str, bool]]:
+    """The name of each entry of a folder, and whether it is a folder."""
+    listed = _ask(
+        url + "/" * is_http(url), access, lambda system: system.ls(url + "/", detail=True)
+    )
+    found = {}
+    for entry in listed or ():
+        name, is_folder = os.path.basename(entry["name"].rstrip("/")), entry["type"] == "directory"
+        if is_http(url):  # An index page need not mark its folders, and may link to itself.
+            name, is_folder = urllib.parse.unquote(name), is_folder or not os.path.splitext(name)[1]
+        is_itself = entry["name"].rstrip("/").split("://")[-1].lstrip("/") == url.split("://")[
+            -1
+        ].lstrip("/")
+        if not is_itself and not name.startswith("?"):
+            found[name] = is_folder
+    return list(found.items())
 
 
 def match_glob(url: str, access: Access) -> list[str]:

@@ -10,7 +10,7 @@ from jaxdata._files.columns import Part
 from jaxdata._tensors.pickles.placeholders import LazyArray
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.ranges import offsets_of
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 from jaxdata.tokens._formats.shard import IGNORE, LARGEST_ID, SIDES, EndsIndex, Kind, Shard
 
 REFERENCE_KEYS = ("reference_chosen_logps", "reference_rejected_logps")
@@ -19,6 +19,15 @@ _FIELD_ENDINGS = (
     *("input_ids", "target_ids", "target_weights", "labels", "attention_mask"),
     *("seq_lens", "seq_lengths", *_MASK_KEYS, *REFERENCE_KEYS),
 )
+_ENCODER_FRAMES = ([101], [102]), ([0], [2])  # The first and last ids of BERT, and of RoBERTa.
+_USE_PADDED = (
+    "A corpus is for predicting the next token. For a classifier or a sequence-to-sequence model, "
+    "give the data to jaxdata.padded or jaxdata.bucketed, which keep every key as it is."
+)
+
+
+class _NotForDecoders(Exception):
+    """The example is sound, and is for another kind of model."""
 
 
 @dataclasses.dataclass
@@ -113,6 +122,8 @@ def parse_examples(name: str, records: Iterable[Any], ignore_index: int = IGNORE
             is_bare = not isinstance(record, Mapping)
             fields = {"input_ids": record} if is_bare else record
             fields = {key: value for key, value in fields.items() if value is not None}
+            if not number and not is_bare:
+                _refuse_encoder_data(name, fields)
             found = "chosen_input_ids" in fields, any(key in fields for key in REFERENCE_KEYS)
             if number and found != (is_pairs, has_references):
                 raise ValueError("it differs from example 0 in its chosen_ or reference_ fields")
@@ -126,6 +137,8 @@ def parse_examples(name: str, records: Iterable[Any], ignore_index: int = IGNORE
                 )
         except DataError:
             raise
+        except _NotForDecoders as error:
+            raise DataError(f"{name}, example {number}: {error}") from None
         except (ValueError, TypeError) as error:
             raise DataError(f"{name}, example {number}: {error}. Fix or remove it.") from error
     if not items:
@@ -134,6 +147,30 @@ def parse_examples(name: str, records: Iterable[Any], ignore_index: int = IGNORE
     has_targets = any(item.targets is not None for item in items)
     kind: Kind = "pairs" if is_pairs else "examples" if has_targets else "documents"
     return Examples(name, items, kind, values)
+
+
+def _refuse_encoder_data(name: str, fields: Mapping[str, Any]) -> None:
+    """A corpus keeps only tokens, and shifts them by one, which would lose a label and a [SEP]."""
+    if "decoder_input_ids" in fields:
+        raise _NotForDecoders(f"it has decoder_input_ids. {_USE_PADDED}")
+    if "label" not in fields or "input_ids" not in fields:
+        return
+    ids = _field(fields, "input_ids", "iu").tolist()
+    problem = (
+        f"it has a label, which a corpus does not keep. {_USE_PADDED} To train a language model on "
+        "the text, remove the label."
+    )
+    if "token_type_ids" in fields or (ids[:1], ids[-1:]) in _ENCODER_FRAMES:
+        raise _NotForDecoders(problem)
+    warn(f"{name}, example 0: {problem}")
+
+
+def _shape_of(value: Any) -> tuple[int, ...]:
+    return (
+        (len(value),)
+        if isinstance(value, list)
+        else np.shape(value.array() if isinstance(value, LazyArray) else value)
+    )
 
 
 def is_field(key: object) -> bool:
@@ -184,6 +221,11 @@ def _example(fields: Mapping[str, Any], prefix: str, ignore_index: int) -> Examp
         example = Example(inputs, targets, seq_lens=seq_lens)
     else:
         # The conventions of transformers and TRL, in which nothing is shifted yet.
+        if (given := fields.get(prefix + "labels")) is not None and _shape_of(given) != (size,):
+            raise _NotForDecoders(
+                f"labels has the shape {_shape_of(given)}, and input_ids has {size} tokens. "
+                f"{_USE_PADDED}"
+            )
         labels = optional("labels", "iu", size)
         if masks:
             labels = _masked(inputs if labels is None else labels, masks)

@@ -76,7 +76,7 @@ def _pack_group(lengths: np.ndarray, capacity: int, group: int) -> tuple[np.ndar
     """The pieces in the order of their rows, and where each row begins among them."""
     items, rows, places = best_fit(lengths, capacity)
     count = int(rows.max(initial=-1)) + 1
-    # Unscattered, a run with no seed would see all the long documents first.
+    # Without scattering them, a run with no seed would see all the long documents first.
     rows = permute(np.arange(count), count, keys_for("pack", 0, group))[rows]
     offsets = offsets_of(np.bincount(rows))
     order = np.empty_like(items)

@@ -1,0 +1,162 @@
+"""`loader`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxdata._loading.batches import NEVER, Batches
+from jaxdata._loading.hosts import HostCheck
+from jaxdata._loading.loader import Loader, check_repeats
+from jaxdata._loading.order import Order
+from jaxdata._loading.placement import DevicePlacement, HostPlacement
+from jaxdata._loading.source import BaseSource
+from jaxdata._loading.workers.making import RowMaker
+from jaxdata._loading.workers.scheduling import RowWork
+from jaxdata._sources.opening import as_source
+from jaxdata.errors import DataError, check_choice, whole_number
+
+_PREFETCH_BYTES = 8 << 20
+
+
+def loader(
+    source: Any,
+    batch_size: int,
+    *,
+    seed: int | None = None,
+    epochs: int | None = 1,
+    sharding: jax.sharding.Sharding | Mapping[str, Any] | None = None,
+    transform: Callable[[Any, np.random.Generator], Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
+    threads: int = 0,
+    processes: int = 0,
+    on_error: str = "raise",
+    drop_remainder: bool = False,
+    microbatches: int | None = None,
+    shuffle_block: int | None = None,
+    prefetch_bytes: int | None = None,
+    host_timeout: float | None = 600,
+) -> Loader:
+    """Batches of a source, the same on any mesh and any number of hosts.
+
+    Each batch is a dict with the source's keys and `valid`, which is false on filler rows.
+
+    Args:
+        source: A source, or anything that `as_source` takes.
+        batch_size: Rows in the global batch, over all hosts.
+        seed: Gives each epoch its own permutation. None keeps the source's order.
+        epochs: Passes over the source; None never ends. Batches run across epoch ends.
+        sharding: Makes batches global `jax.Array`s. Each process reads only the rows that its
+            devices hold. A leaf of lower rank takes the leading axes of the spec. A dict gives
+            each key its own sharding.
+        transform: `transform(row, rng)` returns a row. `rng` is a NumPy `Generator` that depends
+            only on the seed and the row's position in the run, so augmentation resumes exactly.
+        collate: `collate(rows)` makes a batch of a list of rows, in place of stacking them.
+        threads: Reads, decodes and transforms rows in this many threads.
+        processes: The same in worker processes, for work that holds the interpreter's lock. They
+            seed the global generators of torch, NumPy and `random` for each row.
+        on_error: With `skip`, a row that cannot be read or transformed is replaced by filler,
+            is not `valid`, and is counted in the iterator's `skipped`.
+        drop_remainder: Drops a short last batch instead of filling it up.
+        microbatches: Shapes leaves `[microbatches, batch_size / microbatches, ...]`, with each
+            microbatch sharded.
+        shuffle_block: Shuffles blocks of this many consecutive rows, and mixes the rows of 32
+            blocks at a time. For storage on which random reads are slow.
+        prefetch_bytes: How many bytes of finished batches a thread keeps ready. The default
+            is 8 MiB with a sharding or workers, and otherwise 0.
+        host_timeout: Before the first batch, hosts compare their data, options and positions.
+            This is how many seconds they wait for each other; None skips the check.
+
+    >>> rows = [{"x": i} for i in range(5)]
+    >>> for batch in loader(rows, 3):
+    ...     print(batch)
+    {'x': array([0, 1, 2]), 'valid': array([ True,  True,  True])}
+    {'x': array([3, 4, 3]), 'valid': array([ True,  True, False])}
+    """
+    rows = as_source(source)
+    if not len(rows):
+        raise DataError("The source has no rows. Check the files and the selection behind it.")
+    if rows.is_shuffled and (seed is not None or shuffle_block is not None):
+        maker, spoilt = ("bucketed", "buckets") if rows.group else ("mix", "proportions and stages")
+        raise DataError(
+            f"The source is already shuffled, and a second shuffle would undo its {spoilt}. Give "
+            f"the seed to {maker}(), and no seed or shuffle_block to the loader."
+        )
+    batch_size = whole_number("batch_size", batch_size)
+    if rows.group and rows.group % batch_size:
+        raise DataError(
+            f"batch_size={batch_size} does not divide the buckets' group={rows.group}, so a batch "
+            "would have rows of two lengths. Make group a multiple of the batch size."
+        )
+    end = NEVER if epochs is None else min(whole_number("epochs", epochs) * len(rows), NEVER)
+    if len(rows) > NEVER // 2:  # A source that never ends, by itself.
+        end = NEVER
+    if drop_remainder and end < batch_size:
+        raise DataError(
+            f"With drop_remainder, {end:,} rows make no batch of {batch_size:,}. "
+            "Use a smaller batch, more epochs, or drop_remainder=False."
+        )
+    if microbatches is not None:
+        microbatches = whole_number("microbatches", microbatches)
+    if prefetch_bytes is None:
+        prefetch_bytes = _PREFETCH_BYTES if sharding is not None or threads or processes else 0
+    if sharding is None:
+        placement = HostPlacement(batch_size, microbatches)
+    else:
+        placement = DevicePlacement(batch_size, microbatches, sharding)
+    if shuffle_block is not None:
+        shuffle_block = whole_number("shuffle_block", shuffle_block)
+        if seed is None:
+            raise DataError("shuffle_block needs a seed. Without one, nothing is shuffled.")
+    order = Order(len(rows), None if seed is None else whole_number("seed", seed, 0), shuffle_block)
+    if host_timeout is not None and not (
+        isinstance(host_timeout, int | float) and host_timeout > 0
+    ):
+        raise DataError(f"host_timeout must be seconds above 0, or None, not {host_timeout!r}.")
+    check = None
+    if len(placement.hosts) > 1 and host_timeout is not None:
+        check = HostCheck(placement.hosts, host_timeout)
+    work = _row_work(rows, order.seed or 0, transform, collate, threads, processes, on_error)
+    batches = Batches(rows, order, placement, batch_size, end, drop_remainder, work)
+    check_repeats(rows, again=epochs != 1)
+    return Loader(batches, whole_number("prefetch_bytes", prefetch_bytes, 0), check)
+
+
+def _row_work(
+    source: BaseSource,
+    seed: int,
+    transform: Any,
+    collate: Any,
+    threads: int,
+    processes: int,
+    on_error: str,
+) -> RowWork | None:
+    """None if whole batches can be read at once, which is fastest and needs no workers."""
+    check_choice("on_error", on_error, ("raise", "skip"))
+    threads, processes = (
+        whole_number("threads", threads, 0),
+        whole_number("processes", processes, 0),
+    )
+    if threads and processes:
+        raise DataError("Give threads or processes, and not both.")
+    _check_function("transform", transform, "row", "rng")
+    _check_function("collate", collate, "rows")
+    users_reads = (threads or processes) and any(each.runs_users_code for each in source.lineage())
+    if not (transform or collate or on_error == "skip" or source.makes_rows or users_reads):
+        return None
+    return RowWork(
+        RowMaker(source, seed, transform, collate, on_error == "skip"), threads, processes
+    )
+
+
+def _check_function(name: str, function: Any, *arguments: str) -> None:
+    try:
+        if function is not None:
+            inspect.signature(function).bind(*arguments)
+    except ValueError:  # One that is written in C may have no signature.
+        pass
+    except TypeError:
+        call = f"{name}({', '.join(arguments)})"
+        raise DataError(f"{name} must be a function that can be called as {call}.") from None

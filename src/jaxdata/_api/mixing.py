@@ -1,0 +1,103 @@
+"""`mix`."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+from jaxdata._api.views import rows_of_one_shape
+from jaxdata._loading.mix import Mixture
+from jaxdata._loading.rows.trees import dotted, leaves_of
+from jaxdata._loading.schedule import Weights
+from jaxdata._loading.source import BaseSource, Source
+from jaxdata.errors import DataError, whole_number
+
+
+def mix(
+    sources: Mapping[str, Any],
+    weights: Mapping[str, float] | Sequence[tuple[int, Mapping[str, float]]],
+    *,
+    size: int,
+    seed: int = 0,
+    shuffle_block: int | None = None,
+) -> Source:
+    """`size` rows, drawn from the sources in proportion. Each row gains its `source_id`.
+
+    Every prefix is within two rows of the weights, and each source runs through shuffled epochs
+    of its own. So give the loader no seed.
+
+    Args:
+        sources: By name, with equal keys and shapes. `source_id` is the place in this dict.
+        weights: Shares of rows by name, on any scale; or stages, as (first row, weights). In a
+            stage, a source that is left out rests, and goes on later from where it stopped.
+        size: Rows in the mixture. A resumed run may raise it, or add a later stage.
+        seed: For the order within each source.
+        shuffle_block: Shuffles each source in blocks, as `loader` does.
+
+    >>> rows = mix({"a": [{"x": 1}], "b": [{"x": 2}]}, {"a": 3, "b": 1}, size=8)
+    >>> rows.read(range(8))["x"]
+    array([1, 2, 1, 1, 1, 2, 1, 1])
+    """
+    if not isinstance(sources, Mapping) or not sources:
+        raise DataError("sources must be a dict from name to source, with at least one.")
+    parts = {name: rows_of_one_shape(source, "mix") for name, source in sources.items()}
+    _check_alike(parts)
+    stages = _stages(weights, list(parts))
+    size, seed = whole_number("size", size), whole_number("seed", seed, 0)
+    block = None if shuffle_block is None else whole_number("shuffle_block", shuffle_block)
+    return Mixture(list(parts.values()), stages, size, seed, block)
+
+
+def _check_alike(parts: dict[str, BaseSource]) -> None:
+    """Ragged rows may differ in shape, since they can still be padded or transformed."""
+    forms = {}
+    ragged = any(part.may_be_ragged for part in parts.values())
+    for name, part in parts.items():
+        if not len(part):
+            raise DataError(f"Source {name!r} has no rows. Leave it out of the mixture.")
+        forms[name] = {
+            dotted(path): f"{value.dtype} of rank {value.ndim - 1}"
+            if ragged
+            else f"{value.dtype}{list(value.shape[1:])}"
+            for path, value in leaves_of(part.read([])).items()
+        }
+        if "source_id" in forms[name]:
+            raise DataError(f"Source {name!r} has a source_id. Mix all sources in one call.")
+    (first, expected), *others = forms.items()
+    for name, form in others:
+        for key in expected | form:
+            if form.get(key) != expected.get(key):
+                raise DataError(
+                    f"{key!r} is {form.get(key, 'missing')} in source {name!r}, but "
+                    f"{expected.get(key, 'missing')} in {first!r}. Give them the same keys and "
+                    "length; tokens.blocks(..., segments=True) has the keys of pack and pad."
+                )
+
+
+def _stages(weights: Any, names: list[str]) -> list[tuple[int, Weights]]:
+    given = [(0, weights)] if isinstance(weights, Mapping) else weights
+    if not isinstance(given, Sequence) or not all(
+        isinstance(stage, Sequence) and len(stage) == 2 and isinstance(stage[1], Mapping)
+        for stage in given
+    ):
+        raise DataError("weights must be a dict by name, or a list of (first row, such a dict).")
+    firsts = [whole_number("A stage's first row", first, 0) for first, _ in given]
+    if firsts[:1] != [0] or firsts != sorted(set(firsts)):
+        raise DataError(f"Stages begin at rows {firsts}. Begin at 0, and go upwards.")
+    if unused := [name for name in names if not any(name in shares for _, shares in given)]:
+        raise DataError(f"No weight is given for {unused}. Give one, or 0.")
+    return [(first, _shares(stage[1], names)) for first, stage in zip(firsts, given, strict=True)]
+
+
+def _shares(weights: Mapping[str, Any], names: list[str]) -> Weights:
+    for name, weight in weights.items():
+        if name not in names:
+            raise DataError(f"There is a weight for {name!r}, but the sources are {names}.")
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            raise DataError(f"The weight of {name!r} must be a number from 0, not {weight!r}.")
+    # Through text, so that 0.7 and 0.3 are the same mixture as 7 and 3.
+    exact = [Fraction(str(weights.get(name, 0) + 0)) for name in names]
+    if not any(exact):
+        raise DataError(f"The weights {dict(weights)} are all 0. Raise at least one.")
+    return [weight / sum(exact) for weight in exact]

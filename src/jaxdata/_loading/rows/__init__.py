@@ -1,0 +1,1 @@
+"""Rows and batches as values: their nesting, their conversion to arrays, and stacking."""

@@ -1,0 +1,1 @@
+"""Batches that are made row by row: here, in threads, or in worker processes."""

@@ -1,0 +1,1 @@
+"""What users already have, as sources: arrays, tables, images and archives. Start at `opening`."""

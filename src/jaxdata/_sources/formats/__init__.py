@@ -1,0 +1,1 @@
+"""The formats of data set files. `table` lists them."""

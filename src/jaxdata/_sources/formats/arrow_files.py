@@ -1,0 +1,129 @@
+"""Arrow's files and streams, and the folders of them that `Dataset.save_to_disk` writes."""
+
+import contextlib
+import functools
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, TypedDict
+
+from jaxdata._files.decoding import read_json
+from jaxdata._files.file import File
+from jaxdata._files.find import find_file
+from jaxdata._loading.source import BaseSource
+from jaxdata._sources.arrow_values import arrow
+from jaxdata._sources.options import SourceOptions
+from jaxdata._sources.scratch import Scratch
+from jaxdata._sources.tables import Chunks, TableSource, check_same_columns
+from jaxdata._util.fingerprint import fingerprint
+from jaxdata._util.parsing import damage_on, expect, parsing
+from jaxdata._util.ranges import offsets_of
+from jaxdata.errors import DataError
+
+
+class _SavedFile(TypedDict):
+    filename: str
+
+
+class _SavedState(TypedDict):
+    _data_files: list[_SavedFile]
+
+
+class ArrowChunks(Chunks):
+    """Record batches of mapped files. Remote or compressed ones are first copied to the disk."""
+
+    def __init__(self, files: Sequence[File], name: str, scratch: Scratch) -> None:
+        self._files, self.name, self._scratch = files, name, scratch
+        self._batches: list[Any] = []
+        self._starts: list[tuple[File, int]] = []
+        self._checked: set[int] = set()
+        for file in files:
+            schema, batches = _mapped(file, scratch)
+            self.schema = getattr(self, "schema", schema)
+            check_same_columns(schema, file, self.schema, files[0])
+            self._batches += batches
+            self._starts += [(file, at) for at in offsets_of(list(map(len, batches)))[:-1].tolist()]
+        self.sizes = list(map(len, self._batches))
+
+    def get(self, numbers: list[int], columns: list[str]) -> Iterator[Any]:
+        for number in numbers:
+            batch = self._batches[number]
+            if (
+                number not in self._checked
+            ):  # Arrow trusts offsets, and damaged ones would crash it.
+                with _reading(self._starts[number][0]):
+                    batch.validate(full=True)
+                self._checked.add(number)
+            yield batch.select(columns)
+
+    def origin(self, number: int, row: int) -> str:
+        file, start = self._starts[number]
+        return f"row {start + row} of {file.path}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrowChunks, (self._files, self.name, self._scratch)
+
+
+def open_arrow(files: Sequence[File], name: str, options: SourceOptions) -> BaseSource:
+    return TableSource(ArrowChunks(files, name, Scratch()), options)
+
+
+def open_saved_dataset(state: File, options: SourceOptions) -> BaseSource:
+    """From its `state.json`, which lists the files. Others beside them are caches of `map`."""
+    folder, files = os.path.dirname(state.path), []
+    with parsing(state.path, "the state of a saved Dataset"):
+        listed = read_json(state, _SavedState)["_data_files"]
+    for each in listed:
+        path = f"{folder}/{os.path.basename(each['filename'])}"
+        if (file := find_file(path, state.access)) is None:
+            raise DataError(f"{path} is missing, though state.json lists it. Copy it again.")
+        files.append(file)
+    if not files:
+        raise DataError(f"{folder} holds a Dataset with no rows. Save it again.")
+    return open_arrow(files, folder, options)
+
+
+def _mapped(file: File, scratch: Scratch) -> tuple[Any, list[Any]]:
+    pa, path = arrow(), scratch.local(file)
+    is_stream = file.head(6) != b"ARROW1"
+    with _reading(file), pa.memory_map(path) as mapped:
+        # A stream that is cut between two batches would otherwise just end early.
+        expect(not is_stream or file.read(max(file.size - 4, 0)) == bytes(4), "it ends too soon")
+        reader = pa.ipc.open_stream(mapped) if is_stream else pa.ipc.open_file(mapped)
+        batches = (
+            iter(reader) if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        )
+        start = mapped.get_stream(0, 1).read_buffer().address
+        kept: list[Any] = []
+        for batch in batches:
+            kept.append(batch)
+            if not _lies_within(batch, start, file.size):  # The file is compressed.
+                copy = functools.partial(_copy, itertools.chain(kept, batches), reader.schema)
+                with pa.memory_map(scratch.file(fingerprint("unpacked", file.path), copy)) as plain:
+                    return reader.schema, list(pa.ipc.open_stream(plain))
+        return reader.schema, kept
+
+
+def _lies_within(batch: Any, start: int, size: int) -> bool:
+    buffers = (each for column in batch.columns for each in column.buffers() if each and each.size)
+    return all(start <= each.address < start + size for each in itertools.islice(buffers, 1))
+
+
+def _copy(batches: Iterator[Any], schema: Any, stream: Any) -> None:
+    with arrow().ipc.new_stream(stream, schema) as writer:
+        while True:
+            with damage_on(OSError):  # Or it would be taken for a failed write.
+                batch = next(batches, None)
+            if batch is None:
+                return
+            batch.validate(full=True)
+            writer.write(batch)
+
+
+@contextlib.contextmanager
+def _reading(file: File) -> Iterator[None]:
+    with (
+        parsing(file.path, "an Arrow file"),
+        damage_on(arrow().ArrowException, OSError, UnicodeError),
+    ):
+        yield
