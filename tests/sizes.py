@@ -22,7 +22,7 @@ SIZES = {
     "pool_characters": "jaxdata.calibration._sampling.POOL_CHARACTERS",
     "read_ahead_bytes": "jaxdata._util.threads._READ_BYTES",
     "scan_chunk": "jaxdata.tokens._formats.shard.CHUNK",
-    "table_window": "jaxdata._sources.tables._WINDOW_BYTES",
+    "table_window": "jaxdata._sources.tables._WINDOW_ROWS",
     "tar_cached_from": "jaxdata._sources.formats.webdataset._CACHED_FROM",
     "weight_chunk": "jaxdata.weights._host.CHUNK",
     "weights_for_a_thread": "jaxdata.weights._host._VALUES_FOR_A_THREAD",

@@ -84,7 +84,7 @@ def test_other_values_have_another_fingerprint(tmp_path, monkeypatch, write):
 def test_parquet_beyond_the_memory_budget_goes_to_the_disk_only_for_a_shuffle(
     tmp_path, cache, monkeypatch
 ):
-    shrink(monkeypatch, parquet_memory=1000, table_window=800)
+    shrink(monkeypatch, parquet_memory=1000, table_window=100)
     pq.write_table(pa.table({"n": np.arange(5000)}), tmp_path / "a.parquet", row_group_size=200)
     source = as_source(tmp_path / "a.parquet")
     assert np.concatenate([batch["n"] for batch in loader(source, 50)]).tolist() == [*range(5000)]

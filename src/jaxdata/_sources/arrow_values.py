@@ -1,5 +1,6 @@
 """From Arrow's arrays to NumPy's, in the stored dtype."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from jaxdata._loading.rows.ragged import Ragged
 from jaxdata.errors import DataError, require
 
 
+@functools.cache
 def arrow() -> Any:
     return require("pyarrow", "hf", "Reading tables")
 

@@ -9,9 +9,10 @@ import numpy as np
 from jaxdata._loading.source import BaseSource
 from jaxdata._sources.arrays import open_arrays
 from jaxdata._sources.arrow_values import arrow
+from jaxdata._sources.chunks import LoadedChunks
 from jaxdata._sources.objects import ObjectSource
 from jaxdata._sources.options import SourceOptions
-from jaxdata._sources.tables import LoadedChunks, TableSource
+from jaxdata._sources.tables import TableSource
 from jaxdata._util.fingerprint import spread
 from jaxdata.errors import DataError
 

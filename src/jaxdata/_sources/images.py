@@ -1,15 +1,15 @@
-"""Decodes images with Pillow, which releases the interpreter's lock while it works."""
+"""Decodes images. Both libraries release the interpreter's lock, so threads work side by side."""
 
 import dataclasses
 import io
 import re
 import struct
-from typing import Any
 
 import numpy as np
+import simplejpeg
+from PIL import Image
 
 from jaxdata._util.parsing import OverLimit, Unsupported, damage_on, parsing
-from jaxdata.errors import require
 
 SUFFIXES = (
     ".jpg",
@@ -31,21 +31,22 @@ _START = re.compile(
     re.DOTALL,
 )
 _ORIENTATION = 0x0112
-_TURNS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}
-"""For each EXIF orientation, the number of the `Image.Transpose` that undoes it."""
-
-
-def pillow() -> Any:
-    return require("PIL.Image", "images", "Decoding images")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+"""What makes an image of each EXIF orientation upright. It is done last, on the smaller image."""
+_SIDEWAYS = {_TURNS[orientation] for orientation in (5, 6, 7, 8)}
+_PILLOW_ERRORS = OSError, SyntaxError, ValueError, EOFError, struct.error, OverflowError, TypeError
 
 
 def is_encoded_image(value: object) -> bool:
     return isinstance(value, bytes) and bool(_START.match(value))
-
-
-def opened_image(data: bytes) -> Any:
-    """With only its header read."""
-    return pillow().open(io.BytesIO(data), formats=_FORMATS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,35 +57,50 @@ class ImageDecoder:
     """Pillow's name, or `stored` to keep the values, such as a mask's or 16 bits."""
 
     def __call__(self, data: bytes, name: str = "The image") -> np.ndarray:
-        library = pillow()
-        errors = OSError, SyntaxError, ValueError, EOFError, struct.error, OverflowError, TypeError
         with parsing(name, "an image in a known format"):
             try:
-                with damage_on(*errors):
-                    return np.array(self._decoded(opened_image(data), library))
-            except library.DecompressionBombError as error:
+                with damage_on(*_PILLOW_ERRORS):
+                    return self._decoded(data)
+            except Image.DecompressionBombError as error:
                 raise OverLimit(str(error).rstrip(".")) from None
 
-    def _decoded(self, image: Any, library: Any) -> Any:
-        turn = _TURNS.get(image.getexif().get(_ORIENTATION))
-        if image.format == "TIFF":  # Pillow turns these itself.
-            turn = None
-        wanted = self.size and (self.size if turn in (2, 4, 5, 6) else self.size[::-1])
-        if wanted:  # A JPEG can be decoded at a half, a quarter or an eighth, which is quicker.
-            image.draft(None, wanted)
+    def _decoded(self, data: bytes) -> np.ndarray:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)  # Only its header.
+        # Pillow turns a TIFF upright by itself.
+        turn = None if image.format == "TIFF" else _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+        wanted = self.size and (self.size if turn in _SIDEWAYS else self.size[::-1])
+        is_photo = image.format in ("JPEG", "MPO") and image.mode == self.mode == "RGB"
+        if is_photo and (pixels := _decoded_jpeg(data, wanted or image.size)) is not None:
+            if turn is None and wanted in (None, pixels.shape[1::-1]):
+                return pixels
+            image = Image.fromarray(pixels)
         if self.mode not in ("stored", image.mode):
-            image = _converted(image, self.mode, library)
+            image = _converted(image, self.mode)
         if wanted and image.size != wanted:
             # Values that are kept may be a mask's classes, which must not be blended.
+            keeps = self.mode == "stored"
             image = image.resize(
-                wanted, library.NEAREST if self.mode == "stored" else library.BILINEAR
+                wanted, Image.Resampling.NEAREST if keeps else Image.Resampling.BILINEAR
             )
-        return image if turn is None else image.transpose(turn)
+        return np.array(image if turn is None else image.transpose(turn))
 
 
-def _converted(image: Any, mode: str, library: Any) -> Any:
+def _decoded_jpeg(data: bytes, least: tuple[int, int]) -> np.ndarray | None:
+    """At the fewest eighths of its size that are at least that wide and high, to save resizing.
+
+    At full size these are Pillow's pixels. None leaves an unusual file for Pillow to judge.
+    """
+    try:
+        return simplejpeg.decode_jpeg(
+            data, fastdct=False, fastupsample=False, min_width=least[0], min_height=least[1]
+        )
+    except ValueError:
+        return None
+
+
+def _converted(image: Image.Image, mode: str) -> Image.Image:
     if image.mode.startswith("I;16"):  # Pillow would clip these, and give a white image.
-        image = library.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):
         raise Unsupported("32-bit values as colours", "Give mode='stored' to keep them.")
     elif image.mode == "P" and "transparency" in image.info:

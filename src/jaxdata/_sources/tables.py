@@ -1,8 +1,6 @@
 """Arrow data as a source, whether it is in memory, mapped, or decoded from Parquet."""
 
-import abc
-import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,56 +22,18 @@ from jaxdata._loading.source import (
 )
 from jaxdata._sources import images
 from jaxdata._sources.arrow_values import MissingValue, arrow, to_numpy
+from jaxdata._sources.chunks import Chunks, Located, locate_rows
 from jaxdata._sources.options import SourceOptions
 from jaxdata._util.fingerprint import spread
 from jaxdata._util.parsing import Damaged, validated
 from jaxdata._util.ranges import offsets_of
 from jaxdata.errors import DataError
 
-_WINDOW_BYTES = 1 << 24
-
-
-class Chunks(abc.ABC):
-    """The parts in which a table is stored, such as Parquet's row groups."""
-
-    name: str
-    schema: Any
-    sizes: Sequence[int]
-    stay_loaded = True
-    """Whether holding on to a chunk costs no memory."""
-
-    @abc.abstractmethod
-    def get(self, numbers: list[int], columns: list[str]) -> Iterator[Any]:
-        """A record batch for each of the ascending numbers."""
-
-    def origin(self, number: int, row: int) -> str | None:
-        return None
-
-    def identity(self) -> object:
-        """From metadata. With None, the table is recognised by a sample of its rows."""
-        return None
-
-
-class LoadedChunks(Chunks):
-    """Of an Arrow table, or of a `datasets` table, which pickles by its paths."""
-
-    def __init__(self, table: Any, name: str) -> None:
-        self._table, self.name, self.schema = table, name, table.schema
-        self._batches = table.to_batches()
-        self.sizes = [len(batch) for batch in self._batches]
-
-    def get(self, numbers: list[int], columns: list[str]) -> Iterator[Any]:
-        batches = (self._batches[number] for number in numbers)
-        return (
-            batches if columns == self.schema.names else (each.select(columns) for each in batches)
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LoadedChunks, (self._table, self.name)
+_WINDOW_ROWS = 1 << 13
 
 
 class TableSource(BaseSource):
-    """Rows of many batches are taken together, with one `take` from each chunk that has any."""
+    """Rows of a table. Lists come as `Ragged` columns, and encoded images are decoded."""
 
     def __init__(
         self,
@@ -97,7 +57,6 @@ class TableSource(BaseSource):
         self.may_be_ragged = self.makes_rows or any(
             _has_lists(chunks.schema.field(each).type) for each in self._columns
         )
-        self._row_bytes = 0
         if isinstance(names := self._features.get("label", {}).get("names"), list):
             self.classes = names
 
@@ -107,78 +66,46 @@ class TableSource(BaseSource):
         return map(stack_ragged, self.read_ragged(indices), map(self.row_names, indices))
 
     def read_ragged(self, indices: np.ndarray) -> Iterator[Arrays]:
-        done, size = 0, indices.shape[1]
-        while done < len(indices):
-            count = (
-                max(_WINDOW_BYTES // max(self._row_bytes * size, 1), 1) if self._row_bytes else 1
-            )
-            window = indices[done : done + count]
-            taken = self._take(window.ravel())
+        size = indices.shape[1]
+        count = max(_WINDOW_ROWS // max(size, 1), 1)  # Batches whose chunks are looked up together.
+        for first in range(0, len(indices), count):
+            located = self._located((window := indices[first : first + count]).ravel())
             for number, batch in enumerate(window):
-                yield self._arrays(taken.slice(number * size, size), batch)
-            done += count
+                yield self._arrays(located.part(number * size, (number + 1) * size), batch)
 
     def fetch(self, request: Request) -> list[Pending]:
         def read(indices: np.ndarray) -> list[Arrays]:
-            taken = self._take(indices)
+            located = self._located(indices)
             return unstack(
-                {key: self._values(taken[key], key, request) for key in self._columns}, len(indices)
+                {key: self._values(located, key, request) for key in self._columns}, len(indices)
             )
 
         pending = pending_rows(read, request.indices)
         return [then(row, self._decoded) for row in pending] if self._decoders else pending
 
-    def _take(self, indices: np.ndarray) -> Any:
-        """The rows as one record batch."""
-        pa = arrow()
+    def _located(self, indices: np.ndarray) -> Located:
         rows = indices if self._order is None else self._order[indices]
-        order = rows.argsort(kind="stable")
-        rows = rows[order]
-        chunk_of = self._offsets.searchsorted(rows, "right") - 1
-        firsts = np.flatnonzero(np.diff(chunk_of, prepend=-1))
-        local = rows - self._offsets[chunk_of]
-        wanted, parts = pa.array(local), []
-        chunks = self._chunks.get(chunk_of[firsts].tolist(), self._columns)
-        for chunk, (first, stop) in zip(
-            chunks, itertools.pairwise([*firsts.tolist(), len(rows)]), strict=True
-        ):
-            # A slice costs a fraction of a take, and the last take copies anyway.
-            parts.append(
-                chunk.slice(local[first], 1)
-                if stop - first == 1 and self._chunks.stay_loaded
-                else chunk.take(wanted[first:stop])
-            )
-        if not parts:
-            return pa.RecordBatch.from_pylist(
-                [], pa.schema(map(self._chunks.schema.field, self._columns))
-            )
-        inverse = np.empty_like(order)
-        inverse[order] = np.arange(len(order))
-        taken = (parts[0] if len(parts) == 1 else pa.concat_batches(parts)).take(inverse)
-        self._row_bytes = taken.nbytes // len(taken) + 1
-        return taken
+        return locate_rows(self._chunks, self._offsets, rows, self._columns)
 
-    def _arrays(self, taken: Any, indices: np.ndarray) -> Arrays:
+    def _arrays(self, located: Located, indices: np.ndarray) -> Arrays:
         try:
-            return {
-                key: to_numpy(each, key)
-                for key, each in zip(self._columns, taken.columns, strict=True)
-            }
+            return {key: located.as_numpy(key) for key in self._columns}
         except MissingValue as error:
-            if len(indices) > 1:  # Raises for the row at fault.
+            if len(indices) > 1:  # This raises for the row at fault.
                 for number in range(len(indices)):
-                    self._arrays(taken.slice(number, 1), indices[number : number + 1])
+                    self._arrays(located.part(number, number + 1), indices[number : number + 1])
             raise DataError(f"In {self.row_name(int(indices[0]))}: {error}") from None
 
-    def _values(self, column: Any, key: str, request: Request) -> Any:
+    def _values(self, located: Located, key: str, request: Request) -> Any:
         """A column as something that `unstack` can divide into rows."""
         if key in self._decoders or request.use == "collate":
-            return column.to_pylist()
+            return located.as_arrow(key).to_pylist()
         try:
-            return to_numpy(column, key)
+            return located.as_numpy(key)
         except MissingValue as error:
             if request.use == "stack":
                 raise DataError(str(error)) from None
+        column = located.as_arrow(key)
         return [_value_or_none(column.slice(number, 1), key) for number in range(len(column))]
 
     def _decoded(self, row: Arrays) -> Arrays:
@@ -195,7 +122,7 @@ class TableSource(BaseSource):
         if not len(self) or not (is_pair or kind in (pa.binary(), pa.large_binary())):
             return False
         (chunk,) = self._chunks.get([int(np.flatnonzero(self._chunks.sizes)[0])], [key])
-        values = filter(None, chunk[key].slice(0, 16).to_pylist())
+        values = filter(None, chunk.column(key).slice(0, 16).to_pylist())
         return any(images.is_encoded_image(each["bytes"] if is_pair else each) for each in values)
 
     def origin(self, index: int) -> str | None:
@@ -210,7 +137,9 @@ class TableSource(BaseSource):
         return TableSource(self._chunks, SourceOptions((top,)), self._order)
 
     def _identity(self) -> tuple[object, ...]:
-        content = self._chunks.identity() or self._take(spread(len(self), 64)).to_pydict()
+        if (content := self._chunks.identity()) is None:
+            sample = self._located(spread(len(self), 64))
+            content = [sample.as_arrow(key).to_pylist() for key in self._columns]
         return "table", len(self), self._columns, content, *self._options.identity()
 
 

@@ -12,9 +12,10 @@ from jaxdata._files.file import File
 from jaxdata._files.find import find_file
 from jaxdata._loading.source import BaseSource
 from jaxdata._sources.arrow_values import arrow
+from jaxdata._sources.chunks import Chunk, Chunks
 from jaxdata._sources.options import SourceOptions
 from jaxdata._sources.scratch import Scratch
-from jaxdata._sources.tables import Chunks, TableSource, check_same_columns
+from jaxdata._sources.tables import TableSource, check_same_columns
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.parsing import damage_on, expect, parsing
 from jaxdata._util.ranges import offsets_of
@@ -36,7 +37,7 @@ class ArrowChunks(Chunks):
         self._files, self.name, self._scratch = files, name, scratch
         self._batches: list[Any] = []
         self._starts: list[tuple[File, int]] = []
-        self._checked: set[int] = set()
+        self._checked: dict[int, Chunk] = {}
         for file in files:
             schema, batches = _mapped(file, scratch)
             self.schema = getattr(self, "schema", schema)
@@ -45,7 +46,7 @@ class ArrowChunks(Chunks):
             self._starts += [(file, at) for at in offsets_of(list(map(len, batches)))[:-1].tolist()]
         self.sizes = list(map(len, self._batches))
 
-    def get(self, numbers: list[int], columns: list[str]) -> Iterator[Any]:
+    def get(self, numbers: list[int], columns: list[str]) -> Iterator[Chunk]:
         for number in numbers:
             batch = self._batches[number]
             if (
@@ -53,8 +54,8 @@ class ArrowChunks(Chunks):
             ):  # Arrow trusts offsets, and damaged ones would crash it.
                 with _reading(self._starts[number][0]):
                     batch.validate(full=True)
-                self._checked.add(number)
-            yield batch.select(columns)
+                self._checked[number] = Chunk(batch)
+            yield self._checked[number]
 
     def origin(self, number: int, row: int) -> str:
         file, start = self._starts[number]

@@ -15,9 +15,10 @@ from jaxdata._files.access import cache_folder
 from jaxdata._files.file import File, refuse_lfs_pointer
 from jaxdata._loading.source import BaseSource
 from jaxdata._sources.arrow_values import arrow
+from jaxdata._sources.chunks import Chunk, Chunks
 from jaxdata._sources.options import SourceOptions
 from jaxdata._sources.scratch import Scratch
-from jaxdata._sources.tables import Chunks, TableSource, check_same_columns
+from jaxdata._sources.tables import TableSource, check_same_columns
 from jaxdata._text.records.formats.parquet_file import opened_parquet
 from jaxdata._util.fingerprint import fingerprint, spread
 from jaxdata._util.parsing import Unsupported, expect
@@ -36,8 +37,6 @@ class _Group(NamedTuple):
 
 
 class ParquetChunks(Chunks):
-    stay_loaded = False
-
     def __init__(self, files: Sequence[File], name: str) -> None:
         footers = map_waiting(_footer, files, remote=files[0].is_remote)
         self.name, self.schema = name, footers[0][0]
@@ -66,7 +65,7 @@ class ParquetChunks(Chunks):
         self.__dict__ = state
         self._reset()
 
-    def get(self, numbers: list[int], columns: list[str]) -> Iterator[Any]:
+    def get(self, numbers: list[int], columns: list[str]) -> Iterator[Chunk]:
         if not numbers:
             return iter(())
         # Reading in order goes on near where it was. Any other reading comes back to its groups.
@@ -81,26 +80,30 @@ class ParquetChunks(Chunks):
             return (self._chunk(key, scattered) for key in keys)
         return map_ahead(lambda key: self._chunk(key, scattered), keys, ahead=2, threads=2)
 
-    def _chunk(self, key: tuple[Any, ...], scattered: bool) -> Any:
+    def _chunk(self, key: tuple[Any, ...], scattered: bool) -> Chunk:
         with self._locks.setdefault(key, threading.Lock()):  # So that threads decode it only once.
             chunk = self._mapped.get(key, self._loaded.get(key))
             if chunk is not None:
                 return chunk
             name = fingerprint(*key)
             if not (path := self._scratch.find(name)):
-                chunk = self._decoded(self._groups[key[0]], list(key[1:]), self.sizes[key[0]])
-                all_fit = chunk.nbytes * sum(self.sizes) <= _MEMORY_BYTES * len(chunk)
-                if all_fit or not scattered or not self._has_room(chunk.nbytes):
-                    return self._keep(self._loaded, key, chunk)
-                path = self._scratch.file(name, lambda stream: _write_arrow(chunk, stream))
+                batch = self._decoded(self._groups[key[0]], list(key[1:]), self.sizes[key[0]])
+                all_fit = batch.nbytes * sum(self.sizes) <= _MEMORY_BYTES * len(batch)
+                if all_fit or not scattered or not self._has_room(batch.nbytes):
+                    return self._keep(self._loaded, key, Chunk(batch, all_fit))
+                path = self._scratch.file(name, lambda stream: _write_arrow(batch, stream))
             with arrow().memory_map(path) as mapped:
-                chunk = arrow().ipc.open_stream(mapped).read_next_batch()
-            return self._keep(self._mapped, key, chunk)
+                batch = arrow().ipc.open_stream(mapped).read_next_batch()
+            return self._keep(self._mapped, key, Chunk(batch))
 
-    def _keep(self, kept: collections.OrderedDict[Any, Any], key: Any, chunk: Any) -> Any:
+    def _keep(self, kept: collections.OrderedDict[Any, Any], key: Any, chunk: Chunk) -> Chunk:
         with self._lock:
             kept[key] = chunk
-            most = _MOST_MAPPED if kept is self._mapped else 2 * _MEMORY_BYTES // (chunk.nbytes + 1)
+            most = (
+                _MOST_MAPPED
+                if kept is self._mapped
+                else 2 * _MEMORY_BYTES // (chunk.batch.nbytes + 1)
+            )
             while len(kept) > max(most, _FEWEST_KEPT):
                 kept.popitem(last=False)
         return chunk
@@ -152,6 +155,6 @@ def _footer(file: File) -> tuple[Any, list[int], str]:
         return opened.schema_arrow, sizes, fingerprint(footer, samples)
 
 
-def _write_arrow(chunk: Any, stream: Any) -> None:
-    with arrow().ipc.new_stream(stream, chunk.schema) as writer:
-        writer.write(chunk)
+def _write_arrow(batch: Any, stream: Any) -> None:
+    with arrow().ipc.new_stream(stream, batch.schema) as writer:
+        writer.write(batch)
