@@ -10,12 +10,15 @@ import sys
 
 import fsspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import zstandard
 
 from jaxdata import calibration, checkpoints
 from tests.helpers import CPU_ONLY, ROOT, write_raw
 from tests.pythia.runs import write_run
+from tests.sources.files import PIXELS, encoded
 from tests.tiny_tokenizer import sentences, tiny_tokenizer
 
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -53,6 +56,13 @@ def write_files(folder):
     for name, text in (files | {"qa.csv": "question,answer\ncat,mat", "my_net.py": NET}).items():
         (folder / name).write_text(text)
     (folder / "crawl/0.jsonl.zst").write_bytes(zstandard.compress(texts.encode()))
+    for number, pixels in enumerate(PIXELS):
+        (place := folder / "photos/train" / ("cat", "dog")[number % 2]).mkdir(
+            parents=True, exist_ok=True
+        )
+        (place / f"{number}.jpg").write_bytes(encoded(pixels, "JPEG"))
+    reviews = {"input_ids": [[7] * n for n in rng.integers(1, 60, 400)], "label": [0, 1] * 200}
+    pq.write_table(pa.table(reviews | {"author": np.arange(400) // 9}), folder / "reviews.parquet")
     write_run(folder / "run", steps=[0, 1, 1000], gradients=False)
     for name in "my/tokenizer", "model", "openai-community/gpt2":
         tiny_tokenizer().save_pretrained(folder / name)

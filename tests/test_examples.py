@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -60,3 +61,21 @@ def test_a_run_of_ones_own_is_analysed(tmp_path):
     assert last < first - 1
     assert 0 < cka < 0.99
     assert len(list(tmp_path.glob("*.png"))) == 5
+
+
+@pytest.mark.slow
+def test_the_image_classifier_learns_and_resumes(tmp_path):
+    whole = figures("image_classifier.py", tmp_path, "--epochs", 4)
+    assert whole[-1] > 0.85
+    for epoch in "34":
+        shutil.rmtree(tmp_path / "checkpoints" / epoch)
+    assert figures("image_classifier.py", tmp_path, "--epochs", 4, "--threads", 0) == whole[2:]
+
+
+@pytest.mark.slow
+def test_the_text_classifier_learns_and_resumes(tmp_path):
+    whole = figures("text_classifier.py", tmp_path, "--steps", 150)
+    assert whole[-1] < 0.1
+    for step in "100", "150":
+        shutil.rmtree(tmp_path / step)
+    assert figures("text_classifier.py", tmp_path, "--steps", 150) == whole[1:]
