@@ -147,3 +147,50 @@ def test_a_calibration_set_of_version_1_opens():
     rows = calibration.load(DATA / "calibration_v1.safetensors")
     assert rows.checksum == "5217bda01b3fc5cdbda6f3e22811be16d28f96fef640936845c6ed03fc5bb2a8"
     assert (len(rows), rows.fingerprint) == (10, "da0bc37d93662c39bd10a20193adc303")
+
+
+def test_split_by_group():
+    _, held = jaxdata.split(Numbers(30), 6, seed=3, groups=np.arange(30) // 3)
+    assert every_row(held)["index"].tolist() == [9, 10, 11, 18, 19, 20]
+
+
+def test_bucket_order():
+    data = {"ids": [[n] * (1 + n * 5 % 8) for n in range(1, 15)]}
+    rows = jaxdata.bucketed(data, [2, 4, 8], group=4, seed=1, epochs=2)
+    batches = [batch["ids"] for batch in jaxdata.loader(rows, 4)]
+    assert (
+        " ".join(f"{'+'.join(map(str, each[:, 0]))}/{each.shape[1]}" for each in batches)
+        == "14+11+9+4/8 2+10+12+3/8 5+13+8+7/4 1+6+14+6/8 8+5+13+2/4 4+3+11+1/8 7+10+12+9/8"
+    )
+    assert rows.fingerprint == "dda6d890b5d727d73d3ccba4abddb6df"
+
+
+def test_the_random_bits_of_transforms():
+    """NumPy keeps a bit generator's stream, though not what each distribution makes of it."""
+
+    def draw(_row, rng):
+        return {"bits": rng.bit_generator.random_raw() % 1000}
+
+    (batch,) = jaxdata.loader({"x": np.arange(3)}, 6, seed=5, epochs=2, transform=draw)
+    assert batch["bits"].tolist() == [963, 550, 329, 767, 514, 795]
+
+
+def test_data_set_fingerprints():
+    found = {
+        each.name: jaxdata.as_source(each).fingerprint for each in (DATA / "data_sets").iterdir()
+    }
+    arrays = {"ids": [[1, 2], [3]], "label": np.arange(2)}
+    found |= {
+        "arrays": jaxdata.as_source(arrays).fingerprint,
+        "padded": jaxdata.padded(arrays, 2).fingerprint,
+    }
+    assert found == {
+        "a.array_record": "9aa7ae18f9a0c2e37c981aafd4c61467",
+        "a.arrow": "676adb3875288a3bf4ea24a7c3607005",
+        "a.npz": "779bb48a00486874fdaa91404ffeb451",
+        "a.parquet": "b14c3f54dca4de62f9503f2f34e66a74",
+        "a.tar": "9919426fd28162fd2f29ae2c6d2435e9",
+        "photos": "8f0150b1ca225e60fc528be7ba46a9a2",
+        "arrays": "9dea67fa0a10cd3c62459afc50011eed",
+        "padded": "923f89f3008d1f2a0df850639296faf1",
+    }

@@ -13,6 +13,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import jaxdata
 from jaxdata import calibration, checkpoints, tokens, weights
@@ -24,6 +25,7 @@ from jaxdata.cli import weights as weights_command
 from jaxdata.models._families import decoder_config
 from tests.helpers import DATA, Numbers, documents_of, every_row, random_documents, write_megatron
 from tests.mutations import assert_only_data_errors, json_mutants, mutants
+from tests.sources.files import FILES, PIXELS, encoded
 from tests.tiny_tokenizer import tiny_tokenizer
 
 TRIALS = int(os.environ.get("MUTATION_TRIALS", 64))
@@ -263,7 +265,36 @@ def records(name, folder):
     return path, read
 
 
+def data_set(name, pattern, folder):
+    path = FILES[name][0](folder)
+    return min(folder.rglob(pattern)), lambda: (
+        list(jaxdata.loader(path, 8, seed=0)),
+        jaxdata.as_source(path).fingerprint,
+    )
+
+
+def image(form, folder):
+    (folder / "cat").mkdir()
+    (exif := Image.Exif())[0x0112] = 6
+    (path := folder / f"cat/a.{form}").write_bytes(encoded(PIXELS[0], form, exif=exif))
+    return path, lambda: jaxdata.as_source(folder, size=4)[0]
+
+
+DATA_SETS = {
+    "parquet": "*",
+    "arrow file": "*",
+    "arrow stream": "*",
+    "compressed arrow": "*",
+    "npz": "*",
+    "compressed npz": "*",
+    "array_record": "*",
+    "tars": "*",
+    "compressed tars": "*",
+    "image table": "*",
+    "save_to_disk": "*.arrow",
+}
 JSON_CASES = {
+    "state.json": partial(data_set, "save_to_disk", "state.json"),
     "manifest": partial(stored, "corpus_v1/tokens.manifest.json", read_tokens, opened=""),
     "shard index": shard_index,
     **{f"{family} config": partial(config, family) for family in CONFIGS},
@@ -302,6 +333,8 @@ CASES = {
     "calibration set": calibration_set,
     "cache entry": cache_entry,
     **{name: partial(records, name) for name in (*map("a.{}".format, TEXTS), "a.parquet", *PACKED)},
+    **{name: partial(data_set, name, pattern) for name, pattern in DATA_SETS.items()},
+    **{form: partial(image, form) for form in ("jpeg", "png", "webp", "tiff", "gif", "bmp")},
     **JSON_CASES,
 }
 # Nearly any bytes are sound in these, or are put right.

@@ -2,6 +2,8 @@
 
 import json
 import sys
+import warnings
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -17,8 +19,13 @@ from jaxdata import calibration, checkpoints, tokens, weights
 from jaxdata._demo.hosts import join_hosts
 from jaxdata._util.fingerprint import fingerprint
 from tests.helpers import DATA, BytesRead, Numbers
+from tests.sources.files import COLUMNS, COUNT, FILES, table
 
 BATCH, LENGTH, STEPS = 8, 16, 3
+
+
+def corpus_in(folder):
+    return tokens.load(folder / "tokens.bin")
 
 
 def packed_mixture(corpus):
@@ -31,18 +38,82 @@ def zoo_windows():
     return weights.zoo(DATA / "rpg/zoo", tokenizer, window=2)
 
 
-# Each gives a source and the loader's options.
+def ragged_rows():
+    return {"ids": [[n] * (1 + n * 5 % 8) for n in range(COUNT)], "label": np.arange(COUNT)}
+
+
+def add_noise(row, rng):
+    return {"x": row["x"] + rng.normal(size=3), "more": {"label": row["label"]}}
+
+
+def pad_to_longest(rows):
+    longest = max(len(row["ids"]) for row in rows)
+    ids = [np.pad(row["ids"], (0, longest + longest % 2 - len(row["ids"]))) for row in rows]
+    return {"ids": np.stack(ids)}
+
+
+def refuse_some(row, _rng):
+    assert row["label"] % 5
+    return row
+
+
+def parse_record(row, _rng):
+    return {"number": int(row["record"][7:])}
+
+
+def write_data_sets(folder):
+    for name in ON_DISK:
+        (folder / name).mkdir()
+        FILES[name][0](folder / name)
+
+
+def on_disk(name, folder):
+    folder = folder / name
+    if name == "tars":
+        return jaxdata.as_source(folder, columns=["png", "cls"]), {"seed": 0, "threads": 2}
+    transform = parse_record if name == "array_record" else None
+    return folder / "saved" if name == "save_to_disk" else folder, {
+        "seed": 0,
+        "transform": transform,
+    }
+
+
+ON_DISK = [
+    "parquet",
+    "arrow file",
+    "save_to_disk",
+    "npz",
+    "array_record",
+    "tars",
+    "image folder",
+    "image table",
+]
+# Given the test's folder, each gives a source and the loader's options.
 SOURCES = {
-    "blocks": lambda corpus: (tokens.blocks(corpus, LENGTH), {"seed": 0}),
-    "block shuffle": lambda corpus: (
-        tokens.blocks(corpus, LENGTH),
+    **{name: partial(on_disk, name) for name in ON_DISK},
+    "arrays": lambda _: (COLUMNS, {"seed": 0}),
+    "table": lambda _: (table(), {"seed": 0}),
+    "list of pairs": lambda _: (list(zip(*COLUMNS.values(), strict=True)), {"seed": 0}),
+    "padded": lambda _: (jaxdata.padded(ragged_rows(), 8), {"seed": 0}),
+    "bucketed": lambda _: (jaxdata.bucketed(ragged_rows(), [4, 8], group=BATCH), {}),
+    "collate": lambda _: (ragged_rows(), {"seed": 0, "collate": pad_to_longest}),
+    "skipped rows": lambda _: (COLUMNS, {"transform": refuse_some, "on_error": "skip"}),
+    "threads": lambda _: (COLUMNS, {"seed": 0, "transform": add_noise, "threads": 2}),
+    "processes": lambda _: (COLUMNS, {"seed": 0, "transform": add_noise, "processes": 1}),
+    "blocks": lambda folder: (tokens.blocks(corpus_in(folder), LENGTH), {"seed": 0}),
+    "block shuffle": lambda folder: (
+        tokens.blocks(corpus_in(folder), LENGTH),
         {"seed": 0, "shuffle_block": 2},
     ),
-    "microbatches": lambda corpus: (tokens.pack(corpus, LENGTH), {"seed": 0, "microbatches": 2}),
+    "microbatches": lambda folder: (
+        tokens.pack(corpus_in(folder), LENGTH),
+        {"seed": 0, "microbatches": 2},
+    ),
     "calibration": lambda _: (calibration.load(DATA / "calibration_v1.safetensors"), {"seed": 0}),
     "zoo": lambda _: (zoo_windows(), {"seed": 0}),
-    "packed mixture": lambda corpus: (packed_mixture(corpus), {}),
+    "packed mixture": lambda folder: (packed_mixture(corpus_in(folder)), {}),
 }
+HAVE_ODD_WIDTH = {*ON_DISK[:4], "arrays", "table", "list of pairs", "skipped rows", "threads"}
 # The devices, by (data, model), and the spec. On two hosts, the first has devices 0 and 1.
 LAYOUTS = {
     "data parallel": ([[0], [1], [2], [3]], P("data")),
@@ -53,18 +124,35 @@ LAYOUTS = {
 }
 
 
+def layouts_for(name):
+    if name == "processes":  # Each takes a second to start.
+        return ["scattered"]
+    return [layout for layout in LAYOUTS if name not in HAVE_ODD_WIDTH or "sequence" not in layout]
+
+
 def sharding_of(layout):
     order, spec = LAYOUTS[layout]
     return NamedSharding(Mesh(np.array(jax.devices())[np.array(order)], ("data", "model")), spec)
 
 
-def digests(corpus, name, sharding=None):
-    source, options = SOURCES[name](corpus)
+def digests(folder, name, sharding=None):
+    source, options = SOURCES[name](folder)
     batches = iter(jaxdata.loader(source, BATCH, sharding=sharding, **options))
-    found = list(islice(batches, STEPS))
+    with warnings.catch_warnings(action="ignore", category=jaxdata.DataWarning):  # Skipped rows.
+        found = list(islice(batches, STEPS))
     if sharding:
         found = jax.jit(lambda x: x, out_shardings=sharding.update(spec=P()))(found)
-    return [fingerprint(jax.tree.map(np.asarray, found)), batches.get_state()]
+    found = jax.tree.map(lambda x: np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype)), found)
+    return [fingerprint(found), batches.get_state()]
+
+
+def shards_by_key(shardings):
+    """Whether each local shard is right, where the keys give a host different rows."""
+    by_key = {"x": shardings["replicas across hosts"], "label": shardings["scattered"]}
+    expected = next(iter(jaxdata.loader(COLUMNS, BATCH, seed=0)))
+    batch = next(iter(jaxdata.loader(COLUMNS, BATCH, seed=0, sharding=by_key)))
+    shards = [(key, shard) for key in by_key for shard in batch[key].addressable_shards]
+    return [np.array_equal(shard.data, expected[key][shard.index]) for key, shard in shards]
 
 
 def rows_read(sharding):
@@ -134,13 +222,14 @@ def restored(folder, sharding):
 
 def main(folder):
     join_hosts()
-    corpus = tokens.load(folder / "tokens.bin")
+    corpus = corpus_in(folder)
     shardings = {layout: sharding_of(layout) for layout in LAYOUTS}
     report = {
         "batches": {
-            name: {layout: digests(corpus, name, each) for layout, each in shardings.items()}
+            name: {layout: digests(folder, name, shardings[layout]) for layout in layouts_for(name)}
             for name in SOURCES
         },
+        "by key": shards_by_key(shardings),
         "rows read": {layout: rows_read(each) for layout, each in shardings.items()},
         "evaluation": {layout: evaluation(corpus, each) for layout, each in shardings.items()},
         "restored bytes": restored(folder, shardings["scattered"]),

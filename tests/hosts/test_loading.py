@@ -4,12 +4,12 @@ import sys
 import numpy as np
 import pytest
 
-from jaxdata import DataError, checkpoints, tokens
+from jaxdata import DataError, checkpoints
 from jaxdata._demo.hosts import join_hosts
 from jaxdata._loading.hosts import compare
 from tests.helpers import random_documents, run_python, write_megatron
 from tests.hosts.launch import run
-from tests.hosts.program import BATCH, LAYOUTS, SOURCES, digests
+from tests.hosts.program import BATCH, LAYOUTS, SOURCES, digests, layouts_for, write_data_sets
 
 DOCUMENTS = [[1, *document] for document in random_documents(0, 130)]
 
@@ -17,7 +17,8 @@ DOCUMENTS = [[1, *document] for document in random_documents(0, 130)]
 @pytest.mark.parametrize("hosts", [1, 2, 4])
 @pytest.mark.slow
 def test_real_processes(tmp_path, hosts):
-    corpus = tokens.load(write_megatron(tmp_path / "tokens", DOCUMENTS))
+    write_data_sets(tmp_path)
+    write_megatron(tmp_path / "tokens", DOCUMENTS)
     weight = np.arange(64 * 2048, dtype=np.float32).reshape(64, 2048)
     checkpoints.write({"weight": weight}, tmp_path / "linear.safetensors")
     run(hosts, [sys.executable, "-m", "tests.hosts.program", tmp_path])
@@ -26,7 +27,8 @@ def test_real_processes(tmp_path, hosts):
     )
     for host in range(hosts):
         report = json.loads((tmp_path / f"{host}.json").read_text())
-        check_batches_and_states_are_the_unsharded_ones(report["batches"], corpus)
+        check_batches_and_states_are_the_unsharded_ones(report["batches"], tmp_path)
+        assert report["by key"] == [True] * (8 // hosts)
         check_only_own_rows_are_read(report["rows read"], host, hosts)
         check_evaluation_counts_every_token_once(report["evaluation"])
         assert 1 <= report["restored bytes"] / (weight.nbytes // hosts) < 1.2
@@ -34,8 +36,10 @@ def test_real_processes(tmp_path, hosts):
             check_the_odd_host_is_named(report["disagreements"], host, hosts - 1)
 
 
-def check_batches_and_states_are_the_unsharded_ones(found, corpus):
-    assert found == {name: dict.fromkeys(LAYOUTS, digests(corpus, name)) for name in SOURCES}
+def check_batches_and_states_are_the_unsharded_ones(found, folder):
+    assert found == {
+        name: dict.fromkeys(layouts_for(name), digests(folder, name)) for name in SOURCES
+    }
 
 
 def check_only_own_rows_are_read(found, host, hosts):

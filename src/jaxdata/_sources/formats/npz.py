@@ -67,6 +67,7 @@ def open_npz(files: Sequence[File], name: str, options: SourceOptions) -> BaseSo
 def _member(
     file: File, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, scratch: Scratch
 ) -> _Member:
+    expect(entry.header_offset >= 0, f"{entry.filename!r} starts before the file does")
     with damage_on(*_ZIP_ERRORS), archive.open(entry) as member:
         if entry.compress_type == zipfile.ZIP_STORED:
             lengths = struct.unpack("<HH", file.read(entry.header_offset + 26, 4))
