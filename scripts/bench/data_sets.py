@@ -7,11 +7,9 @@ best worker count, of 0 and 2 processes and 0, 2 and 16 threads where it has the
 
 - **Rows** of the tables are 128 int32 ids and a label. Arrays are 28 x 28 uint8 images and a label.
 - **JPEGs** are 500 x 375 crops of two photographs, decoded and resized to 224 x 224. torch and
-Grain use
-  Pillow, and SPDL its own FFmpeg decoder or Pillow, whichever is faster.
-- **The limit** is one NumPy gather a batch; for JPEGs, Pillow alone in two threads; and for rows
-that
-  wait, 16 waits at a time.
+  Grain use Pillow, and SPDL its own FFmpeg decoder or Pillow, whichever is faster.
+- **The limit** is one NumPy gather a batch; for JPEGs, Pillow alone in two threads; and for
+  rows that wait, 16 waits at a time.
 - **Memory** is the growth of anonymous memory, so it leaves out mapped files.
 """
 

@@ -97,8 +97,7 @@ def as_one_of(hosts: int, rows, **options):
         dataset = jaxdata.loader(
             rows, BATCH * hosts, epochs=None, sharding=sharding, prefetch_bytes=0, **options
         )
-    dataset._batches.placement.place = dict
-    dataset._batches.placement.all_valid = tuple
+    dataset._batches.placement._placed = dict
     assert len(next(iter(dataset))["input_ids"]) == BATCH
     return dataset
 

@@ -183,7 +183,7 @@ def test_our_sources_work_in_plain_grain(tmp_path):
         ([1, 2], {}, "In row 0: The row is a int, not a dict"),
         ([{"a": 1}, {"b": 1}], {}, "same keys"),
         ([{"a": [1]}, {"a": [1, 2]}], {}, r"shape \(2,\) in row 1"),
-        ([{"a": 1}, {"a": None}], {}, "Fill in missing values"),
+        ([{"a": 1}, {"a": None}], {}, "fill in missing values"),
         ([{"a": {"b": 1}}, {"a": {"c": 1}}], {}, r"\['a.c'\] in row 1"),
         ([{"a": 1}, {"a": 1}, {"a": 0.5}], {}, "float64 in the batch of row 2, and was int64"),
         ([(1, 2, 3)], {}, "columns="),

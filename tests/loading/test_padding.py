@@ -227,3 +227,59 @@ def test_from_arrays_points_encoder_data_to_padded(example):
 def test_from_arrays_says_that_it_drops_the_label_of_plain_text():
     with pytest.warns(DataWarning, match="has a label.*jaxdata.padded"):
         assert tokens.from_arrays([{"input_ids": [5, 6], "label": 1}]).num_tokens == 2
+
+
+def test_a_padding_id_stays_out_of_the_mask():
+    rows = padded({"ids": [[5, 6], [7]], "attention_mask": [[1, 1], [1]]}, 3, fill=1)
+    assert (rows[1]["ids"].tolist(), rows[1]["attention_mask"].tolist()) == ([7, 1, 1], [1, 0, 0])
+
+
+def test_labels_that_are_padded_with_a_class_warn():
+    with pytest.warns(DataWarning, match="'labels' is padded with 0"):
+        padded({"labels": [[5, 6], [7]]}, 3)
+    assert padded({"labels": [[5, 6], [7]]}, 2, fill={"labels": 0})[1]["labels"][1] == 0
+
+
+def test_a_feature_vector_is_not_taken_for_text():
+    data = {"ids": [[1, 2, 3, 4]] * 3, "features": np.ones((3, 6))}
+    with pytest.raises(DataError, match="No column varies.*'features': 6"):
+        padded(data, 4, overlong="truncate")
+
+
+def test_a_transform_fills_in_what_padded_rows_lack():
+    rows = padded(pa.table({"ids": [[1], [2, 3]], "y": [1, None]}), 4)
+    (batch,) = loader(rows, 2, transform=lambda row, _: row | {"y": row["y"] or -1})
+    assert batch["y"].tolist() == [1, -1]
+
+
+def test_a_padded_mixture_resumes_at_a_larger_size():
+    def batches(size):
+        mixture = jaxdata.mix({"a": {"ids": [[1], [2, 3], [4]]}}, {"a": 1}, size=size)
+        return iter(loader(padded(mixture, 2), 4))
+
+    short, long = batches(8), batches(16)
+    next(short)
+    long.set_state(short.get_state())
+    np.testing.assert_array_equal(next(long)["ids"], next(short)["ids"])
+
+
+def test_epochs_among_buckets():
+    data = {"ids": [[n] * (1 + n % 4) for n in range(1, 11)]}
+    whole = loader(bucketed(data, [2, 4], group=4, epochs=3), 4)
+    batches = iter(whole)
+    epochs, expected = zip(
+        *((batches.epoch, next(batches)["ids"].tolist()) for _ in range(8)), strict=True
+    )
+    assert (whole.steps_per_epoch, epochs) == (3, (0, 0, 0, 1, 1, 2, 2, 2))
+    found = [(e, batch["ids"].tolist()) for e in range(3) for batch in whole.epoch(e)]
+    assert found == list(zip(epochs, expected, strict=True))
+    with pytest.raises(DataError, match="no epoch 3"):
+        whole.epoch(3)
+
+
+def test_the_seed_of_buckets_reaches_the_transform():
+    def draws(seed):
+        rows = bucketed({"ids": [[1], [2, 3]]}, [2], group=2, seed=seed)
+        return loader(rows, 2, transform=lambda _, rng: {"x": rng.random()}).at(0)["x"]
+
+    assert (draws(0) != draws(1)).all()

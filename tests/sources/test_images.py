@@ -6,6 +6,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image, ImageOps
 
+import jaxdata
 from jaxdata import DataError, DataWarning, as_source, loader
 from tests.helpers import assert_same, every_row
 from tests.sources import files
@@ -143,3 +144,43 @@ def test_a_bad_image_is_named_or_skipped(tmp_path, workers, content):
         kept = [batch["image"][batch["valid"]] for batch in batches]
     np.testing.assert_array_equal(np.concatenate(kept), np.delete(PIXELS, 9, 0))
     assert batches.skipped == 1
+
+
+def test_a_colour_image_among_grey_ones_is_not_turned_grey():
+    images = [Image.new("RGB" if n == 3 else "L", (4, 4)) for n in range(100)]
+    with pytest.raises(DataError, match="row 3.*one size= and mode="):
+        list(loader(datasets.Dataset.from_dict({"image": images}), 8))
+
+
+def test_pictures_that_cannot_be_read_are_not_left_out_in_silence(tmp_path):
+    files.image_folder(tmp_path)
+    (tmp_path / "cat/a.jfif").write_bytes(files.encoded(files.PIXELS[0], "JPEG"))
+    (tmp_path / "cat/b.HEIC").touch()
+    (tmp_path / "notes.txt").touch()
+    with pytest.warns(DataWarning, match="1 files .* such as .*b.HEIC"):
+        assert len(as_source(tmp_path)) == files.COUNT + 1
+    with pytest.warns(DataWarning, match="such as .*notes.txt"):
+        as_source([*map(str, tmp_path.glob("dog/*")), f"{tmp_path}/notes.txt"])
+
+
+def test_a_bad_first_image_can_be_skipped_in_a_mixture(tmp_path):
+    (files.image_folder(tmp_path) / "cat/00.png").write_bytes(b"<html>")
+    rows = jaxdata.attach(tmp_path, number=np.arange(files.COUNT))
+    mixture = jaxdata.mix({"a": rows}, {"a": 1}, size=files.COUNT)
+    with pytest.warns(DataWarning, match="00.png.*<html>"):
+        (batch,) = loader(mixture, files.COUNT, on_error="skip")
+    assert sorted(batch["number"][batch["valid"]]) == list(range(1, files.COUNT))
+
+
+def test_mixing_folders_of_other_classes_warns(tmp_path):
+    folder = files.image_folder(tmp_path)
+    parts = {"a": folder, "b": as_source(folder, classes=files.CLASSES[::-1])}
+    with pytest.warns(DataWarning, match="different classes"):
+        jaxdata.mix(parts, {"a": 1, "b": 1}, size=2)
+
+
+def test_numbered_tars_split_by_label_without_decoding(tmp_path):
+    for shard in range(3):
+        files.write_tar(tmp_path / f"{shard:02}.tar", [("a.jpg", b"bad"), ("a.cls", b"%d" % shard)])
+    parts = jaxdata.split(f"{tmp_path}/{{00..01}}.tar", 1, groups="cls")
+    assert list(map(len, parts)) == [1, 1]

@@ -254,3 +254,22 @@ def test_a_stream_is_refused_with_the_line_that_stores_it(tmp_path, monkeypatch)
 def test_what_is_no_source(data, options, message):
     with pytest.raises(DataError, match=message):
         as_source(data, **options)
+
+
+def test_a_column_that_arrow_refuses_leaves_the_others_as_they_are():
+    frame = pd.DataFrame({"n": pd.array([2**53 + 1, None], "Int64"), "zip": [10115, "SW1"]})
+    (batch,) = loader(frame, 2, transform=lambda row, _: {"n": row["n"] or -1})
+    assert batch["n"].tolist() == [2**53 + 1, -1]
+
+
+def test_a_series_is_read_by_place():
+    source = as_source(pd.Series([10, 11, 12]).iloc[::-1], columns=["x"])
+    assert source.read(range(3))["x"].tolist() == [12, 11, 10]
+
+
+@pytest.mark.parametrize("value", [lambda n: n, lambda n: [n]])
+def test_tables_of_several_widths_mix(value):
+    narrow = pa.array([value(7)], pa.int8() if value(7) == 7 else pa.list_(pa.int8()))
+    parts = {"a": pa.table({"n": narrow}), "b": pa.table({"n": [value(2**40)]})}
+    batches = list(loader(jaxdata.mix(parts, {"a": 1, "b": 1}, size=2), 1))
+    assert [(each["n"].item(), each["n"].dtype) for each in batches] == [(7, "i8"), (2**40, "i8")]

@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxdata._loading.batches import NEVER, Batches
 from jaxdata._loading.hosts import HostCheck
-from jaxdata._loading.loader import Loader, check_repeats
+from jaxdata._loading.loader import Loader
 from jaxdata._loading.order import Order
 from jaxdata._loading.placement import DevicePlacement, HostPlacement
+from jaxdata._loading.repeats import check_repeats
 from jaxdata._loading.source import BaseSource
 from jaxdata._loading.workers.making import RowMaker
 from jaxdata._loading.workers.scheduling import RowWork
@@ -118,7 +119,16 @@ def loader(
     check = None
     if len(placement.hosts) > 1 and host_timeout is not None:
         check = HostCheck(placement.hosts, host_timeout)
-    work = _row_work(rows, order.seed or 0, transform, collate, threads, processes, on_error)
+    own_seed = next((each.seed for each in rows.lineage() if each.seed), 0)
+    work = _row_work(
+        rows,
+        own_seed if order.seed is None else order.seed,
+        transform,
+        collate,
+        threads,
+        processes,
+        on_error,
+    )
     batches = Batches(rows, order, placement, batch_size, end, drop_remainder, work)
     check_repeats(rows, again=epochs != 1)
     return Loader(batches, whole_number("prefetch_bytes", prefetch_bytes, 0), check)

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+import numpy as np
+
 from jaxdata._api.views import rows_of_one_shape
 from jaxdata._loading.mix import Mixture
 from jaxdata._loading.rows.trees import dotted, leaves_of
 from jaxdata._loading.schedule import Weights
 from jaxdata._loading.source import BaseSource, Source
-from jaxdata.errors import DataError, whole_number
+from jaxdata._sources.tables import TableSource
+from jaxdata.errors import DataError, warn, whole_number
 
 
 def mix(
@@ -53,17 +56,25 @@ def _check_alike(parts: dict[str, BaseSource]) -> None:
     """Ragged rows may differ in shape, since they can still be padded or transformed."""
     forms = {}
     ragged = any(part.may_be_ragged for part in parts.values())
+    are_tables = any(
+        isinstance(each, TableSource) for part in parts.values() for each in part.lineage()
+    )
     for name, part in parts.items():
         if not len(part):
             raise DataError(f"Source {name!r} has no rows. Leave it out of the mixture.")
         forms[name] = {
-            dotted(path): f"{value.dtype} of rank {value.ndim - 1}"
+            dotted(path): f"{_kind(value.dtype)} of rank {value.ndim - 1}"
             if ragged
-            else f"{value.dtype}{list(value.shape[1:])}"
+            else f"{_kind(value.dtype) if are_tables else value.dtype}{list(value.shape[1:])}"
             for path, value in leaves_of(part.read([])).items()
         }
         if "source_id" in forms[name]:
             raise DataError(f"Source {name!r} has a source_id. Mix all sources in one call.")
+    if len({tuple(getattr(part, "classes", ())) for part in parts.values()} - {()}) > 1:
+        warn(
+            "The sources have different classes, so one label stands for several. Open each with "
+            "the same as_source(..., classes=...)."
+        )
     (first, expected), *others = forms.items()
     for name, form in others:
         for key in expected | form:
@@ -73,6 +84,13 @@ def _check_alike(parts: dict[str, BaseSource]) -> None:
                     f"{expected.get(key, 'missing')} in {first!r}. Give them the same keys and "
                     "length; tokens.blocks(..., segments=True) has the keys of pack and pad."
                 )
+
+
+def _kind(dtype: np.dtype) -> str:
+    """Tables store numbers in any width. The mixture has the one that holds them all."""
+    if dtype.kind in "iu" and dtype != np.uint64:
+        return "an integer"
+    return "a float" if dtype.kind == "f" else str(dtype)
 
 
 def _stages(weights: Any, names: list[str]) -> list[tuple[int, Weights]]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxdata._api.views import rows_of_one_shape
 from jaxdata._loading.batches import NEVER
 from jaxdata._loading.bucketing import Bucketed
-from jaxdata._loading.lengths import measure, sample_columns
+from jaxdata._loading.lengths import ListColumn, measure, sample_columns
 from jaxdata._loading.padding import Padded, too_long
 from jaxdata._loading.rows.trees import Path, dotted
 from jaxdata._loading.source import BaseSource, Source, name_the_row
@@ -26,8 +26,10 @@ def padded(
     Args:
         data: What `as_source` takes.
         length: For each column whose rows differ in length, going by a sample; if none does, for
-            each column of lists. A dict names the columns to pad, with dots for nested ones.
+            all columns of lists, if they have one length. A dict names the columns to pad, with
+            dots for nested ones.
         fill: One value, or a dict by key with 0 for the rest, such as `{"labels": -100}`.
+            One value leaves 0 in `attention_mask` and `token_type_ids`.
         overlong: What happens to a longer row: `error`, `truncate`, or `drop` with a warning.
 
     >>> padded({"ids": [[5, 6, 7], [8]], "label": [1, 0]}, 4).read([1])
@@ -108,25 +110,43 @@ def _prepared(
     if isinstance(length, Mapping):
         lengths = _by_path("length", length, columns)
     else:
-        # Images of several sizes want resizing, and not rows of black.
-        lists = {
-            p: c
-            for p, c in columns.items()
-            if (c.no_values.ndim, c.no_values.dtype.name) != (3, "uint8")
-        }
-        lengths = dict.fromkeys(
-            [path for path, each in lists.items() if each.varies] or lists, length
+        lengths = dict.fromkeys(_ragged_columns(columns), length)
+    fills = _fills(fill, lengths, columns)
+    return source, lengths, {p: _checked_fill(p, fills[p], columns[p].no_values) for p in lengths}
+
+
+def _ragged_columns(columns: Mapping[Path, ListColumn]) -> list[Path]:
+    # Images of several sizes want resizing, and not rows of black.
+    lists = {
+        path: each.lengths
+        for path, each in columns.items()
+        if (each.no_values.ndim, each.no_values.dtype.name) != (3, "uint8")
+    }
+    if ragged := [path for path, lengths in lists.items() if len(lengths) > 1]:
+        return ragged
+    sizes = {dotted(path): min(lengths) for path, lengths in lists.items()}
+    if len(set(sizes.values())) > 1:
+        raise DataError(
+            f"No column varies in length in a sample of the rows: {sizes}. Name those to pad, "
+            "with a dict from key to length."
         )
-    fills = (
-        _by_path("fill", fill, columns)
-        if isinstance(fill, Mapping)
-        else dict.fromkeys(lengths, fill)
-    )
-    return (
-        source,
-        lengths,
-        {p: _checked_fill(p, fills.get(p, 0), columns[p].no_values) for p in lengths},
-    )
+    return list(lists)
+
+
+def _fills(fill: Any, padded: Iterable[Path], columns: Mapping[Path, Any]) -> dict[Path, Any]:
+    is_by_key = isinstance(fill, Mapping)
+    named = _by_path("fill", fill, columns) if is_by_key else {}
+    fills = {}
+    for path in padded:
+        # One fill is a tokenizer's padding id, and a mask that held it would unmask the padding.
+        takes_zero = is_by_key or str(path[-1]).endswith(("attention_mask", "token_type_ids"))
+        fills[path] = named.get(path, 0 if takes_zero else fill)
+        if path[-1] == "labels" and path not in named and not np.array_equal(fills[path], -100):
+            warn(
+                f"{dotted(path)!r} is padded with {fills[path]}, which a loss would take for a "
+                f"real label. Give its fill by name, as in fill={{{dotted(path)!r}: -100}}."
+            )
+    return fills
 
 
 def _by_path(option: str, given: Mapping[str, Any], columns: Mapping[Path, Any]) -> dict[Path, Any]:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from jaxdata._loading.bucketing import Bucketed
 from jaxdata._loading.order import Order
 from jaxdata._loading.placement import Batch, HostPlacement
 from jaxdata._loading.rows.stacking import with_filler
@@ -42,6 +43,19 @@ class Batches:
     @functools.cached_property
     def step(self) -> int:
         return self.batch_size * self.workers
+
+    @functools.cached_property
+    def epoch_rows(self) -> int:
+        """A bucketed source holds all its epochs."""
+        held = (len(each.parent) for each in self.source.lineage() if isinstance(each, Bucketed))
+        return next(held, len(self.source))
+
+    def epoch_start(self, number: int) -> int:
+        """Among buckets it is put off to the next batch, since a batch must stay in one group."""
+        position = number * self.epoch_rows
+        if not self.source.group:
+            return position
+        return min(position + -position % self.batch_size, len(self.source))
 
     def facts(self) -> dict[str, object]:
         """All that decides the batches, by the name that an error gives it."""

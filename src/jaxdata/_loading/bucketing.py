@@ -34,7 +34,7 @@ class Bucketed(Padded):
         super().__init__(parent, lengths, fills, truncate)
         self._size, self.blank = len(parent) * epochs, None
         self._buckets = buckets
-        self._seed = seed
+        self.seed = seed
         self._window = group * max(_WINDOW_ROWS // group, 1)
         self._plans: dict[tuple[int, int], np.ndarray] = {}
         self.group: int = group
@@ -74,18 +74,21 @@ class Bucketed(Padded):
         size, head = len(self.parent), -epoch * len(self.parent) % self.group
         stop = head + window * self._window
         places = np.arange(max(stop - self._window, 0), min(stop, size))
-        plan = permute(places, size, keys_for("bucketed rows", self._seed, epoch))
+        plan = permute(places, size, keys_for("bucketed rows", self.seed, epoch))
         if window and (count := len(plan) // self.group):
             whole = plan[: count * self.group]
             whole = whole[np.lexsort([each[whole] for each in self._buckets.values()][::-1])]
-            keys = keys_for(f"bucketed groups {window}", self._seed, epoch)
+            keys = keys_for(f"bucketed groups {window}", self.seed, epoch)
             order = permute(np.arange(count), count, keys)
             plan[: len(whole)] = whole.reshape(count, self.group)[order].ravel()
         # A new dict, since threads may be reading the old one.
         self._plans = dict([*self._plans.items(), ((epoch, window), plan)][-4:])
         return plan
 
+    def fingerprint_before(self, position: int) -> str:
+        return self.fingerprint
+
     def _identity(self) -> tuple[object, ...]:
         """Without the epochs, so that a resumed run may have more."""
         buckets = list(self._buckets.values())
-        return "bucketed", super()._identity(), buckets, self.group, self._seed
+        return "bucketed", super()._identity(), buckets, self.group, self.seed

@@ -20,7 +20,7 @@ class ListColumn(NamedTuple):
 
     no_values: np.ndarray
     """Empty, with the column's dtype and its axes after the ragged one."""
-    varies: bool
+    lengths: set[int]
 
 
 def sample_columns(source: BaseSource) -> dict[Path, ListColumn]:
@@ -35,7 +35,7 @@ def sample_columns(source: BaseSource) -> dict[Path, ListColumn]:
             if path not in no_values or len(column.values):
                 no_values[path] = column.values[:0].copy()
             lengths.setdefault(path, set()).update(column.lengths.tolist())
-    return {path: ListColumn(each, len(lengths[path]) > 1) for path, each in no_values.items()}
+    return {path: ListColumn(each, lengths[path]) for path, each in no_values.items()}
 
 
 def measure(source: BaseSource, paths: Collection[Path]) -> dict[Path, np.ndarray]:

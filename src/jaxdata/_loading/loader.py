@@ -14,8 +14,8 @@ from jaxdata._loading.batches import NEVER, Batches, Delivery
 from jaxdata._loading.hosts import HostCheck, compare
 from jaxdata._loading.placement import Batch
 from jaxdata._loading.prefetch import Prefetcher
+from jaxdata._loading.repeats import check_repeats, check_resumes_exactly
 from jaxdata._loading.rows.trees import leaves_of
-from jaxdata._loading.source import BaseSource
 from jaxdata._loading.workers.processes import WorkerPool
 from jaxdata.errors import DataError, warn, whole_number
 
@@ -49,19 +49,24 @@ class Loader(grain.IterDataset[Batch]):
     @property
     def steps_per_epoch(self) -> int:
         """The batches in the loader of one epoch."""
-        return dataclasses.replace(self._batches, end=len(self._batches.source)).count_from(0)
+        return dataclasses.replace(self._batches, end=self._batches.epoch_start(1)).count_from(0)
 
     def epoch(self, number: int) -> "Loader":
         """A loader of that epoch alone, counted from 0, with its own short last batch.
 
         Its rows and their augmentation are those of that epoch in the whole run. Worker processes
-        stay from one such loader to the next.
+        stay from one such loader to the next, and get the data and the functions afresh. Under
+        `bucketed`, it has the batches that start in that epoch.
         """
-        batches, size = self._batches, len(self._batches.source)
-        start = whole_number("The epoch", number, 0) * size
-        check_repeats(batches.source, again=start > 0)
+        batches, number = self._batches, whole_number("The epoch", number, 0)
+        start, end = batches.epoch_start(number), batches.epoch_start(number + 1)
+        if batches.source.group:
+            if number * batches.epoch_rows >= len(batches.source):
+                raise DataError(f"There is no epoch {number}. Give bucketed() more epochs.")
+        else:
+            check_repeats(batches.source, again=start > 0)
         work = batches.work and dataclasses.replace(batches.work, idle_pools=self._idle_pools)
-        one = dataclasses.replace(batches, start=start, end=start + size, work=work)
+        one = dataclasses.replace(batches, start=start, end=end, work=work)
         return Loader(one, self._prefetch_bytes, self._check)
 
     def at(self, step: int) -> Batch:
@@ -110,7 +115,9 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
     def __init__(self, batches: Batches, prefetch_bytes: int, check: HostCheck | None) -> None:
         super().__init__()
         self._check = check
-        self._batches = batches
+        self._pools: list[WorkerPool] = []
+        work = batches.work and dataclasses.replace(batches.work, busy_pools=self._pools)
+        self._batches = dataclasses.replace(batches, work=work)
         self._prefetch_bytes = prefetch_bytes
         self._position = batches.start
         self._x64 = False
@@ -135,7 +142,7 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
     @property
     def epoch(self) -> int:
         """The epoch in which the next batch starts, counted from 0."""
-        return self._position // len(self._batches.source)
+        return self._position // self._batches.epoch_rows
 
     def get_state(self) -> dict[str, Any]:
         return saved_state.save(self._batches, self._position)
@@ -144,15 +151,7 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         self._position = saved_state.restore(self._batches, state)
         self._hosts_agree = False
         self._stop()
-        work = self._batches.work
-        if not (work and work.processes) and any(
-            s.is_random for s in self._batches.source.lineage()
-        ):
-            warn(
-                "The source gives other values each time that a row is read. The run resumes at "
-                "the right row, but not with the same augmentation. For that, give the loader "
-                "processes=, or use its transform."
-            )
+        check_resumes_exactly(self._batches)
 
     def start_prefetch(self) -> None:
         if self._stream is None:
@@ -167,6 +166,12 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         if self._check and not self._hosts_agree:
             compare(self._check.gather(self._batches.facts() | {"position": self._position}))
             self._hosts_agree = True
+        work = self._batches.work
+        if work and not work.processes and (work.threads or self._prefetch_bytes):
+            # Sampling users' rows seeds the global generators, which threads are about to draw on.
+            _ = [
+                each.fingerprint for each in self._batches.source.lineage() if each.runs_users_code
+            ]
         self._x64 = jax.enable_x64.value
         self._stream = stream = self._batches.starting_at(self._position)
         if self._prefetch_bytes:
@@ -177,6 +182,8 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
 
     def _stop(self) -> None:
         stream, self._stream = self._stream, None
+        for pool in self._pools.copy():
+            pool.close()
         if stream is not None:
             stream.close()
 
@@ -200,20 +207,3 @@ def _warn_of_skipped(failures: Sequence[str], before: int) -> None:
             number == _MOST_WARNINGS
         )
         warn(f"Skipped {failure:.500}{last}")
-
-
-def check_repeats(source: BaseSource, *, again: bool) -> None:
-    """Says what would be the same in each pass over a source, if there is more than one."""
-    if again and source.group:
-        raise DataError("A bucketed source has its own epochs. Give epochs to bucketed() instead.")
-    if again and source.is_shuffled:
-        warn(
-            "Each epoch replays the mixture: the same rows in the same order, through the same "
-            "stages. For new rows, give mix() a larger size, and the loader one epoch."
-        )
-    repeats = again or source.is_shuffled
-    if repeats and any(each.repeats_its_randomness for each in source.lineage()):
-        warn(
-            "The Grain source has a random_map, which gives a row the same result in every epoch "
-            "here. Give that function to the loader as transform instead."
-        )

@@ -1,11 +1,13 @@
 """A weighted mixture of sources, which is itself a source."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from jaxdata._loading.order import Order
 from jaxdata._loading.permutation import keys_for
+from jaxdata._loading.rows.converting import as_dict
 from jaxdata._loading.rows.trees import Path, leaves_of, tree_of
 from jaxdata._loading.schedule import Schedule, Weights
 from jaxdata._loading.source import (
@@ -43,7 +45,14 @@ class Mixture(BaseSource):
         self._orders = [
             Order(len(part), each, block) for part, each in zip(parts, seeds, strict=True)
         ]
-        self._no_rows = leaves_of(parts[0].read([]))
+        self.seed = seed
+        forms = [leaves_of(part.read([])) for part in parts]
+        self._no_rows = forms[0]
+        self._widened = {
+            path: np.result_type(*dtypes)
+            for path in forms[0]
+            if len(dtypes := {form[path].dtype for form in forms}) > 1
+        }
         self._prefix_fingerprints: dict[int, str] = {}
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
@@ -60,8 +69,16 @@ class Mixture(BaseSource):
             indices, epochs = self._orders[part].indices(own), own // len(source)
             pending = source.fetch(request._replace(indices=indices, epochs=epochs))
             for place, row in zip(places.tolist(), pending, strict=True):
-                found[place] = then(row, _with_source_id, part)
+                found[place] = then(row, self._finished, part)
         return [found[place] for place in range(len(draws))]
+
+    def _finished(self, row: Any, part: np.integer) -> Arrays:
+        row = as_dict(row)
+        if self._widened:
+            leaves = leaves_of(row)
+            wide = {path: np.asarray(leaves[path], dtype) for path, dtype in self._widened.items()}
+            row = tree_of(leaves | wide)
+        return row | {"source_id": part}
 
     def origin(self, index: int) -> str | None:
         (part,), draws = self._schedule.draws(np.array([index]))
@@ -76,7 +93,9 @@ class Mixture(BaseSource):
             feeds[part] = _Feed(self._parts[part], rows, len(indices))
         for ids in source_ids.reshape(indices.shape):
             batch = {
-                key: buffers.empty((len(ids), *value.shape[1:]), value.dtype)
+                key: buffers.empty(
+                    (len(ids), *value.shape[1:]), self._widened.get(key, value.dtype)
+                )
                 for key, value in self._no_rows.items()
             }
             for part in set(ids.tolist()):
@@ -100,10 +119,6 @@ class Mixture(BaseSource):
 
     def _identity(self) -> tuple[object, ...]:
         return self.fingerprint_before(len(self)), len(self)
-
-
-def _with_source_id(row: Arrays, part: np.integer) -> Arrays:
-    return row | {"source_id": part}
 
 
 class _Feed:

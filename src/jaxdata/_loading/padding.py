@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._loading.rows.converting import as_arrays
+from jaxdata._loading.rows.converting import as_array, as_arrays
 from jaxdata._loading.rows.ragged import Ragged, stack_ragged
 from jaxdata._loading.rows.stacking import stack
 from jaxdata._loading.rows.trees import Path, dotted, leaves_of, tree_of
@@ -19,6 +19,7 @@ from jaxdata._loading.source import (
     then,
 )
 from jaxdata._loading.views import Derived
+from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError
 
 
@@ -65,9 +66,16 @@ class Padded(Derived):
 
     def fetch(self, request: Request) -> list[Pending]:
         widths = {path: each.tolist() for path, each in self.widths(request.indices).items()}
-        pending = super().fetch(request._replace(use="stack"))
+        pending = super().fetch(
+            request._replace(use="stack") if request.use == "collate" else request
+        )
         return [
-            then(row, self._padded_row, {path: each[number] for path, each in widths.items()})
+            then(
+                row,
+                self._padded_row,
+                {path: each[number] for path, each in widths.items()},
+                request.use == "transform",
+            )
             for number, row in enumerate(pending)
         ]
 
@@ -81,8 +89,8 @@ class Padded(Derived):
             whole: dict[Path, Any] = leaves_of(stack(rest, self.parent.row_names(batch))) | ragged
             yield tree_of(whole)
 
-    def _padded_row(self, row: Any, widths: Mapping[Path, int]) -> Arrays:
-        leaves = leaves_of(as_arrays(row))
+    def _padded_row(self, row: Any, widths: Mapping[Path, int], for_transform: bool) -> Arrays:
+        leaves = leaves_of(row if for_transform else as_arrays(row))
         for path, width in widths.items():
             values = self._column(leaves, path)
             if len(values) > width and not self._truncate:
@@ -94,14 +102,20 @@ class Padded(Derived):
         return tree_of(leaves)
 
     def _column(self, leaves: Mapping[Path, Any], path: Path) -> np.ndarray:
-        if not np.ndim(values := leaves.get(path, 0)):
+        if not (values := as_array(leaves.get(path, 0))).ndim:
             raise DataError(f"{dotted(path)!r} is missing or is no list, so it cannot be padded.")
         # An empty list has no dtype or further axes of its own.
         return values if len(values) else self._fills[path][:0]
 
+    def fingerprint_before(self, position: int) -> str:
+        return fingerprint(*self._over(self.parent.fingerprint_before(position)))
+
     def _identity(self) -> tuple[object, ...]:
+        return self._over(self.parent.fingerprint)
+
+    def _over(self, parent: str) -> tuple[object, ...]:
         options = [(dotted(p), self._lengths[p], fill) for p, fill in self._fills.items()]
-        return "padded", self.parent.fingerprint, options, self._truncate
+        return "padded", parent, options, self._truncate
 
 
 def too_long(path: Path, length: int, most: int) -> DataError:

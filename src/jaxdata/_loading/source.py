@@ -5,6 +5,7 @@ way. `fetch` gives single rows, for a transform, for workers, and for rows that 
 """
 
 import abc
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -75,6 +76,8 @@ class BaseSource(abc.ABC):
 
     is_shuffled = False
     """Whether the source has an order of its own, which a loader's seed would spoil."""
+    seed = 0
+    """That of its own order."""
     makes_rows = False
     """Whether its rows are made one by one, as by decoding. The loader then always uses `fetch`."""
     may_be_ragged = False
@@ -157,8 +160,14 @@ class BaseSource(abc.ABC):
             and self._size
             and any(each.may_be_ragged for each in self.lineage())
         ):
-            return map_leaves(lambda value: value[:0], self.read([0]))  # Only a row has shapes.
+            return map_leaves(lambda value: value[:0], self._a_good_row())  # Only a row has shapes.
         return next(self.read_batches(checked_indices(indices, self._size)[None]))
+
+    def _a_good_row(self) -> Arrays:
+        for index in range(min(self._size, 16)):
+            with contextlib.suppress(Exception):  # The loader will name or skip a bad row.
+                return self.read([index])
+        return self.read([0])
 
     def __repr__(self) -> str:
         # Grain's DataLoader compares this text when it restores a checkpoint.

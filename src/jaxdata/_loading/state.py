@@ -59,15 +59,16 @@ def restore(batches: Batches, state: object) -> int:
         )
     if position < batches.start:
         raise DataError(
-            f"The loader state is in epoch {position // len(batches.source)}, and this loader is "
-            f"of epoch {batches.start // len(batches.source)}. Give it to the loader of its own "
+            f"The loader state is in epoch {position // batches.epoch_rows}, and this loader is "
+            f"of epoch {batches.start // batches.epoch_rows}. Give it to the loader of its own "
             "epoch."
         )
     if batches.source.group and position % batches.batch_size and position < batches.end:
         raise DataError(
             f"The loader state is {position:,} rows into a run, so batches of "
             f"{batches.batch_size:,} would cross the ends of buckets. Resume with a batch size "
-            "that divides that number."
+            "that divides that number. A run that is to be extended after its last epoch needs "
+            "bucketed(..., epochs=None) from the start."
         )
     if position > batches.end:
         raise DataError(

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._loading.rows.converting import as_dict
 from jaxdata._loading.rows.ragged import stack_ragged
 from jaxdata._loading.source import Arrays, BaseSource, Pending, Request, read_by_rows, then
 from jaxdata._util.ranges import Runs, runs_of
@@ -77,6 +78,7 @@ class ChosenColumns(Derived):
         return [then(row, self._chosen) for row in super().fetch(request)]
 
     def _chosen(self, rows: Arrays) -> Arrays:
+        rows = as_dict(rows)
         return {key: rows[key] for key in self._keys}
 
     def _identity(self) -> tuple[object, ...]:
@@ -106,7 +108,7 @@ class Attached(Derived):
         return [then(pending, self._with_columns, index) for pending, index in both]
 
     def _with_columns(self, rows: Arrays, at: Any) -> Arrays:
-        return rows | {key: column[at] for key, column in self._columns.items()}
+        return as_dict(rows) | {key: column[at] for key, column in self._columns.items()}
 
     def _identity(self) -> tuple[object, ...]:
         return "attach", self.parent.fingerprint, self._columns

@@ -1,6 +1,7 @@
 """Dicts and tuples of arrays, in memory or in files."""
 
 import dataclasses
+import importlib
 import math
 import mmap
 import numbers
@@ -109,6 +110,34 @@ class ArraySource(BaseSource):
         }
 
 
+class TensorSource(ArraySource):
+    """torch's `TensorDataset`."""
+
+    def __init__(self, dataset: Any, options: SourceOptions) -> None:
+        options.decoders((), "a TensorDataset")
+        names = item_names(len(dataset.tensors), options.columns)
+        both = zip(names, dataset.tensors, strict=True)
+        super().__init__({(name,): as_array(tensor) for name, tensor in both})
+        self._gives_tuples = options.columns is None
+
+    def fetch(self, request: Request) -> list[Pending]:
+        pending = super().fetch(request)
+        if request.use == "collate" and self._gives_tuples:
+            return [then(row, _as_tensors) for row in pending]
+        return pending
+
+
+def _as_tensors(row: Arrays) -> tuple[Any, ...]:
+    torch = importlib.import_module("torch")  # Only for one who holds a TensorDataset.
+
+    def tensor(value: np.ndarray) -> Any:
+        # By its bytes, since torch takes no bfloat16 from NumPy.
+        data = torch.from_numpy(np.array(value, ndmin=1).view(np.uint8))
+        return data.view(getattr(torch, value.dtype.name)).reshape(value.shape)
+
+    return tuple(map(tensor, row.values()))
+
+
 def open_arrays(data: Mapping[Any, Any] | tuple[Any, ...], options: SourceOptions) -> BaseSource:
     if isinstance(data, tuple):
         names = options.columns or getattr(data, "_fields", None)
@@ -126,6 +155,8 @@ def open_arrays(data: Mapping[Any, Any] | tuple[Any, ...], options: SourceOption
                 f"{dotted(path)!r} is a single {type(column).__name__}, and not a column. Give "
                 "each key an array or a list with a value for each row."
             )
+        if hasattr(column, "toarray"):
+            raise DataError(f"{dotted(path)!r} is a sparse matrix. Give its toarray().")
     sizes = {dotted(path): len(each) for path, each in leaves.items()}
     if len(set(sizes.values())) > 1:
         raise DataError(f"The columns differ in their numbers of rows: {sizes}. Give all the same.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._loading.source import BaseSource
+from jaxdata._loading.source import BaseSource, Pending, Request
 from jaxdata._sources.arrays import open_arrays
 from jaxdata._sources.arrow_values import arrow
 from jaxdata._sources.chunks import LoadedChunks
@@ -40,12 +40,19 @@ class DatasetSource(TableSource):
         chosen = dataclasses.replace(options, columns=options.columns or tuple(columns))
         self._rows = ObjectSource(dataset, SourceOptions(options.columns))
         self._given = options
+        self._is_formatted = dataset.format["type"] is not None and not options.identity()
         modes = {
-            name: _usual_mode(dataset, name)
+            name: dataset.features[name].mode
+            or ("RGB" if options.size else _usual_mode(dataset, name))
             for name in columns
             if _is_image(dataset.features[name])
         }
         super().__init__(LoadedChunks(dataset.data, "The Dataset"), chosen, order, modes)
+
+    def fetch(self, request: Request) -> list[Pending]:
+        """A collate was written for the rows as the `Dataset` formats them."""
+        as_formatted = self._is_formatted and request.use == "collate"
+        return self._rows.fetch(request) if as_formatted else super().fetch(request)
 
     def _identity(self) -> tuple[object, ...]:
         """As for any object with rows, which is what saved states hold."""
@@ -57,6 +64,8 @@ def open_dataset(dataset: Any, options: SourceOptions) -> BaseSource:
     is_plain = dataset.format["type"] != "custom" and not dataset.format["format_kwargs"]
     wanted = options.columns or dataset.column_names
     features = [each for name, each in dataset.features.items() if name in wanted]
+    if dataset.format["type"] == "torch" and any(map(_is_image, features)):  # Channels go first.
+        is_plain = is_plain and bool(options.size or options.mode)
     # `select`, `shuffle` and `filter` leave the table alone, and note its rows in this attribute.
     mapping: Any = getattr(dataset, "_indices", _UNKNOWN)
     if (
@@ -84,15 +93,12 @@ def _is_plain(feature: Any) -> bool:
 
 def _usual_mode(dataset: Any, name: str) -> str:
     """Images of one size and mode, such as MNIST's, keep their values as `datasets` gives them."""
-    if mode := dataset.features[name].mode:
-        return mode
     try:
         sample = dataset.with_format(None, [name])[spread(len(dataset), 8).tolist()][name]
         forms = {(each.size, each.mode) for each in sample}
     except (OSError, ValueError, SyntaxError, AttributeError):  # A bad or null image.
         return "RGB"
-    mode = forms.pop()[1] if len(forms) == 1 else "RGB"
-    return mode if mode in ("RGB", "L", "RGBA") else "stored"
+    return "stored" if len(forms) == 1 and forms.pop()[1] != "RGB" else "RGB"
 
 
 def is_frame(data: Any) -> bool:
@@ -116,5 +122,12 @@ def open_frame(frame: Any, options: SourceOptions) -> BaseSource:
     try:
         table = arrow().Table.from_pandas(frame, preserve_index=False)
     except (ImportError, ValueError, TypeError, NotImplementedError):  # Such as cells of matrices.
-        return open_arrays({key: frame[key].to_numpy() for key in frame.columns}, options)
+        return open_arrays({key: _values(frame[key]) for key in frame.columns}, options)
     return TableSource(LoadedChunks(table, name), options)
+
+
+def _values(column: Any) -> np.ndarray:
+    """With None for a missing integer or text, where pandas would make the column floats."""
+    if column.hasnans and column.dtype.kind not in "fcMm":
+        return column.to_numpy(object, na_value=None)
+    return column.to_numpy()

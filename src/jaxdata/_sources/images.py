@@ -7,13 +7,15 @@ import struct
 
 import numpy as np
 import simplejpeg
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
-from jaxdata._util.parsing import OverLimit, Unsupported, damage_on, parsing
+from jaxdata._util.parsing import Damaged, OverLimit, Unsupported, damage_on, parsing
 
 SUFFIXES = (
     ".jpg",
     ".jpeg",
+    ".jfif",
+    ".jpe",
     ".png",
     ".webp",
     ".bmp",
@@ -24,6 +26,8 @@ SUFFIXES = (
     ".pgm",
     ".avif",
 )
+UNREAD_SUFFIXES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".svg")
+"""Images too, which must not be passed over in silence."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 """Only these are tried, since for some others, such as EPS, Pillow would run a program."""
 _START = re.compile(
@@ -65,7 +69,10 @@ class ImageDecoder:
                 raise OverLimit(str(error).rstrip(".")) from None
 
     def _decoded(self, data: bytes) -> np.ndarray:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)  # Only its header.
+        try:
+            image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)  # Only its header.
+        except UnidentifiedImageError:
+            raise Damaged(f"it starts with {data[:8]!r}") from None
         # Pillow turns a TIFF upright by itself.
         turn = None if image.format == "TIFF" else _TURNS.get(image.getexif().get(_ORIENTATION, 1))
         wanted = self.size and (self.size if turn in _SIDEWAYS else self.size[::-1])

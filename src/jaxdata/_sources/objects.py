@@ -59,7 +59,8 @@ class ObjectSource(RowSource):
             pending = [
                 functools.partial(self._data.__getitem__, index) for index in indices.tolist()
             ]
-        return [then(row, self._named) for row in pending]
+        keeps_tuples = request.use == "collate" and self._options.columns is None
+        return [then(row, self._named, keeps_tuples) for row in pending]
 
     def _read_together(self, indices: np.ndarray) -> Sequence[Any]:
         rows = self._data.__getitems__(indices.tolist()) if len(indices) > 1 else None
@@ -68,12 +69,12 @@ class ObjectSource(RowSource):
             return [self._data[index] for index in indices.tolist()]
         return rows
 
-    def _named(self, row: Any) -> Any:
+    def _named(self, row: Any, keeps_tuples: bool) -> Any:
         columns = self._options.columns
         if isinstance(row, bytes):
             return {"record": row} if columns is None else {columns[0]: row}
         if columns is None:
-            return as_dict(row)
+            return row if keeps_tuples and isinstance(row, tuple) else as_dict(row)
         if type(row) is tuple or (type(row) is list and len(columns) > 1):
             return dict(zip(item_names(len(row), columns), row, strict=True))
         if type(row := as_dict(row)) is not dict:
@@ -103,7 +104,9 @@ class ObjectSource(RowSource):
         """A few rows by key: stacked if they can be, as every release has done."""
         indices, columns = spread(len(self), _SAMPLED_ROWS), dict[Any, list[Any]]()
         for index, pending in zip(
-            indices.tolist(), self.fetch(Request.of(indices)._replace(seeded=True)), strict=True
+            indices.tolist(),
+            self.fetch(Request.of(indices)._replace(use="collate", seeded=True)),
+            strict=True,
         ):
             seed_globals(seed, index)
             try:
@@ -113,7 +116,9 @@ class ObjectSource(RowSource):
                 if isinstance(error, ConnectionError | TimeoutError | MemoryError):
                     raise
                 continue
-            for key, value in _plain_leaves(row):
+            if type(row) is tuple and len(row) > 2:
+                row = dict(enumerate(row))
+            for key, value in _plain_leaves(as_dict(row)):
                 columns.setdefault(key, []).append(value)
         return {key: _stacked_if_possible(values) for key, values in columns.items()}
 

@@ -10,7 +10,7 @@ from jaxdata._files.access import access_with
 from jaxdata._loading.rows.converting import as_array, is_tensor
 from jaxdata._loading.source import BaseSource, Source, checked_indices
 from jaxdata._loading.views import ChosenColumns, SelectedRows
-from jaxdata._sources.arrays import open_arrays
+from jaxdata._sources.arrays import TensorSource, open_arrays
 from jaxdata._sources.frames import is_frame, open_dataset, open_frame
 from jaxdata._sources.objects import BatchedSource, ObjectSource
 from jaxdata._sources.options import SourceOptions
@@ -76,6 +76,8 @@ def _open(data: Any, options: SourceOptions) -> BaseSource:
         )
     if torch and (tensors := _open_tensors(data, options, torch)) is not None:
         return tensors
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.Series):
+        data = data.tolist() if data.dtype == object else data.to_numpy()  # By place, not by label.
     if is_frame(data):
         return open_frame(data, options)
     if isinstance(data, np.ndarray) and data.dtype.names:
@@ -107,7 +109,8 @@ def _is_one_array(data: Any) -> bool:
 def _open_tensors(data: Any, options: SourceOptions, torch: Any) -> BaseSource | None:
     """A `TensorDataset`, or a `Subset` of one as `random_split` makes, is read as arrays."""
     if type(data) is torch.TensorDataset:
-        return open_arrays(tuple(data.tensors), options)
+        is_named = options.columns or len(data.tensors) <= 2
+        return TensorSource(data, options) if is_named else ObjectSource(data, options)
     if (
         type(data) is torch.Subset
         and (whole := _open_tensors(data.dataset, options, torch)) is not None

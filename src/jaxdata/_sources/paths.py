@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 from typing import Any
 
 from jaxdata._files.access import DEFAULT_ACCESS, Access, is_url
@@ -21,20 +22,22 @@ from jaxdata._loading.source import BaseSource
 from jaxdata._sources.formats.arrow_files import open_saved_dataset
 from jaxdata._sources.formats.image_folder import open_images
 from jaxdata._sources.formats.table import FORMATS, IMAGES, SourceFormat, source_format_of
+from jaxdata._sources.images import UNREAD_SUFFIXES
 from jaxdata._sources.options import SourceOptions
 from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError, warn
 
+_NUMBERS = re.compile(r"(.*)\{([0-9]{1,6})\.\.([0-9]{1,6})\}(.*)")
 _TEXT = (".csv", ".tsv", ".json", ".jsonl", ".txt")
 
 
 def names_data_files(data: Any) -> bool:
-    """A list of strings is taken for paths only if each is named like a file of a known format."""
+    """A list of strings is taken for paths if most are named like files of a known format."""
     if isinstance(data, list | tuple):
-        return bool(data) and all(
-            isinstance(each, os.PathLike) or (isinstance(each, str) and source_format_of(each))
-            for each in data
-        )
+        if not all(isinstance(each, str | os.PathLike) for each in data):
+            return False
+        known = sum(not isinstance(each, str) or bool(source_format_of(each)) for each in data)
+        return 2 * known > len(data)
     return isinstance(data, str | os.PathLike)
 
 
@@ -43,13 +46,9 @@ def holds_data_set(path: str) -> bool:
 
 
 def open_paths(data: Any, options: SourceOptions) -> BaseSource:
-    access, given = (
-        options.access,
-        [
-            os.path.abspath(each) if not is_url(each) else each.rstrip("/")
-            for each in as_paths(data)
-        ],
-    )
+    access = options.access
+    named = [each for pattern in as_paths(data) for each in _numbered(pattern)]
+    given = [each.rstrip("/") if is_url(each) else os.path.abspath(each) for each in named]
     name = given[0] + (f" and {len(given) - 1:,} more" if len(given) > 1 else "")
     paths: list[str] = []
     empty: list[str] = []
@@ -64,7 +63,9 @@ def open_paths(data: Any, options: SourceOptions) -> BaseSource:
         paths += found
     if len(given) == 1 and (saved := _saved_dataset(name, set(paths), options)) is not None:
         return saved
-    format, paths = _of_one_format(paths, name)
+    format, kept = _of_one_format(paths, name)
+    _warn_of_unread(set(paths).difference(kept), set(given), format, name)
+    paths = kept
     in_folder = len(given) == 1 and paths != given and paths[0].startswith(f"{name}/")
     if format.open is None:
         shared = os.path.commonprefix(paths)  # noqa: RUF071
@@ -80,6 +81,25 @@ def open_paths(data: Any, options: SourceOptions) -> BaseSource:
             raise DataError(f"{name} holds {problem} glob, such as {name}/**/*train*.")
         warn(f"{name} matches {problem} narrower glob, or list the files.")
     return format.open(files, name, options)
+
+
+def _numbered(pattern: str) -> list[str]:
+    """WebDataset names its shards as `train-{000..127}.tar`."""
+    if not (match := _NUMBERS.fullmatch(pattern)):
+        return [pattern]
+    before, first, last, after = match.groups()
+    numbers = range(int(first), int(last) + 1)
+    return [f"{before}{number:0{len(first)}}{after}" for number in numbers] or [pattern]
+
+
+def _warn_of_unread(unread: set[str], given: set[str], format: SourceFormat, name: str) -> None:
+    """Stray files are passed over, but not those that were asked for, or that are pictures too."""
+    suffixes = UNREAD_SUFFIXES if format is IMAGES else ()
+    if lost := [each for each in unread if each in given or each.lower().endswith(suffixes)]:
+        warn(
+            f"{len(lost):,} files of {name} are left out, such as {min(lost)}, since they cannot "
+            f"be read as {format.name}. Convert them, or leave them out yourself."
+        )
 
 
 def _expanded(path: str, access: Access) -> tuple[list[str], list[str]]:

@@ -96,6 +96,11 @@ def copied(value: Any) -> Any:
     """So that a function that works in place cannot change the data set behind a row."""
     if isinstance(value, dict):
         return {key: copied(each) for key, each in value.items()}
-    if type(value) is list or isinstance(value, np.ndarray):
+    if type(value) is tuple or (type(value) is list and value and type(value[0]) not in SCALARS):
+        return type(value)(map(copied, value))
+    images = sys.modules.get("PIL.Image")
+    if type(value) is list or isinstance(
+        value, (np.ndarray, images.Image) if images else np.ndarray
+    ):
         return value.copy()
     return value.clone() if is_tensor(value) else value

@@ -14,8 +14,8 @@ RowName: TypeAlias = Callable[[int], str]
 """Names the n-th of some rows in a message, as "row 7 (cats/1.jpg)"."""
 
 PAD = (
-    "Pad the rows to one shape with jaxdata.padded or jaxdata.bucketed, resize images with size=, "
-    "or give the loader a transform or a collate."
+    "Pad the rows to one shape with jaxdata.padded or jaxdata.bucketed, whose length must name "
+    "this key if it is a dict; or give the loader a transform or a collate."
 )
 
 
@@ -28,7 +28,8 @@ def stack(rows: Sequence[dict[Any, Any]], name: RowName, above: Path = ()) -> di
             raise DataError(
                 f"The keys are {found} in {name(number)}, but "
                 f"{[dotted((*above, key)) for key in keys]} in {name(0)}. Give every row the same "
-                "keys, or choose some with as_source(data, columns=...)."
+                "keys with a transform, or choose among the outermost ones with "
+                "as_source(data, columns=...)."
             )
     return {key: stack_values([row[key] for row in rows], name, (*above, key)) for key in keys}
 
@@ -61,7 +62,11 @@ def stack_values(values: Sequence[Any], name: RowName, path: Path) -> Any:
 def _unlike(arrays: list[np.ndarray], name: RowName, path: Path) -> DataError:
     forms = [(array.shape, array.dtype.hasobject) for array in arrays]
     odd = next(number for number, form in enumerate(forms) if form != forms[0])
-    fix = PAD if forms[odd][1] == forms[0][1] else "Fill in missing values with a transform."
+    fix = PAD
+    if forms[odd][1] != forms[0][1]:
+        fix = "Give it one type in every row, and fill in missing values, with a transform."
+    elif arrays[0].dtype == np.uint8 and arrays[0].ndim in (2, 3):
+        fix = "Give images one size= and mode= in as_source, or crop them in a transform."
     return DataError(
         f"{dotted(path)!r} is {arrays[odd].dtype} of shape {arrays[odd].shape} in {name(odd)}, but "
         f"{arrays[0].dtype} of shape {arrays[0].shape} in {name(0)}. {fix}"

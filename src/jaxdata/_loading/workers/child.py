@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 import cloudpickle
 
 from jaxdata._loading.workers.making import BLANK
-from jaxdata._loading.workers.sharing import pack, unpack
+from jaxdata._loading.workers.sharing import Parcel, pack, unpack
 
 CURRENT_ROW = struct.Struct("q")
 """The parent reads this from a shared file if the worker dies."""
@@ -24,9 +24,10 @@ def serve(channel: int, setup: int, results: int, status: int) -> None:
     on_row = functools.partial(CURRENT_ROW.pack_into, mmap.mmap(status, CURRENT_ROW.size), 0)
     maker = None
     with Connection(channel) as parent, contextlib.suppress(EOFError, ConnectionError):
-        parcel = parent.recv()
         while True:
-            task = parent.recv()
+            if type(task := parent.recv()) is Parcel:  # The data and functions, before any task.
+                parcel, maker = task, None
+                continue
             try:
                 if maker is None:
                     maker = dataclasses.replace(unpack(parcel, setup, mapped=True), on_row=on_row)

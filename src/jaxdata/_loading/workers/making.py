@@ -1,5 +1,6 @@
 """What a worker does: it reads some rows, transforms them, and perhaps collates them."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -9,7 +10,8 @@ import numpy as np
 from jaxdata._loading.rows.converting import as_arrays, as_dict, copied
 from jaxdata._loading.rows.trees import map_leaves
 from jaxdata._loading.source import BaseSource, Request, name_the_row
-from jaxdata._loading.workers.seeding import rng_at, seed_globals
+from jaxdata._loading.workers.seeding import globals_restored, rng_at, seed_globals
+from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError
 
 BLANK = -1
@@ -72,10 +74,16 @@ class RowMaker:
             row = copied(row)
         if not self.collate:
             return as_arrays(row)
-        if type(row := as_dict(row)) is not dict:
+        if isinstance(row, tuple) or type(row := as_dict(row)) is not dict:
             return row
         # transformers' collators take a label that is no Python int for a float.
         return map_leaves(lambda x: x.item() if isinstance(x, np.integer | np.bool_) else x, row)
+
+    def is_repeatable(self, task: Task) -> bool:
+        """Whether making these rows twice gives the same values. Faults are left for the run."""
+        with globals_restored(), contextlib.suppress(Exception):
+            return same_values(*(self.collated(task, self.rows(task)) for _ in range(2)))
+        return True
 
     def collated(self, task: Task, made: Made) -> Made:
         """Each skipped row is replaced by the first good one. With none, the result has no rows."""
@@ -88,7 +96,7 @@ class RowMaker:
             self.on_row(BLANK)
             seed_globals(self.seed, int(task.positions[0]), len(rows))
         try:
-            batch = as_dict(self.collate(rows))
+            batch = _named(self.collate(rows), rows[0])
             if type(batch) is dict:  # transformers gives None for labels that the rows lack.
                 batch = {key: value for key, value in batch.items() if value is not None}
             batch = as_arrays(batch, "What collate returned")
@@ -96,3 +104,20 @@ class RowMaker:
         except Exception as error:
             name_the_row(error, f"the collate of rows {task.indices.tolist()!s:.200}")
             raise
+
+
+def same_values(one: Made, other: Made) -> bool:
+    """Of the rows that both have. A row may have failed only once, as over a network."""
+    if one.failures or other.failures:
+        return True
+    rows = one.rows[: len(other.rows)] if type(one.rows) is list else one.rows
+    return fingerprint(rows) == fingerprint(other.rows)
+
+
+def _named(batch: Any, row: Any) -> Any:
+    """torch's own collate makes a list of rows that are tuples."""
+    if type(batch) is list and isinstance(row, tuple) and len(batch) == len(row):
+        batch = tuple(batch)
+    if type(batch) is tuple and len(batch) > 2:
+        raise DataError(f"collate returned {len(batch)} items with no names. Return a dict.")
+    return as_dict(batch)

@@ -13,12 +13,13 @@ import queue
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 
 from jaxdata._loading.workers.child import CURRENT_ROW
-from jaxdata._loading.workers.making import BLANK, Made, RowMaker, Task
+from jaxdata._loading.workers.making import BLANK, Made, RowMaker, Task, same_values
 from jaxdata._loading.workers.sharing import Parcel, pack, shared_file, unpack
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 
 _START = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -30,23 +31,33 @@ class WorkerPool:
     """Any number of threads may call `make`. The processes end with `close`, or with the pool."""
 
     def __init__(self, maker: RowMaker, count: int) -> None:
-        self._source = maker.source
+        self._maker = maker
         self._idle: queue.SimpleQueue[_Worker] = queue.SimpleQueue()
-        workers: list[_Worker] = []
-        self.close = weakref.finalize(self, _end_all, workers, os.getpid())
-        setup = shared_file()
-        try:
-            parcel = _packed(maker, setup)
-            workers.extend(_Worker(setup, parcel) for _ in range(count))
-        finally:
-            os.close(setup)
-        for worker in workers:
+        self._workers: list[_Worker] = []
+        self._setup = shared_file()
+        self._first_task = threading.Lock()
+        self._is_repeatable = True
+        """Whether a worker gave the same values when it was asked for its first rows again."""
+        self.close = weakref.finalize(self, _end_all, self._workers, self._setup, os.getpid())
+        parcel = _packed(maker, self._setup)
+        self._workers.extend(_Worker(self._setup, parcel) for _ in range(count))
+        for worker in self._workers:
             self._idle.put(worker)
+
+    def refresh(self) -> None:
+        """Sends the data and the functions to idle workers again, since they may have changed."""
+        parcel = _packed(self._maker, self._setup)
+        for worker in self._workers:
+            worker.unsent = parcel
 
     def make(self, task: Task) -> Made:
         worker = self._idle.get()
         try:
             answer = worker.ask(task)
+            if isinstance(answer, Made) and self._first_task.acquire(blocking=False):
+                some = task if self._maker.collate else Task(task.positions[:2], task.indices[:2])
+                again = worker.ask(some)
+                self._is_repeatable = isinstance(again, Exception) or same_values(answer, again)
         except (EOFError, ConnectionError):
             raise self._death(worker, task) from None
         finally:
@@ -55,11 +66,21 @@ class WorkerPool:
             raise answer
         return answer
 
+    def warn_once_if_not_repeatable(self) -> None:
+        if not self._is_repeatable:
+            self._is_repeatable = True
+            warn(
+                "The source, the transform or the collate gives other values each time, though the "
+                "global generators are seeded. If it has a generator of its own, each worker has a "
+                "copy: their values repeat, and the run will not resume exactly. Draw on the "
+                "global generators or on the transform's rng, and give a collator no seed."
+            )
+
     def _death(self, worker: "_Worker", task: Task) -> DataError:
         status, index = worker.process.wait(), worker.current_row()
         ending = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
         rows = f"rows {task.indices.tolist()!s:.200}"
-        place = rows if index == BLANK else self._source.row_name(index)
+        place = rows if index == BLANK else self._maker.source.row_name(index)
         cause = "The system may be out of memory: use fewer processes, or check that row."
         if status != -signal.SIGKILL:
             cause = "Check that row, and the code that reads and transforms it."
@@ -68,7 +89,7 @@ class WorkerPool:
 
 class _Worker:
     def __init__(self, setup: int, parcel: Parcel) -> None:
-        self._unsent: Parcel | None = parcel
+        self.unsent: Parcel | None = parcel
         self._channel, theirs = multiprocessing.Pipe()
         self._results, self._status = shared_file(), shared_file()
         weakref.finalize(self, _close_all, self._results, self._status)
@@ -92,9 +113,9 @@ class _Worker:
             )
 
     def ask(self, task: Task) -> Made | Exception:
-        if self._unsent is not None:
-            self._channel.send(self._unsent)
-            self._unsent = None
+        if self.unsent is not None:
+            self._channel.send(self.unsent)
+            self.unsent = None
         self._channel.send(task)
         return unpack(self._channel.recv(), self._results)
 
@@ -108,12 +129,13 @@ def _packed(maker: RowMaker, file: int) -> Parcel:
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError) as error:
         raise DataError(
             f"The data, the transform and the collate must be pickled to reach a worker process, "
-            f"and cannot be: {error}. Open files and connections when they are first used, or "
-            "give threads= instead."
+            f"and cannot be: {error}. Open files and connections when they are first used, "
+            "and leave them out in __getstate__; or give threads= instead."
         ) from error
 
 
-def _end_all(workers: list[_Worker], owner: int) -> None:
+def _end_all(workers: list[_Worker], setup: int, owner: int) -> None:
+    os.close(setup)
     if os.getpid() == owner:  # And not a fork of it.
         for worker in workers:
             worker.process.kill()

@@ -41,11 +41,15 @@ class RowWork:
     processes: int
     idle_pools: list[WorkerPool] | None = None
     """Where a pool waits for the next epoch, if it is to outlive its iterator."""
+    busy_pools: list[WorkerPool] = dataclasses.field(default_factory=list)
+    """Each iterator has a list of its own, to end its workers without waiting for their rows."""
 
     def batches(self, wanted: Iterable[Wanted], order: Order) -> Generator[Finished]:
         same_form = SameForm(check_shapes=self.maker.source.group is None)
         with self._making() as make:
             for batch, made in self._gathered(wanted, make):
+                for pool in self.busy_pools:
+                    pool.warn_once_if_not_repeatable()
                 yield self._finished(batch, made, order, same_form)
 
     @contextlib.contextmanager
@@ -53,15 +57,21 @@ class RowWork:
         if not self.processes:
             yield self.maker.rows
             return
+        is_reused = bool(self.idle_pools)
         pool = self.idle_pools.pop() if self.idle_pools else WorkerPool(self.maker, self.processes)
+        self.busy_pools.append(pool)
         try:
+            if is_reused:
+                pool.refresh()
             yield pool.make
         except BaseException:
             pool.close()
             raise
+        finally:
+            self.busy_pools.remove(pool)
         if self.idle_pools is None:
             pool.close()
-        else:
+        elif pool.close.alive:
             self.idle_pools.append(pool)
 
     def _gathered(

@@ -3,6 +3,8 @@
 Only where each row starts is indexed. The row's own headers are parsed when it is read.
 """
 
+import copy
+import dataclasses
 import functools
 import io
 import posixpath
@@ -18,7 +20,7 @@ from jaxdata._files.cache import cached_integers
 from jaxdata._files.decoding import decompressed, decompression_errors, parse_json
 from jaxdata._files.file import File, refuse_lfs_pointer
 from jaxdata._files.find import sampled_bytes
-from jaxdata._loading.source import Arrays, Pending, Request, RowSource
+from jaxdata._loading.source import Arrays, BaseSource, Pending, Request, RowSource
 from jaxdata._sources import images
 from jaxdata._sources.options import SourceOptions
 from jaxdata._sources.scratch import Scratch, scratch_file
@@ -61,7 +63,8 @@ class TarSource(RowSource):
         if absent := [key for key in self._keys if key not in members]:
             raise DataError(
                 f"{members['__key__']} has no .{absent[0]}, which the first row has. Choose keys "
-                "that all rows have with columns=, or give on_error='skip'."
+                "that all rows have with columns=. The loader's on_error='skip' passes over such "
+                "rows."
             )
         keys = self._options.columns or [*self._keys, *(members.keys() - self._keys)]
         return {key: self._decoded(members, key) for key in keys}
@@ -126,6 +129,17 @@ class TarSource(RowSource):
             name = "tar-" + fingerprint(original.path, original.size, original.stamp)
         with parsing(original.path, _KIND):
             return np.array(cached_integers(name, lambda: [_row_bounds(file)]))
+
+    def only(self, key: str) -> BaseSource:
+        wanted = [each for each in self._keys if f"{key}.".startswith(f"{each}.")]
+        if not wanted:
+            return self
+        part = copy.copy(self)
+        part._keys, part._options = (
+            wanted,
+            dataclasses.replace(self._options, columns=tuple(wanted)),
+        )
+        return part
 
     def origin(self, index: int) -> str:
         number, row = self._place(index)

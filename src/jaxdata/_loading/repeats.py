@@ -1,0 +1,46 @@
+"""Warns of randomness that repeats where it should not, or does not repeat where it should."""
+
+import numpy as np
+
+from jaxdata._loading.batches import Batches
+from jaxdata._loading.source import BaseSource
+from jaxdata._loading.workers.making import Task
+from jaxdata.errors import DataError, warn
+
+_TRIED_ROWS = 4
+
+
+def check_repeats(source: BaseSource, *, again: bool) -> None:
+    """Says what would be the same in each pass over a source, if there is more than one."""
+    if again and source.group:
+        raise DataError("A bucketed source has its own epochs. Give epochs to bucketed() instead.")
+    if again and source.is_shuffled:
+        warn(
+            "Each epoch replays the mixture: the same rows in the same order, through the same "
+            "stages. For new rows, give mix() a larger size, and the loader one epoch."
+        )
+    repeats = again or source.is_shuffled
+    if repeats and any(each.repeats_its_randomness for each in source.lineage()):
+        warn(
+            "The Grain source has a random_map, which gives a row the same result in every epoch "
+            "here. Give that function to the loader as transform instead."
+        )
+
+
+def check_resumes_exactly(batches: Batches) -> None:
+    """For rows that are made in this process, where global generators cannot be seeded for each."""
+    if (work := batches.work) is None or work.processes:
+        return
+    positions = np.arange(min(_TRIED_ROWS, batches.batch_size, len(batches.source)))
+    task, maker = Task(positions, batches.order.indices(positions)), work.maker
+    if any(each.is_random for each in batches.source.lineage()):
+        culprit = "source"
+    elif (maker.transform or maker.collate) and not maker.is_repeatable(task):
+        culprit = "transform or the collate"
+    else:
+        return
+    warn(
+        f"The {culprit} gives other values each time that a row is read. The run resumes at the "
+        "right row, but not with the same augmentation. For that, give the loader processes=, or "
+        "draw only on the rng that its transform gets."
+    )
