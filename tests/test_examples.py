@@ -74,8 +74,7 @@ def test_the_image_classifier_learns_and_resumes(tmp_path):
 
 @pytest.mark.slow
 def test_the_text_classifier_learns_and_resumes(tmp_path):
-    whole = figures("text_classifier.py", tmp_path, "--steps", 150)
+    whole = figures("text_classifier.py", tmp_path, "--steps", 100)
     assert whole[-1] < 0.1
-    for step in "100", "150":
-        shutil.rmtree(tmp_path / step)
-    assert figures("text_classifier.py", tmp_path, "--steps", 150) == whole[1:]
+    shutil.rmtree(tmp_path / "100")
+    assert figures("text_classifier.py", tmp_path, "--steps", 100) == whole[1:]

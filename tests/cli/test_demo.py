@@ -11,7 +11,18 @@ from tests.hosts import launch
 
 
 def demo(folder):
-    return [*JAXDATA, "demo", "--output", folder, "--steps", "90", "--save-every", "15"]
+    return [
+        *JAXDATA,
+        "demo",
+        "--output",
+        folder,
+        "--steps",
+        "90",
+        "--save-every",
+        "15",
+        "--length",
+        "32",
+    ]
 
 
 def losses(output):

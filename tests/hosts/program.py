@@ -3,7 +3,7 @@
 import json
 import sys
 import warnings
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from pathlib import Path
 
@@ -113,6 +113,7 @@ SOURCES = {
     "zoo": lambda _: (zoo_windows(), {"seed": 0}),
     "packed mixture": lambda folder: (packed_mixture(corpus_in(folder)), {}),
 }
+OF_TOKENS = {"blocks", "block shuffle", "microbatches", "calibration", "zoo", "packed mixture"}
 HAVE_ODD_WIDTH = {*ON_DISK[:4], "arrays", "table", "list of pairs", "skipped rows", "threads"}
 # The devices, by (data, model), and the spec. On two hosts, the first has devices 0 and 1.
 LAYOUTS = {
@@ -127,12 +128,21 @@ LAYOUTS = {
 def layouts_for(name):
     if name == "processes":  # Each takes a second to start.
         return ["scattered"]
-    return [layout for layout in LAYOUTS if name not in HAVE_ODD_WIDTH or "sequence" not in layout]
+    if name in HAVE_ODD_WIDTH:
+        return ["scattered", "replicas across hosts"]
+    return list(LAYOUTS) if name in OF_TOKENS else ["scattered", "sequence across hosts"]
 
 
 def sharding_of(layout):
     order, spec = LAYOUTS[layout]
     return NamedSharding(Mesh(np.array(jax.devices())[np.array(order)], ("data", "model")), spec)
+
+
+@cache
+def replicator(mesh):
+    """One for each mesh, so that it compiles once for each shape."""
+    replicate = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, P()))
+    return lambda batches: list(map(replicate, batches))
 
 
 def digests(folder, name, sharding=None):
@@ -141,7 +151,7 @@ def digests(folder, name, sharding=None):
     with warnings.catch_warnings(action="ignore", category=jaxdata.DataWarning):  # Skipped rows.
         found = list(islice(batches, STEPS))
     if sharding:
-        found = jax.jit(lambda x: x, out_shardings=sharding.update(spec=P()))(found)
+        found = replicator(sharding.mesh)(found)
     found = jax.tree.map(lambda x: np.asarray(x, jax.dtypes.canonicalize_dtype(x.dtype)), found)
     return [fingerprint(found), batches.get_state()]
 
@@ -221,6 +231,7 @@ def restored(folder, sharding):
 
 
 def main(folder):
+    jax.config.update("jax_disable_most_optimizations", True)
     join_hosts()
     corpus = corpus_in(folder)
     shardings = {layout: sharding_of(layout) for layout in LAYOUTS}

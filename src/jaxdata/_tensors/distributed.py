@@ -35,7 +35,7 @@ class _TensorMetadata(TypedDict):
     chunks: list[Any]
 
 
-class _Chunk(TypedDict):
+class _StoredChunk(TypedDict):
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -91,7 +91,7 @@ def _tensor(
     )
     dtype = checked_dtype(stored)
     pieces: list[tuple[Box, Callable[[], Lazy]]] = []
-    for chunk in (_state_of(each, _Chunk) for each in about["chunks"]):
+    for chunk in (_state_of(each, _StoredChunk) for each in about["chunks"]):
         starts, sizes = checked_shape(chunk["offsets"]), checked_shape(chunk["sizes"])
         expect(len(starts) == len(sizes) == len(shape), f"a shard of {name!r} has the wrong rank")
         if all(sizes):
