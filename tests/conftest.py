@@ -9,7 +9,6 @@ from tests.sizes import shrink
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
-jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes most of the time.
 jax.config.update("jax_numpy_rank_promotion", "warn")
 
 settings.register_profile(

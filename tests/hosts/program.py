@@ -231,7 +231,6 @@ def restored(folder, sharding):
 
 
 def main(folder):
-    jax.config.update("jax_disable_most_optimizations", True)
     join_hosts()
     corpus = corpus_in(folder)
     shardings = {layout: sharding_of(layout) for layout in LAYOUTS}
