@@ -47,6 +47,7 @@ def test_torchs_own_collate_gives_what_it_gives_in_torch(kind):
 
 
 def test_a_dataset_in_torchs_format_keeps_its_channels_first():
+    pytest.importorskip("torch")
     data = datasets.Dataset.from_dict({"im": [Image.new("RGB", (5, 4))] * 2}).with_format("torch")
     assert first(data, 2)["im"].shape == (2, *data[0]["im"].shape) == (2, 3, 4, 5)
 
