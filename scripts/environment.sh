@@ -21,7 +21,9 @@ find_python() {
 prepare() {
   local extras="${1:-}" venv="$root/.venv" python wanted
   local stamp="$venv/installed-${extras:-base}"
-  wanted="$root $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
+  # The tests use only Tunix's model files. They need jaxtyping, which comes with Equinox.
+  local tunix="google-tunix==0.1.7"
+  wanted="$root $tunix $(cat "$root/pyproject.toml" "$root/constraints.txt" | cksum)"
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing into $venv; this takes a few minutes, once." >&2
     if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
@@ -30,6 +32,9 @@ prepare() {
     fi
     "$venv/bin/python" -m pip install --quiet --constraint "$root/constraints.txt" \
       --editable "$root${extras:+[$extras]}"
+    if [ "$extras" = dev ]; then
+      "$venv/bin/python" -m pip install --quiet --no-deps "$tunix"
+    fi
     echo "$wanted" >"$stamp"
   fi
   export PATH="$venv/bin:$PATH"
