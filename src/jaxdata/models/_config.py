@@ -3,6 +3,9 @@
 import dataclasses
 import numbers
 
+from numpy.typing import DTypeLike
+
+from jaxdata._tensors.dtypes import float_dtype
 from jaxdata._util import limits
 from jaxdata.errors import DataError, check_choice, whole_number
 
@@ -31,7 +34,15 @@ class DecoderConfig:
     norm: str = "rms"
     norm_epsilon: float = 1e-5
     attention_bias: bool = False
+    out_bias: bool | None = None
+    """Of the attention's last projection; as `attention_bias` by default."""
     mlp_bias: bool = False
+    qk_norm: bool = False
+    """Normalizes each head's query and key, before they are rotated."""
+    sliding_window: int | None = None
+    """How many tokens a token sees, itself included."""
+    sliding_layers: tuple[int, ...] | None = None
+    """The numbers of the layers that have the window; all by default."""
     parallel_residual: bool = False
     tied_embeddings: bool = True
     learned_positions: int = 0
@@ -42,12 +53,17 @@ class DecoderConfig:
     """Llama 3's factor, low and high frequency factors, and original context length."""
     family: str | None = None
     """The `model_type` in transformers whose checkpoints fit, if any."""
+    dtype: DTypeLike = "float32"
+    """Of parameters and activations. Norms, rotary angles and softmax are computed in float32."""
 
     def __post_init__(self) -> None:
         check_choice("qkv", self.qkv, ("joined", "by_head", "apart"))
         check_choice("activation", self.activation, ("gelu", "gelu_tanh", "relu", "silu"))
         check_choice("norm", self.norm, ("layer", "rms"))
+        object.__setattr__(self, "dtype", float_dtype(self.dtype).name)
+        check_choice("dtype", self.dtype, ("float32", "bfloat16", "float16"))
         self._check_numbers()
+        self._check_window()
         if (self.head_size is None and self.width % self.num_heads) or self.rotary_size % 2:
             raise DataError(
                 f"width={self.width} does not give {self.num_heads} heads of an even size. "
@@ -55,6 +71,11 @@ class DecoderConfig:
             )
         if self.num_kv_heads not in (None, self.num_heads) and self.qkv != "apart":
             raise DataError("Fewer key and value heads need qkv='apart'.")
+        if self.num_kv_heads and self.num_heads % self.num_kv_heads:
+            raise DataError(
+                f"{self.num_heads} heads cannot share {self.num_kv_heads} key and value heads. "
+                "Use a number that divides the heads."
+            )
 
     def _check_numbers(self) -> None:
         for name in (*_SIZES, *_OPTIONAL_SIZES):
@@ -70,6 +91,28 @@ class DecoderConfig:
             raise DataError("norm_epsilon and the rotary options must be finite and at least 0.")
         if self.rotary_share > 1:
             raise DataError(f"rotary_share must be at most 1, not {self.rotary_share}.")
+
+    def _check_window(self) -> None:
+        if self.sliding_window is not None:
+            whole_number("sliding_window", self.sliding_window)
+        elif self.sliding_layers:
+            raise DataError("sliding_layers needs a sliding_window.")
+        if not set(self.sliding_layers or ()) <= set(range(self.num_layers)):
+            raise DataError(
+                f"sliding_layers must be numbers below num_layers={self.num_layers}, not "
+                f"{self.sliding_layers}."
+            )
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Each layer's window, or None where it sees the whole past."""
+        layers = range(self.num_layers)
+        sliding = layers if self.sliding_layers is None else self.sliding_layers
+        return tuple(self.sliding_window if i in sliding else None for i in layers)
+
+    @property
+    def has_out_bias(self) -> bool:
+        return self.attention_bias if self.out_bias is None else self.out_bias
 
     @property
     def size_of_head(self) -> int:

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxdata import tokens
 from jaxdata.checkpoints import Conventions
 from jaxdata.models._config import DecoderConfig
-from jaxdata.models._families import CONVENTIONS
+from jaxdata.models._names import conventions
 
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -31,18 +31,19 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.embed = nnx.Embed(config.vocab_size, config.width, rngs=rngs)
+        embed = functools.partial(nnx.Embed, param_dtype=jnp.dtype(config.dtype), rngs=rngs)
+        self.embed = embed(config.vocab_size, config.width)
         if config.learned_positions:
-            self.position_embed = nnx.Embed(config.learned_positions, config.width, rngs=rngs)
-        self.layers = nnx.List([Layer(config, rngs=rngs) for _ in range(config.num_layers)])
-        self.final_norm = _norm(config, rngs)
+            self.position_embed = embed(config.learned_positions, config.width)
+        self.layers = nnx.List([Layer(config, window, rngs=rngs) for window in config.windows])
+        self.final_norm = _norm(config, config.width, rngs)
         if not config.tied_embeddings:
-            self.head = nnx.Linear(config.width, config.vocab_size, use_bias=False, rngs=rngs)
+            self.head = _linear(config, rngs, config.width, config.vocab_size, bias=False)
 
     @property
     def torch_conventions(self) -> Conventions:
         """Lets `checkpoints` restore and export it with no further rules."""
-        return CONVENTIONS.get(self.config.family or "", Conventions())
+        return conventions(self.config)
 
     def __call__(
         self,
@@ -80,21 +81,24 @@ class Decoder(nnx.Module):
 
 
 class Layer(nnx.Module):
-    def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: DecoderConfig, window: int | None, *, rngs: nnx.Rngs) -> None:
         width, mlp_width = config.width, config.mlp_width or 4 * config.width
         query_width = config.num_heads * config.size_of_head
         key_width = (config.num_kv_heads or config.num_heads) * config.size_of_head
-        attention = functools.partial(nnx.Linear, use_bias=config.attention_bias, rngs=rngs)
-        mlp = functools.partial(nnx.Linear, use_bias=config.mlp_bias, rngs=rngs)
-        self.config = config
-        self.attention_norm = _norm(config, rngs)
+        attention = functools.partial(_linear, config, rngs, bias=config.attention_bias)
+        mlp = functools.partial(_linear, config, rngs, bias=config.mlp_bias)
+        self.config, self.window = config, window
+        self.attention_norm = _norm(config, width, rngs)
         if config.qkv == "apart":
             self.query = attention(width, query_width)
             self.key, self.value = attention(width, key_width), attention(width, key_width)
         else:
             self.qkv = attention(width, 3 * query_width)
-        self.out = attention(query_width, width)
-        self.mlp_norm = _norm(config, rngs)
+        if config.qk_norm:
+            self.query_norm = _norm(config, config.size_of_head, rngs)
+            self.key_norm = _norm(config, config.size_of_head, rngs)
+        self.out = attention(query_width, width, bias=config.has_out_bias)
+        self.mlp_norm = _norm(config, width, rngs)
         if config.gated_mlp:
             self.gate = mlp(width, mlp_width)
         self.up, self.down = mlp(width, mlp_width), mlp(mlp_width, width)
@@ -113,9 +117,18 @@ class Layer(nnx.Module):
             heads = list(jnp.unstack(self.qkv(x).reshape(*outer, -1, 3, size), axis=-2))
         else:
             heads = list(jnp.unstack(self.qkv(x).reshape(*outer, 3, -1, size), axis=-3))
-        query, key = (_rotate(each, positions, config) for each in heads[:2])
-        attended = jax.nn.dot_product_attention(query, key, heads[2], mask=mask)
-        return self.out(attended.reshape(*outer, -1))
+        query, key, value = heads
+        if config.qk_norm:
+            query, key = self.query_norm(query), self.key_norm(key)
+        query, key = _rotate(query, positions, config), _rotate(key, positions, config)
+        if x.dtype == jnp.float16:  # JAX has no attention in float16 on CPU.
+            query, key, value = (each.astype(jnp.float32) for each in (query, key, value))
+        # The window counts places in the row, and the mask keeps it within the document.
+        reach = None if self.window is None else (min(self.window, outer[-1]) - 1, 0)
+        attended = jax.nn.dot_product_attention(
+            query, key, value, mask=mask, local_window_size=reach
+        )
+        return self.out(attended.astype(x.dtype).reshape(*outer, -1))
 
     def _mlp(self, x: jax.Array) -> jax.Array:
         activation = _ACTIVATIONS[self.config.activation]
@@ -124,10 +137,23 @@ class Layer(nnx.Module):
         return self.down(activation(self.up(x)))
 
 
-def _norm(config: DecoderConfig, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
+def _linear(
+    config: DecoderConfig, rngs: nnx.Rngs, inputs: int, outputs: int, *, bias: bool
+) -> nnx.Linear:
+    dtype = jnp.dtype(config.dtype)
+    return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=dtype, rngs=rngs)
+
+
+def _norm(config: DecoderConfig, width: int, rngs: nnx.Rngs) -> nnx.RMSNorm | nnx.LayerNorm:
     # The fast variance loses digits on the large activations of trained models.
     norm = nnx.RMSNorm if config.norm == "rms" else nnx.LayerNorm
-    return norm(config.width, epsilon=config.norm_epsilon, use_fast_variance=False, rngs=rngs)
+    return norm(
+        width,
+        epsilon=config.norm_epsilon,
+        use_fast_variance=False,
+        param_dtype=jnp.dtype(config.dtype),
+        rngs=rngs,
+    )
 
 
 def _rotate(x: jax.Array, positions: jax.Array, config: DecoderConfig) -> jax.Array:
@@ -137,7 +163,8 @@ def _rotate(x: jax.Array, positions: jax.Array, config: DecoderConfig) -> jax.Ar
     frequencies = config.rotary_base ** -(np.arange(0, size, 2) / size)
     if config.rotary_scaling:  # Slows the waves that are long against the original context.
         factor, low, high, context = config.rotary_scaling
-        kept = np.clip((context * frequencies / (2 * np.pi) - low) / (high - low), 0, 1)
+        turns = context * frequencies / (2 * np.pi)
+        kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
         frequencies *= kept + (1 - kept) / factor
     places = positions.astype(jnp.float32)[..., None, None]
     angles = places * jnp.expand_dims(jnp.asarray(frequencies, jnp.float32), range(x.ndim - 1))

@@ -1,165 +1,249 @@
-"""GPT-2, GPT-NeoX and Llama in transformers: their configurations and their tensors' names."""
+"""Reads the `config.json` of each family of transformers, as transformers does."""
 
-import re
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
-from jaxdata.checkpoints import Conventions
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, check_choice
 from jaxdata.models._config import DecoderConfig
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     **{name: name for name in ("gelu", "relu", "silu")},
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"),
+    "swish": "silu",
 }
-_ROPE_SCALING = (
-    "factor",
-    "low_freq_factor",
-    "high_freq_factor",
-    "original_max_position_embeddings",
-)
+LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
-def _renames(prefix: str, names: Mapping[str, str]) -> list[tuple[str, str]]:
-    whole_keys = [(rf"(?<![^.]){re.escape(old)}(?![^.])", new) for old, new in names.items()]
-    return [(rf"^{prefix}\.", ""), *whole_keys, ("^lm_head$", "head")]
+@dataclasses.dataclass(frozen=True)
+class Family:
+    architecture: str
+    design: dict[str, Any]
+    """The fields of `DecoderConfig` that no key changes, where they are not the default."""
+    keys: dict[str, tuple[str, Any]]
+    """For each other field, its key and what transformers takes when that key is absent."""
+    context: int
+    """The default of `max_position_embeddings`."""
 
 
-# Older files also hold attention masks and rotary frequencies, which follow from the rest.
-CONVENTIONS = {
-    "gpt2": Conventions(
-        _renames(
-            "transformer",
-            {
-                "wte": "embed",
-                "wpe": "position_embed",
-                "h": "layers",
-                "ln_1": "attention_norm",
-                "attn.c_attn": "qkv",
-                "attn.c_proj": "out",
-                "ln_2": "mlp_norm",
-                "mlp.c_fc": "up",
-                "mlp.c_proj": "down",
-                "ln_f": "final_norm",
-            },
-        ),
-        layouts={f"layers.*.{name}": "conv1d" for name in ("qkv", "out", "up", "down")},
-        ignore=("*.attn.bias", "*.attn.masked_bias"),
+_GATED = {"qkv": "apart", "gated_mlp": True}
+_LLAMA_LIKE = {
+    "vocab_size": ("vocab_size", 32_000),
+    "width": ("hidden_size", 4096),
+    "num_layers": ("num_hidden_layers", 32),
+    "num_heads": ("num_attention_heads", 32),
+    "num_kv_heads": ("num_key_value_heads", None),
+    "head_size": ("head_dim", None),
+    "mlp_width": ("intermediate_size", 11_008),
+    "activation": ("hidden_act", "silu"),
+    "norm_epsilon": ("rms_norm_eps", 1e-6),
+    "tied_embeddings": ("tie_word_embeddings", False),
+}
+_MISTRAL = _LLAMA_LIKE | {
+    "num_kv_heads": ("num_key_value_heads", 8),
+    "mlp_width": ("intermediate_size", 14_336),
+}
+_QWEN = _LLAMA_LIKE | {
+    "vocab_size": ("vocab_size", 151_936),
+    "num_kv_heads": ("num_key_value_heads", 32),
+    "mlp_width": ("intermediate_size", 22_016),
+}
+FAMILIES = {
+    "gpt2": Family(
+        "GPT2LMHeadModel",
+        {"norm": "layer", "attention_bias": True, "mlp_bias": True, "rotary_share": 0.0},
+        {
+            "vocab_size": ("vocab_size", 50_257),
+            "width": ("n_embd", 768),
+            "num_layers": ("n_layer", 12),
+            "num_heads": ("n_head", 12),
+            "mlp_width": ("n_inner", None),
+            "activation": ("activation_function", "gelu_new"),
+            "norm_epsilon": ("layer_norm_epsilon", 1e-5),
+            "tied_embeddings": ("tie_word_embeddings", True),
+            "learned_positions": ("n_positions", 1024),
+        },
+        context=1024,
     ),
-    "gpt_neox": Conventions(
-        _renames(
-            "gpt_neox",
-            {
-                "embed_in": "embed",
-                "input_layernorm": "attention_norm",
-                "attention.query_key_value": "qkv",
-                "attention.dense": "out",
-                "post_attention_layernorm": "mlp_norm",
-                "mlp.dense_h_to_4h": "up",
-                "mlp.dense_4h_to_h": "down",
-                "final_layer_norm": "final_norm",
-                "embed_out": "head",
-            },
-        ),
-        ignore=("*.attention.bias", "*.attention.masked_bias", "*.rotary_emb.inv_freq"),
+    "gpt_neox": Family(
+        "GPTNeoXForCausalLM",
+        {"qkv": "by_head", "norm": "layer", "mlp_bias": True},
+        {
+            "vocab_size": ("vocab_size", 50_432),
+            "width": ("hidden_size", 6144),
+            "num_layers": ("num_hidden_layers", 44),
+            "num_heads": ("num_attention_heads", 64),
+            "mlp_width": ("intermediate_size", 24_576),
+            "activation": ("hidden_act", "gelu"),
+            "norm_epsilon": ("layer_norm_eps", 1e-5),
+            "tied_embeddings": ("tie_word_embeddings", False),
+            "attention_bias": ("attention_bias", True),
+            "parallel_residual": ("use_parallel_residual", True),
+        },
+        context=2048,
     ),
-    "llama": Conventions(
-        _renames(
-            "model",
-            {
-                "embed_tokens": "embed",
-                "input_layernorm": "attention_norm",
-                "self_attn.q_proj": "query",
-                "self_attn.k_proj": "key",
-                "self_attn.v_proj": "value",
-                "self_attn.o_proj": "out",
-                "post_attention_layernorm": "mlp_norm",
-                "mlp.gate_proj": "gate",
-                "mlp.up_proj": "up",
-                "mlp.down_proj": "down",
-                "norm": "final_norm",
-            },
-        ),
-        ignore=("*.rotary_emb.inv_freq",),
+    "llama": Family(
+        "LlamaForCausalLM",
+        _GATED,
+        _LLAMA_LIKE | {name: (name, False) for name in ("attention_bias", "mlp_bias")},
+        context=2048,
+    ),
+    "ministral": Family("MinistralForCausalLM", _GATED, _MISTRAL, context=131_072),
+    "mistral": Family("MistralForCausalLM", _GATED, _MISTRAL, context=131_072),
+    "qwen2": Family(
+        "Qwen2ForCausalLM",
+        _GATED | {"attention_bias": True, "out_bias": False},
+        _QWEN,
+        context=32_768,
+    ),
+    "qwen3": Family(
+        "Qwen3ForCausalLM",
+        _GATED | {"qk_norm": True},
+        _QWEN | {"head_size": ("head_dim", 128), "attention_bias": ("attention_bias", False)},
+        context=32_768,
     ),
 }
+_GPT2_ALIASES = {
+    "hidden_size": "n_embd",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+    "max_position_embeddings": "n_positions",
+}
+_NULLABLE = ("n_inner", "num_key_value_heads", "head_dim", "sliding_window")
+# Keys that transformers follows and we do not, each with the values that change nothing.
+_NOT_FOLLOWED: dict[str, tuple[Any, ...]] = {
+    "is_causal": (None, True),
+    "per_layer_config": (None, {}),
+    "pruned_heads": (None, {}),
+    "configuration_files": (),
+    "transformers_weights": (None, "model.safetensors"),
+}
+_NOT_FOLLOWED_IN_GPT2: dict[str, tuple[Any, ...]] = {
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "add_cross_attention": (False,),
+}
+_REPLACE_THE_MODEL = {"AutoConfig", "AutoModel", "AutoModelForCausalLM"}
 
 
 def decoder_config(stored: Mapping[str, Any] | None, path: str) -> DecoderConfig:
-    """From a `config.json`. What that leaves out has the default of transformers."""
-    family = (stored or {}).get("model_type")
-    if stored is None or not isinstance(family, str) or family not in CONVENTIONS:
-        found = "no config.json beside it" if stored is None else f"the model_type {family!r}"
+    """From a `config.json`. A key that the family ignores in transformers is ignored here too."""
+    name = (stored or {}).get("model_type")
+    if stored is None or not isinstance(name, str) or name not in FAMILIES:
+        found = "no config.json beside it" if stored is None else f"the model_type {name!r}"
         raise DataError(
-            f"{path} has {found}, and the reference decoder is {', '.join(CONVENTIONS)}. For "
+            f"{path} has {found}, and the reference decoder is {', '.join(FAMILIES)}. For "
             "another, write the Flax model and name that in place of auto."
         )
-    given = {key: value for key, value in stored.items() if value is not None}
     try:
-        options = {"gpt2": _gpt2, "gpt_neox": _neox, "llama": _llama}[family](given)
-        return DecoderConfig(vocab_size=given["vocab_size"], family=family, **options)
-    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+        return read_keys(stored, name)
+    except (ArithmeticError, TypeError, ValueError) as error:
         raise DataError(
-            f"The config.json of {path} has, or lacks, what the reference decoder cannot follow: "
-            f"{error}. Write the Flax model, and give it as like."
+            f"The config.json of {path} does not fit the reference decoder: "
+            f"{str(error).rstrip('.')}. If the file is right, write the Flax model, and give it "
+            "as like."
         ) from error
 
 
-def _gpt2(given: Mapping[str, Any]) -> dict[str, Any]:
-    if given.get("scale_attn_by_inverse_layer_idx") or not given.get("scale_attn_weights", True):
-        raise ValueError("another scale of attention")
-    return {
-        "width": given["n_embd"],
-        "num_layers": given["n_layer"],
-        "num_heads": given["n_head"],
-        "mlp_width": given.get("n_inner"),
-        "activation": _ACTIVATIONS[given.get("activation_function", "gelu_new")],
-        "norm": "layer",
-        "norm_epsilon": given.get("layer_norm_epsilon", 1e-5),
-        "attention_bias": True,
-        "mlp_bias": True,
-        "tied_embeddings": given.get("tie_word_embeddings", True),
-        "learned_positions": given["n_positions"],
-        "rotary_share": 0.0,
-    }
+def read_keys(stored: Mapping[str, Any], name: str) -> DecoderConfig:
+    _refuse_other_models(stored, name)
+    if name == "mistral" and "layer_types" in stored:  # As AutoConfig does.
+        name = "ministral"
+    if name == "gpt2":
+        stored = {**stored, **{k: stored[a] for a, k in _GPT2_ALIASES.items() if a in stored}}
+    family = FAMILIES[name]
+    fields = {field: _value(stored, *key) for field, key in family.keys.items()}
+    check_choice(family.keys["activation"][0], fields["activation"], ACTIVATIONS)
+    fields["activation"] = ACTIVATIONS[fields["activation"]]
+    config = DecoderConfig(family=name, **family.design, **fields, **_rotary(stored, name))
+    if name == "gpt_neox" and stored.get("head_dim") not in (None, config.size_of_head):
+        _refuse(stored, "head_dim")  # It changes the rotary frequencies, and not the heads.
+    return dataclasses.replace(config, **_windows(stored, name, config.num_layers))
 
 
-def _neox(given: Mapping[str, Any]) -> dict[str, Any]:
-    return _rotary_decoder(given, "gelu", given.get("rotary_pct", 0.25)) | {
-        "qkv": "by_head",
-        "norm": "layer",
-        "norm_epsilon": given.get("layer_norm_eps", 1e-5),
-        "attention_bias": given.get("attention_bias", True),
-        "mlp_bias": True,
-        "parallel_residual": given.get("use_parallel_residual", True),
-    }
+def _refuse_other_models(stored: Mapping[str, Any], name: str) -> None:
+    for key, harmless in (
+        _NOT_FOLLOWED | (_NOT_FOLLOWED_IN_GPT2 if name == "gpt2" else {})
+    ).items():
+        if key in stored and stored[key] not in harmless:
+            _refuse(stored, key)
+    if _REPLACE_THE_MODEL.intersection(_value(stored, "auto_map", {})):
+        raise ValueError("auto_map replaces the model with code of its own, which is never run")
+    # A model that was saved without its head is whole if that is tied. Early files say LLaMA.
+    relatives = ("mistral", "ministral") if name in ("mistral", "ministral") else (name,)
+    causal = {FAMILIES[each].architecture.lower() for each in relatives}
+    causal |= {f"{each.replace('_', '')}model" for each in relatives}
+    for each in _value(stored, "architectures", []):
+        if str(each).lower() not in causal:
+            raise ValueError(f"architectures has {each!r:.80}, not {FAMILIES[name].architecture}")
 
 
-def _llama(given: Mapping[str, Any]) -> dict[str, Any]:
-    return _rotary_decoder(given, "silu", 1.0) | {
-        "qkv": "apart",
-        "num_kv_heads": given.get("num_key_value_heads"),
-        "head_size": given.get("head_dim"),
-        "gated_mlp": True,
-        "norm_epsilon": given.get("rms_norm_eps", 1e-6),
-        "attention_bias": given.get("attention_bias", False),
-        "mlp_bias": given.get("mlp_bias", False),
-    }
-
-
-def _rotary_decoder(given: Mapping[str, Any], activation: str, share: float) -> dict[str, Any]:
-    rope = {**given, **given.get("rope_scaling", {}), **given.get("rope_parameters", {})}
+def _rotary(stored: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """`rope_scaling` replaces all of `rope_parameters`. The top level fills in what that lacks."""
+    if name == "gpt2":
+        return {}
+    key = "rope_scaling" if stored.get("rope_scaling") else "rope_parameters"
+    rope = _value(stored, key, {})
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", "llama3"):
-        raise ValueError(f"rotary scaling of the type {kind!r}")
-    return {
-        "width": given["hidden_size"],
-        "num_layers": given["num_hidden_layers"],
-        "num_heads": given["num_attention_heads"],
-        "mlp_width": given["intermediate_size"],
-        "activation": _ACTIVATIONS[given.get("hidden_act", activation)],
-        "tied_embeddings": given.get("tie_word_embeddings", False),
-        "rotary_share": rope.get("partial_rotary_factor", share),
-        "rotary_base": float(rope.get("rope_theta", rope.get("rotary_emb_base", 10_000))),
-        "rotary_scaling": tuple(rope[key] for key in _ROPE_SCALING) if kind == "llama3" else None,
-    }
+        raise ValueError(f"{key} has the type {kind!r:.80}, and only llama3 is supported")
+    if any(isinstance(each, dict) for each in rope.values()):
+        raise ValueError(f"{key} differs from layer to layer")
+
+    def setting(inner: str, outer: str, default: float) -> Any:
+        return _value(rope, inner, default) if inner in rope else _value(stored, outer, default)
+
+    if name == "gpt_neox":
+        base = setting("rope_theta", "rotary_emb_base", 10_000.0)
+        share = setting("partial_rotary_factor", "rotary_pct", 0.25)
+    else:  # These rotate the whole head, whatever partial_rotary_factor says.
+        base, share = setting("rope_theta", "rope_theta", 10_000.0), 1.0
+    fields = {"rotary_base": float(base), "rotary_share": share}
+    if kind == "default":
+        return fields
+    if name != "gpt_neox" and (stored | rope).get("partial_rotary_factor") not in (None, 1):
+        raise ValueError("partial_rotary_factor does not go with the scaling llama3")
+    *factors, original = LLAMA3_KEYS
+    if missing := [each for each in factors if each not in rope]:
+        raise ValueError(f"{key} lacks {missing[0]}")
+    context = _value(stored, "max_position_embeddings", FAMILIES[name].context)
+    context = _value(rope | stored, original, context)  # Here alone, the top level wins.
+    return fields | {"rotary_scaling": (*(_value(rope, each, 1.0) for each in factors), context)}
+
+
+def _windows(stored: Mapping[str, Any], name: str, num_layers: int) -> dict[str, Any]:
+    if name in ("mistral", "ministral"):
+        window, first = _value(stored, "sliding_window", 4096), 0
+    elif name in ("qwen2", "qwen3"):
+        is_used = _value(stored, "use_sliding_window", False)
+        window = _value(stored, "sliding_window", 4096) if is_used else None
+        first = _value(stored, "max_window_layers", 28)
+    else:
+        return {}
+    full, sliding = "full_attention", "sliding_attention"
+    usual = [sliding if window is not None and i >= first else full for i in range(num_layers)]
+    types = _value(stored, "layer_types", usual)
+    if len(types) != num_layers or any(each not in (full, sliding) for each in types):
+        raise ValueError(f"layer_types must be {full} or {sliding}, for {num_layers} layers")
+    if sliding not in types:
+        return {}
+    if window is None:
+        raise ValueError(f"layer_types has {sliding}, but no sliding_window is in use")
+    layers = tuple(i for i, each in enumerate(types) if each == sliding)
+    return {"sliding_window": window, "sliding_layers": layers if full in types else None}
+
+
+def _value(stored: Mapping[str, Any], key: str, default: Any) -> Any:
+    """Of the default's type. A null is not an absent key: `sliding_window: null` is no window."""
+    value, kind = stored.get(key, default), int if default is None else type(default)
+    if value is None and kind in (dict, list):
+        return default
+    if value is None and key in _NULLABLE:
+        return None
+    if type(value) is not kind and (type(value), kind) != (int, float):
+        raise ValueError(f"{key} must be of the type {kind.__name__}, not {value!r:.80}")
+    return value
+
+
+def _refuse(stored: Mapping[str, Any], key: str) -> NoReturn:
+    raise ValueError(f"{key} is {stored[key]!r:.80}, which makes it another model")

@@ -1,11 +1,13 @@
 """The decoder with the weights of a model from transformers."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import DTypeLike
 
 from jaxdata import checkpoints
 from jaxdata._files.paths import PathLike
@@ -15,11 +17,14 @@ from jaxdata.models._families import decoder_config
 
 
 def abstract(
-    name: PathLike | Checkpoint, *, storage_options: Mapping[str, Any] | None = None
+    name: PathLike | Checkpoint,
+    *,
+    dtype: DTypeLike = "float32",
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Decoder:
     """The decoder that a checkpoint's `config.json` describes, with shapes but no weights."""
     checkpoint = _opened(name, storage_options)
-    config = decoder_config(checkpoint.config, checkpoint.path)
+    config = dataclasses.replace(decoder_config(checkpoint.config, checkpoint.path), dtype=dtype)
     return nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
 
 
@@ -27,16 +32,18 @@ def from_pretrained(
     name: PathLike | Checkpoint,
     *,
     mesh: Mesh | None = None,
+    dtype: DTypeLike = "float32",
     storage_options: Mapping[str, Any] | None = None,
 ) -> Decoder:
-    """A GPT-2, GPT-NeoX or Llama in float32, from a folder, a hub id, or what `convert` wrote.
+    """A GPT-2, GPT-NeoX, Llama, Mistral or Qwen from a folder, a hub id, or what `convert` wrote.
 
+    `dtype` is that of its parameters and activations, whatever the checkpoint holds.
     With a `mesh`, each matrix is split over all its devices along its longest axis that they
     divide, as in FSDP. For another layout, give `checkpoints.restore` a sharded `abstract(name)`.
     `storage_options` is as for `checkpoints.read`.
     """
     checkpoint = _opened(name, storage_options)
-    like = abstract(checkpoint)
+    like = abstract(checkpoint, dtype=dtype)
     if mesh is not None:
         graph, state = nnx.split(like)
         like = nnx.merge(graph, jax.tree.map(lambda leaf: _split(leaf, mesh), state))
