@@ -1,0 +1,1 @@
+"""Weights as people publish them: quantized, reparametrized, or with a LoRA adapter."""

@@ -1,0 +1,25 @@
+"""The plain weights behind a checkpoint's quantized and reparametrized tensors."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdata._tensors.lazy import Lazy
+from jaxdata.checkpoints._published.computed import DerivedWeight
+from jaxdata.checkpoints._published.quantized import dequantized_weights
+from jaxdata.checkpoints._published.refusals import refuse_codes, refuse_other_schemes
+from jaxdata.checkpoints._published.reparametrized import folded_weights
+from jaxdata.checkpoints._published.schemes import quantization_in
+
+__all__ = ["DerivedWeight", "derived_weights", "refuse_codes", "refuse_other_schemes"]
+
+
+def derived_weights(
+    tensors: Mapping[str, Lazy], config: Mapping[str, Any] | None, path: str
+) -> dict[str, DerivedWeight]:
+    """By the plain name. It reads no values, and passes over the schemes that it does not know."""
+    found = itertools.chain(
+        dequantized_weights(tensors, quantization_in(config), path), folded_weights(tensors, path)
+    )
+    # A tensor that is stored under the plain name stays what it is, unless it is the codes.
+    return {name: each for name, each in found if name in each.stored or name not in tensors}
