@@ -73,9 +73,9 @@ def _scaled(
     name: str, tensors: Mapping[str, Lazy], quantization: Quantization
 ) -> tuple[Lazy, list[str]] | None:
     codes, names = tensors[name], scale_names(name, tensors, quantization)
-    unread = [name + each for each in _UNREAD_SUFFIXES]
-    unread += [_layer_of(name) + each for each in _UNREAD_IN_LAYER]
-    if len(names) != 1 or any(each in tensors for each in unread):
+    layer, unread = _layer_of(name), [name + each for each in _UNREAD_SUFFIXES]
+    unread += [layer + each for each in _UNREAD_IN_LAYER]
+    if len(names) != 1 or not tensors.keys().isdisjoint(unread):
         return None
     # Bytes beside int8 codes are the exponents of packed fp4, or of another microscaling format.
     stored = as_floats(tensors[names[0]]) if is_fp8(codes.dtype) else tensors[names[0]]
@@ -137,13 +137,11 @@ def _mxfp4(name: str, tensors: Mapping[str, Lazy]) -> tuple[Lazy, list[str]] | N
 
 def _activation_scales(name: str, tensors: Mapping[str, Lazy], unclaimed: set[str]) -> list[str]:
     """Only quantized kernels need them. Each goes to the first weight that it is beside."""
-    layer = _layer_of(name)
+    layer, parent = _layer_of(name), _layer_of(name.rpartition(".")[0])
     names = [layer + each for each in _OF_ACTIVATIONS]
-    names += [_layer_of(layer[:-1]) + each for each in _OF_CACHE if layer]
+    names += [parent + each for each in _OF_CACHE if layer]
     # One value for each channel would be a trained parameter that has the same name.
-    found = [
-        x for x in dict.fromkeys(names) if x in unclaimed and set(tensors[x].shape[-1:]) <= {1}
-    ]
+    found = [x for x in names if x in unclaimed and tensors[x].shape[-1:] in ((), (1,))]
     unclaimed.difference_update(found)
     of_experts = (f"{name}_activation_scale", f"{name}_input_scale")
     return found + [each for each in of_experts if each in tensors]
