@@ -14,7 +14,8 @@ import numpy as np
 from jaxdata._files.columns import Extent, FileColumn
 from jaxdata._files.file import File
 from jaxdata._files.find import find_file
-from jaxdata._loading.rows.converting import as_array, is_tensor, item_names
+from jaxdata._loading.rows.converting import as_array, item_names
+from jaxdata._tensors.given import is_tensor
 from jaxdata._loading.rows.ragged import Ragged, stack_ragged
 from jaxdata._loading.rows.stacking import stack_values
 from jaxdata._loading.rows.trees import Path, dotted, leaves_of, tree_of

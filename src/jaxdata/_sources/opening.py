@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxdata._files.access import access_with
-from jaxdata._loading.rows.converting import as_array, is_tensor
+from jaxdata._loading.rows.converting import as_array
+from jaxdata._tensors.given import is_tensor
 from jaxdata._loading.source import BaseSource, Source, checked_indices
 from jaxdata._loading.views import ChosenColumns, SelectedRows
 from jaxdata._sources.arrays import TensorSource, open_arrays

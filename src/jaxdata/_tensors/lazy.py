@@ -4,13 +4,15 @@ import abc
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from jaxdata._files.columns import Extent
 from jaxdata._files.file import File
 
+T = TypeVar("T")
+Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[slice, ...]
 """For each axis, a slice with a start and a stop, and no step."""
 
@@ -59,6 +61,15 @@ def shape_of(box: Box) -> tuple[int, ...]:
     return tuple(each.stop - each.start for each in box)
 
 
+def whole(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
+    """A shape or a box with one axis changed."""
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
 def box_shape(tensor: Lazy, axes: Sequence[int] | None = None) -> tuple[int, ...]:
     """A shape of at most `BOX_BYTES` that tiles the tensor evenly, cutting `axes` in turn."""
     shape = [max(size, 1) for size in tensor.shape]
@@ -92,6 +103,13 @@ def in_c_order(values: np.ndarray) -> np.ndarray:
 def raw_bytes(values: np.ndarray) -> memoryview:
     """In C order, for any dtype."""
     return in_c_order(values).reshape(-1).view(np.uint8).data
+
+
+def same_bits(one: Lazy, other: Lazy) -> bool:
+    return (one.shape, one.dtype) == (other.shape, other.dtype) and all(
+        np.array_equal(raw_bytes(one.read(box)), raw_bytes(other.read(box)))
+        for box in tiles(one.shape, box_shape(one))
+    )
 
 
 def bytes_in_order(tensor: Lazy) -> Iterator[memoryview]:

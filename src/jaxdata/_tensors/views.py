@@ -1,14 +1,23 @@
-"""Lazy tensors made from others. Each reads only what the box that it is asked for needs."""
+"""Lazy tensors made from others. Each reads only what the box that it is asked for needs.
 
+All but `Cast` also work on a base that holds JAX tracers.
+"""
+
+import bisect
+import itertools
 import math
+import threading
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from jaxdata._tensors.dtypes import is_float
-from jaxdata._tensors.lazy import Box, Lazy, shape_of
+from jaxdata._tensors.lazy import Box, InMemory, Lazy, replaced, shape_of, whole
 from jaxdata.errors import DataError
+
+_BYTES_WORTH_A_READ = 4096
 
 
 class View(Lazy):
@@ -48,43 +57,149 @@ class Flipped(View):
             slice(size - each.stop, size - each.start) if axis in self._axes else each
             for axis, (each, size) in enumerate(zip(box, self.shape, strict=True))
         )
-        return np.flip(self.base.read_box(inner), self._axes)
+        values = self.base.read_box(inner)
+        return values.__array_namespace__().flip(values, axis=self._axes)
 
 
-class Rows(View):
-    def __init__(self, base: Lazy, start: int, count: int) -> None:
-        super().__init__(base, (count, *base.shape[1:]))
-        self._start = start
-
-    def read_box(self, box: Box) -> np.ndarray:
-        rows = slice(box[0].start + self._start, box[0].stop + self._start)
-        return self.base.read_box((rows, *box[1:]))
-
-
-class Reshaped(View):
-    """Axes go in groups of equal size on both sides. A group is cut along its first axis only."""
+class Sliced(View):
+    def __init__(self, base: Lazy, box: Box) -> None:
+        super().__init__(base, shape_of(box))
+        self._starts = [each.start for each in box]
 
     def read_box(self, box: Box) -> np.ndarray:
-        if not self.shape or not self.base.shape:
-            return self.base.read().reshape(self.shape)
-        inner: list[slice] = []
-        wanted, covering, final = [], [], []
-        for old, new, first in _groups(self.base.shape, self.shape):
-            lead, old_step, step = box[first], math.prod(old[1:]), math.prod(new[1:])
-            start, stop = lead.start * step // old_step, -(-lead.stop * step // old_step)
-            inner += [slice(start, stop), *(slice(0, size) for size in old[1:])]
-            covering.append((stop - start) * old_step)
-            wanted.append(
-                slice(lead.start * step - start * old_step, lead.stop * step - start * old_step)
-            )
-            final += [(slice(0, shape_of((lead,))[0]), shape_of((lead,))[0])]
-            final += zip(box[first + 1 : first + len(new)], new[1:], strict=True)
-        flat = self.base.read_box(tuple(inner)).reshape(covering)[tuple(wanted)]
-        return flat.reshape([size for _, size in final])[tuple(each for each, _ in final)]
+        both = zip(box, self._starts, strict=True)
+        return self.base.read_box(tuple(slice(s.start + at, s.stop + at) for s, at in both))
+
+
+class _OfSeveral(View):
+    def __init__(self, bases: Sequence[Lazy], shape: Sequence[int], dtype: np.dtype) -> None:
+        super().__init__(bases[0], shape)
+        self.bases, self.dtype = bases, dtype
+
+    def checks(self) -> list[Callable[[], None]]:
+        return [check for base in self.bases for check in base.checks()]
+
+
+class Joined(_OfSeveral):
+    """Tensors one after another along an axis, in a dtype that holds them all."""
+
+    def __init__(self, bases: Sequence[Lazy], axis: int) -> None:
+        self._axis = axis
+        self._starts = [0, *itertools.accumulate(base.shape[axis] for base in bases)]
+        dtypes = {base.dtype for base in bases}
+        shape = replaced(bases[0].shape, axis, self._starts[-1])
+        super().__init__(bases, shape, bases[0].dtype if len(dtypes) == 1 else wide(*dtypes))
+
+    def read_box(self, box: Box) -> np.ndarray:
+        along, starts, pieces = box[self._axis], self._starts, []
+        first, end = bisect.bisect(starts, along.start) - 1, bisect.bisect_left(starts, along.stop)
+        for number in range(first, end):
+            start, stop = starts[number : number + 2]
+            inner = slice(max(along.start, start) - start, min(along.stop, stop) - start)
+            values = self.bases[number].read(replaced(box, self._axis, inner))
+            pieces.append(values.astype(self.dtype, copy=False))
+        return pieces[0] if len(pieces) == 1 else _namespace(pieces).concat(pieces, axis=self._axis)
+
+
+class Elementwise(_OfSeveral):
+    """A function of the same box of each base, which are of one shape and are cast to `dtype`."""
+
+    def __init__(self, function: Callable[..., Any], dtype: np.dtype, *bases: Lazy) -> None:
+        super().__init__(bases, bases[0].shape, dtype)
+        self._function = function
+
+    def read_box(self, box: Box) -> np.ndarray:
+        values = [base.read_box(box).astype(self.dtype, copy=False) for base in self.bases]
+        return _namespace(values).asarray(self._function(*values), dtype=self.dtype)
+
+
+class OfWholes(_OfSeveral):
+    """A function of whole tensors. Its result is kept until that much has been read from it."""
+
+    def __init__(
+        self, function: Callable[..., Any], shape: Sequence[int], dtype: np.dtype, *bases: Lazy
+    ) -> None:
+        super().__init__(bases, shape, dtype)
+        self._function = function
+        self._lock = threading.Lock()
+        self._result: Any = None
+        self._unread = 0
+
+    def read_box(self, box: Box) -> np.ndarray:
+        with self._lock:
+            if (result := self._result) is None:
+                result = self._function(*(base.read() for base in self.bases))
+                self._unread = result.size
+            self._unread -= math.prod(shape_of(box))
+            self._result = result if self._unread > 0 else None
+        return result[(*box, ...)].astype(self.dtype, copy=False)
 
     @property
     def slow_axes(self) -> Sequence[int]:
         return range(len(self.shape))
+
+
+class Reshaped(View):
+    """Axes go in groups of equal size on both sides. A group is read in runs of its values."""
+
+    def __init__(self, base: Lazy, shape: Sequence[int]) -> None:
+        super().__init__(base, shape)
+        self._groups = _groups(base.shape, self.shape) if base.shape and self.shape else []
+
+    def read_box(self, box: Box) -> np.ndarray:
+        if not self._groups:
+            return self.base.read().reshape(self.shape)
+        inner: list[slice] = []
+        wanted, covering, sizes, final = [], [], [], []
+        for old, new, first in self._groups:
+            own = box[first : first + len(new)]
+            # The run of values starts at the first axis of which more than one index is wanted.
+            lead = next((a for a, n in enumerate(shape_of(own)) if n > 1), len(new) - 1)
+            if shape_of(own[lead + 1 :]) != new[lead + 1 :] and self._is_worth_cutting(box, first + lead):
+                return self._read_one_by_one(box, first + lead)
+            step = math.prod(new[lead + 1 :])
+            start = sum(own[a].start * math.prod(new[a + 1 :]) for a in range(lead + 1))
+            count = shape_of(own)[lead] * step
+            cover, offset = _cover(old, start, start + count)
+            inner += cover
+            covering.append(math.prod(shape_of(cover)))
+            wanted.append(slice(start - offset, start - offset + count))
+            sizes += [*shape_of(own[: lead + 1]), *new[lead + 1 :]]
+            final += [*[slice(None)] * (lead + 1), *own[lead + 1 :]]
+        flat = self.base.read_box(tuple(inner)).reshape(covering)[tuple(wanted)]
+        return flat.reshape(sizes)[tuple(final)]
+
+    def _is_worth_cutting(self, box: Box, axis: int) -> bool:
+        size = math.prod(replaced(shape_of(box), axis, self.dtype.itemsize))
+        return size >= _BYTES_WORTH_A_READ
+
+    def _read_one_by_one(self, box: Box, axis: int) -> np.ndarray:
+        indices = range(box[axis].start, box[axis].stop)
+        pieces = [self.read_box(replaced(box, axis, slice(at, at + 1))) for at in indices]
+        return _namespace(pieces).concat(pieces, axis=axis)
+
+    @property
+    def slow_axes(self) -> Sequence[int]:
+        ranks = {axis: rank for rank, axis in enumerate(self.base.slow_axes)}
+        order, start = {}, 0
+        for old, new, first in self._groups:
+            rank = min(ranks[axis] for axis in range(start, start + len(old)))
+            order |= dict.fromkeys(range(first, first + len(new)), rank)
+            start += len(old)
+        return sorted(range(len(self.shape)), key=lambda axis: order.get(axis, 0))
+
+
+def _cover(shape: tuple[int, ...], start: int, stop: int) -> tuple[Box, int]:
+    """The least run of rows that holds these values of the flattened shape, and where it starts."""
+    if not shape:
+        return (), 0
+    step = math.prod(shape[1:])
+    rows = slice(start // step, -(-stop // step))
+    offset = rows.start * step
+    if rows.stop - rows.start > 1:
+        return (rows, *whole(shape[1:])), offset
+    rest, within = _cover(shape[1:], start - offset, stop - offset)
+    return (rows, *rest), offset + within
 
 
 def _groups(
@@ -98,22 +213,6 @@ def _groups(
         cuts += [(i, j) for j in equal[:1]]
     ends = [*cuts[1:], (len(old), len(new))]
     return [(old[i:k], new[j:m], j) for (i, j), (k, m) in zip(cuts, ends, strict=True)]
-
-
-class Sum(View):
-    """In at least float32, so that adding two half-precision biases loses nothing."""
-
-    def __init__(self, base: Lazy, other: Lazy) -> None:
-        super().__init__(base, base.shape)
-        self._other = other
-        self.dtype = base.dtype if base.dtype.itemsize > 4 else np.dtype(np.float32)
-
-    def read_box(self, box: Box) -> np.ndarray:
-        one, other = (each.read_box(box).astype(self.dtype) for each in (self.base, self._other))
-        return np.asarray(one + other)
-
-    def checks(self) -> list[Callable[[], None]]:
-        return self.base.checks() + self._other.checks()
 
 
 class Cast(View):
@@ -162,3 +261,29 @@ def _largest(dtype: np.dtype) -> float:
 
 def cast(tensor: Lazy, dtype: np.dtype, name: str, rounded: set[str] | None = None) -> Lazy:
     return tensor if tensor.dtype == dtype else Cast(tensor, dtype, name, rounded)
+
+
+def reshaped(tensor: Lazy, shape: Sequence[int]) -> Lazy:
+    return tensor if tensor.shape == tuple(shape) else Reshaped(tensor, shape)
+
+
+def filled(shape: Sequence[int], dtype: np.dtype, value: float = 0) -> Lazy:
+    return InMemory(np.broadcast_to(np.array(value, dtype), shape))
+
+
+def resized(tensor: Lazy, axis: int, size: int) -> Lazy:
+    """Cut, or padded with zeros, at the end of an axis."""
+    if (more := size - tensor.shape[axis]) > 0:
+        return Joined([tensor, filled(replaced(tensor.shape, axis, more), tensor.dtype)], axis)
+    return Sliced(tensor, whole(replaced(tensor.shape, axis, size))) if more else tensor
+
+
+def wide(*dtypes: np.dtype) -> np.dtype:
+    """At least float32, so that arithmetic on half-precision weights loses nothing."""
+    return np.result_type(np.float32, *(dtype for dtype in dtypes if dtype.itemsize >= 4))
+
+
+def _namespace(arrays: Sequence[Any]) -> Any:
+    """NumPy, unless one of the arrays is JAX's."""
+    others = (each for each in arrays if not isinstance(each, np.ndarray | np.generic))
+    return next((each.__array_namespace__() for each in others), np)

@@ -1,6 +1,5 @@
 """Streams a checkpoint into an Orbax folder."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,23 +10,28 @@ from numpy.typing import DTypeLike
 from jaxdata._files.access import access_with
 from jaxdata._files.paths import PathLike, as_path
 from jaxdata._tensors.dtypes import float_dtype, is_float
-from jaxdata._tensors.formats import FILE_SUFFIXES
-from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.formats import format_named_by
+from jaxdata._tensors.lazy import InMemory, Lazy
 from jaxdata._tensors.orbax.writer import write_orbax
 from jaxdata._tensors.views import cast
 from jaxdata._util.progress import Progress
-from jaxdata.checkpoints import _names
-from jaxdata.checkpoints._layouts import Rule
-from jaxdata.checkpoints._match import Conventions, match
-from jaxdata.checkpoints._names import Rename
-from jaxdata.checkpoints._read import Checkpoint, opened
+from jaxdata.checkpoints._layers.layouts import LayerRule
+from jaxdata.checkpoints._matching.offer import Offer
+from jaxdata.checkpoints._published.derived import without_codes
+from jaxdata.checkpoints._rules.conventions import Conventions
+from jaxdata.checkpoints._rules.names import Rename
+from jaxdata.checkpoints._rules.table import GivenRules
+from jaxdata.checkpoints._weights import AdapterLike, Weights, WeightsLike, weights_of
 from jaxdata.checkpoints._write import refuse_to_overwrite_source
 from jaxdata.errors import DataError
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """What becomes of one tensor. One that is left out has no `target` and no `tensor`."""
+    """What becomes of one tensor. One that is left out has no `target` and no `tensor`.
+
+    A tensor that is split has a step for each part, and fused ones each have a step to one target.
+    """
 
     source: str
     target: str | None
@@ -36,49 +40,36 @@ class Step:
 
 
 def plan(
-    source: PathLike | Checkpoint,
+    source: WeightsLike,
     *,
     like: Any = None,
+    rules: GivenRules | None = None,
     rename: Rename | None = None,
-    layouts: Mapping[str, str | Rule] | None = None,
+    layouts: Mapping[str, str | LayerRule] | None = None,
     ignore: Sequence[str] = (),
+    keep: Sequence[str] = (),
+    adapter: AdapterLike = None,
     dtype: DTypeLike | None = None,
 ) -> list[Step]:
     """What `convert` would do with the same arguments. It raises the same errors of matching."""
-    checkpoint, conventions = opened(source), Conventions(rename, layouts, ignore)
-    twins: dict[str, str] = {}
-    if like is None:
-        steps = _as_they_are(checkpoint, conventions.over(None))
-    else:
-        from jaxdata.checkpoints._target import target_of
-
-        target = target_of(like)
-        matched = match(checkpoint, target, conventions)
-        steps, twins = [], matched.twins
-        for name, link in matched.links.items():
-            tensor = link.tensor(checkpoint, tuple(target.leaves[name].value.shape))
-            steps.append(Step(link.source, name, link.layout.describe(), tensor))
-            if link.plus:
-                twins = twins | {link.plus: ""}
-    if dtype is not None:
-        steps = [_cast(step, float_dtype(dtype)) for step in steps]
-    order = {name: place for place, name in enumerate(checkpoint)}
-    for name in order.keys() - {step.source for step in steps}:
-        why = {None: "left out", "": "added to another"}.get(twins.get(name))
-        steps.append(Step(name, None, why or f"tied to {twins[name]}"))
-    return sorted(steps, key=lambda step: order[step.source])
+    conventions = Conventions(rename, layouts, ignore, rules, keep)
+    return _plan(weights_of(source, adapter=adapter), like, conventions, dtype)
 
 
 def convert(
-    source: PathLike | Checkpoint,
+    source: WeightsLike,
     destination: PathLike,
     *,
     like: Any = None,
+    rules: GivenRules | None = None,
     rename: Rename | None = None,
-    layouts: Mapping[str, str | Rule] | None = None,
+    layouts: Mapping[str, str | LayerRule] | None = None,
     dtype: DTypeLike | None = None,
     overwrite: bool = False,
     ignore: Sequence[str] = (),
+    keep: Sequence[str] = (),
+    adapter: AdapterLike = None,
+    step: int | None = None,
     key: str | None = None,
     verify: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -87,50 +78,86 @@ def convert(
     """Writes a stock Orbax checkpoint, a dict nested at the dots, in little memory.
 
     Args:
-        source: What `read` takes or returns.
+        source: What `read` takes or returns, or a mapping of arrays.
         destination: A new folder. It appears whole, or not at all.
-        like: An NNX module, abstract or real, or `(Linen module, *example inputs)`. Names and
-            layouts become that model's. Without it, they stay.
-        rename: From torch's module paths to the model's: a function, or (pattern, replacement)
-            pairs that are applied in order.
-        layouts: Rules by a glob of layers, where a layer's type would mislead: `"conv1d"` for
-            GPT-2's Conv1D, or a rule as for `register`.
-        dtype: Casts floats, and nothing else.
+        like: A model, as for `restore`. Names and layouts become its own. Without it, they stay.
+        rules, rename, layouts, ignore, keep, adapter, key, storage_options: As for `restore`.
+        dtype: Casts floats, and nothing else. Quantized weights are dequantized first.
         overwrite: Replaces an Orbax checkpoint at `destination`.
-        ignore: Globs of tensors to leave out.
-        key: As for `read`.
+        step: Writes this step of a run, which Orbax's `CheckpointManager(destination)` restores.
         verify: Reads everything back and compares it, before the result appears.
-        storage_options: For fsspec, where a path is a URL.
         progress: Is called with the bytes done and the total.
     """
-    checkpoint = opened(source, key=key, storage_options=storage_options)
-    refuse_to_overwrite_source(checkpoint, path := as_path(destination))
-    if path.endswith(FILE_SUFFIXES):
+    weights = weights_of(source, key=key, adapter=adapter, storage_options=storage_options)
+    path = as_path(destination)
+    refuse_to_overwrite_source(weights.checkpoint, path if step is None else f"{path}/{step}")
+    if format_named_by(path):
         raise DataError(f"convert writes an Orbax folder. For a file such as {path}, use export.")
-    steps = plan(checkpoint, like=like, rename=rename, layouts=layouts, ignore=ignore, dtype=dtype)
-    tensors = {step.target: step.tensor for step in steps if step.target and step.tensor}
-    notes = {"layout": checkpoint.layout if like is None else "flax", "config": None}
-    with contextlib.suppress(DataError):  # A config.json that is not a model's is of no concern.
-        config = checkpoint.config or {}
-        notes["config"] = config if "model_type" in config else None  # type: ignore[assignment]
+    steps = _plan(weights, like, Conventions(rename, layouts, ignore, rules, keep), dtype)
+    tensors = {each.target: each.tensor for each in steps if each.target and each.tensor}
+    config = weights.config if "model_type" in (weights.config or {}) else None
+    if config and any("dequantized" in each.transform for each in steps):
+        config = {key: value for key, value in config.items() if key != "quantization_config"}
+    notes = {"layout": weights.layout if like is None else "flax", "config": config}
     access = access_with(storage_options)
-    write_orbax(tensors, path, notes, overwrite, access, verify=verify, progress=progress)
+    write_orbax(tensors, path, notes, overwrite, access, verify=verify, progress=progress, step=step)
 
 
-def _as_they_are(checkpoint: Checkpoint, conventions: Conventions) -> list[Step]:
-    if conventions.layouts:
-        raise DataError("layouts needs a model to apply to. Give one as like.")
-    rename = _names.renamer(conventions.rename)
-    names = _names.unique(
-        (name, _names.renamed(short, rename))
-        for name, short in _names.without_wrappers(checkpoint).items()
-        if not _names.matches(short, conventions.ignore)
-    )
-    return [Step(name, new, "", checkpoint.tensors[name]) for new, name in names.items()]
+def _plan(weights: Weights, like: Any, conventions: Conventions, dtype: DTypeLike | None) -> list[Step]:
+    floats = None if dtype is None else float_dtype(dtype)
+    if like is None:
+        steps, offer, twins = _as_they_are(weights, conventions, floats)
+    else:
+        steps, offer, twins = _for_model(weights, like, conventions)
+    if floats is not None:
+        steps = [_cast(step, floats) for step in steps]
+    used = {step.source for step in steps}
+    derived = {name: each for name, each in offer.derived.items() if name in used}
+    why = {name: f"tied to {twin}" for name, twin in twins.items()}
+    why |= {part: f"part of {name}" for name, each in derived.items() for part in each.stored}
+    steps = [_after(derived[s.source].how, s) if s.source in derived else s for s in steps]
+    steps += [Step(name, None, why.get(name, "left out")) for name in weights.tensors if name not in used]
+    order = {name: place for place, name in enumerate(offer.tensors)}
+    return sorted(steps, key=lambda step: order.get(step.source, len(order)))
+
+
+def _for_model(
+    weights: Weights, like: Any, conventions: Conventions
+) -> tuple[list[Step], Offer, dict[str, str]]:
+    # These import JAX and Flax, which converting without a model never needs.
+    from jaxdata.checkpoints._matching.match import match
+    from jaxdata.checkpoints._matching.target import target_of
+    from jaxdata.checkpoints._placing import initial_values
+
+    matched = match(weights, target := target_of(like), conventions)
+    steps = []
+    for name, recipe in matched.recipes.items():
+        tensor = recipe.make(matched.offer.tensors)
+        transform = ", ".join(dict.fromkeys(filter(None, (s.describe() for s in recipe.steps()))))
+        steps += [Step(source, name, transform, tensor) for source in recipe.names or [""]]
+    kept = initial_values(target, list(matched.kept))
+    steps += [Step("", name, "kept", InMemory(value)) for name, value in kept.items()]
+    return steps, matched.offer, matched.twins
+
+
+def _as_they_are(
+    weights: Weights, conventions: Conventions, floats: np.dtype | None
+) -> tuple[list[Step], Offer, dict[str, str]]:
+    if needs := [name for name in ("rules", "layouts", "keep") if getattr(conventions, name)]:
+        raise DataError(f"{needs[0]} needs a model to apply to. Give one as like.")
+    # Stored forms stay, unless codes would be cast or an adapter be merged into them.
+    is_plain = floats is not None or weights.adapter is not None
+    direct = without_codes(weights.tensors, weights.config, weights.path) if is_plain else weights.tensors
+    offer = Offer(weights, conventions, Conventions(), direct, counters=True)
+    return [Step(name, new, "", offer.tensors[name]) for name, new in offer.expected.items()], offer, {}
+
+
+def _after(transform: str, step: Step) -> Step:
+    return dataclasses.replace(step, transform=", ".join(filter(None, (transform, step.transform))))
 
 
 def _cast(step: Step, dtype: np.dtype) -> Step:
     if step.tensor is None or not is_float(step.tensor.dtype) or step.tensor.dtype == dtype:
         return step
-    transform = ", ".join(filter(None, (step.transform, f"cast to {dtype}")))
-    return Step(step.source, step.target, transform, cast(step.tensor, dtype, step.source))
+    tensor = cast(step.tensor, dtype, step.source)
+    return _after(step.transform, Step(step.source, step.target, f"cast to {dtype}", tensor))

@@ -1,34 +1,29 @@
-"""Fills a Flax model from a checkpoint, each device's slice straight from the files."""
+"""Fills a model from a checkpoint, each device's slice straight from the files."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from jaxdata._files.paths import PathLike
-from jaxdata._tensors.checksums import checking, checks_of
-from jaxdata._tensors.lazy import Lazy, in_c_order
-from jaxdata._tensors.views import cast
-from jaxdata._util.threads import map_ahead
-from jaxdata.checkpoints._layouts import Rule
-from jaxdata.checkpoints._match import Conventions, match
-from jaxdata.checkpoints._names import Rename
-from jaxdata.checkpoints._read import Checkpoint, opened
-from jaxdata.errors import DataError
+from jaxdata.checkpoints._layers.layouts import LayerRule
+from jaxdata.checkpoints._rules.conventions import Conventions
+from jaxdata.checkpoints._rules.names import Rename
+from jaxdata.checkpoints._rules.table import GivenRules
+from jaxdata.checkpoints._weights import AdapterLike, WeightsLike, weights_of
 
 if TYPE_CHECKING:
     import jax
 
-    from jaxdata.checkpoints._target import Leaf
-
 
 def restore(
-    path: PathLike | Checkpoint,
+    path: WeightsLike,
     like: Any,
     *,
+    rules: GivenRules | None = None,
     rename: Rename | None = None,
-    layouts: Mapping[str, str | Rule] | None = None,
+    layouts: Mapping[str, str | LayerRule] | None = None,
     ignore: Sequence[str] = (),
+    keep: Sequence[str] = (),
+    adapter: AdapterLike = None,
+    rngs: Any = None,
     mesh: "jax.sharding.Mesh | None" = None,
     key: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -36,65 +31,39 @@ def restore(
     """A new model like `like`, with the checkpoint's weights; for Linen, its variables.
 
     Parameters take the dtypes and shardings that `like` carries, and a host reads only the slices
-    that its devices hold. `mesh`, by default that of `jax.set_mesh`, is for parameters that are
-    only annotated; those with no annotation are replicated on it. The rest is as for `convert`.
+    that its devices hold.
+
+    Args:
+        path: What `read` takes or returns, or a mapping of arrays such as a `state_dict()`. Those
+            may be tracers, under `jit`, `vmap` and `grad`.
+        like: An NNX module, `(Linen module, *example inputs)`, or any tree of arrays, such as an
+            Equinox model. It may be abstract, or a function of no arguments that makes the model.
+        rules: From Flax paths to torch paths or expressions; or the file that holds them.
+        rename: From torch's module paths to others, before the rules: a function, or (pattern,
+            replacement) pairs that are applied in order.
+        layouts: By a glob of layers, where a layer's type would mislead: `"conv1d"` for GPT-2's
+            Conv1D, or a rule as for `register`.
+        ignore: Globs of tensors to leave out.
+        keep: Globs of parameters or modules that stay as `like` has them, such as a new head.
+        adapter: A PEFT LoRA folder or hub id. By default, one that lies beside the weights is
+            applied, as transformers does; False leaves that out.
+        rngs: An `nnx.Rngs` or a seed, from which each of the model's random streams gets its key.
+        mesh: For parameters that are only annotated; by default that of `jax.set_mesh`. Those
+            with no annotation are replicated on it.
+        key, storage_options: As for `read`.
     """
     import jax
 
-    from jaxdata.checkpoints._target import target_of
+    from jaxdata.checkpoints import _placing
+    from jaxdata.checkpoints._matching.match import match
+    from jaxdata.checkpoints._matching.target import target_of
 
-    checkpoint, target = opened(path, key=key, storage_options=storage_options), target_of(like)
-    links = match(checkpoint, target, Conventions(rename, layouts, ignore)).links
-    mesh = jax.sharding.get_mesh() if mesh is None else mesh
-    tensors, shardings = {}, {}
-    for name, leaf in target.leaves.items():
-        tensor = links[name].tensor(checkpoint, tuple(leaf.value.shape))
-        tensors[name] = cast(tensor, jax.dtypes.canonicalize_dtype(leaf.value.dtype), name)
-        shardings[name] = _sharding(name, leaf, mesh)
-
-    # Where all hosts restore together, each verifies its share of the checksums.
-    hosts = {device.process_index for each in shardings.values() for device in each.device_set}
-    ranks = sorted(hosts | {jax.process_index()})
-    checks = list(dict.fromkeys(checks_of(tensors.values())))
-    with checking(checks[ranks.index(jax.process_index()) :: len(ranks)]):
-        slices = map_ahead(
-            lambda name: _local_slices(tensors[name], shardings[name]), tensors, ahead=2, threads=2
-        )
-        arrays = {
-            name: jax.make_array_from_callback(tensor.shape, shardings[name], own, tensor.dtype)
-            for (name, tensor), own in zip(tensors.items(), slices, strict=True)
-        }
+    weights = weights_of(path, key=key, adapter=adapter, storage_options=storage_options)
+    target, mesh = target_of(like), _placing.current_mesh(mesh)
+    matched = match(weights, target, Conventions(rename, layouts, ignore, rules, keep))
+    arrays = _placing.other_state(target, rngs)
+    for name, value in _placing.initial_values(target, list(matched.kept), rngs).items():
+        sharding = _placing.sharding_of(name, target.leaves[name], mesh)
+        arrays[name] = value if isinstance(value, jax.core.Tracer) else jax.device_put(value, sharding)
+    arrays |= _placing.parameters(matched.recipes, matched.offer.tensors, target.leaves, mesh)
     return target.build(arrays)
-
-
-def _sharding(name: str, leaf: "Leaf", mesh: Any) -> Any:
-    from jax import local_devices
-    from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
-
-    own = getattr(leaf.value, "sharding", None)
-    if isinstance(own, NamedSharding) and isinstance(own.mesh, Mesh):
-        sharding = own
-    elif not mesh.empty:
-        spec = own.spec if isinstance(own, NamedSharding) else leaf.spec or PartitionSpec()
-        sharding = NamedSharding(mesh, spec)
-    elif isinstance(own, NamedSharding) and not own.mesh.empty:
-        raise DataError(
-            f"{name} is sharded on an abstract mesh. Give restore the real one as mesh."
-        )
-    else:
-        is_placed = own is not None and not isinstance(own, NamedSharding)
-        return own if is_placed else make_single_device_sharding(local_devices()[0])
-    try:
-        sharding.shard_shape(leaf.value.shape)
-    except ValueError as error:
-        raise DataError(f"{name} {leaf.value.shape} cannot be cut as {sharding}.") from error
-    return sharding
-
-
-def _local_slices(tensor: Lazy, sharding: Any) -> Callable[[Any], np.ndarray]:
-    """Reads each of this host's slices once, however many devices hold it. Returns a look-up."""
-    indices = {
-        str(at): at for at in sharding.addressable_devices_indices_map(tensor.shape).values()
-    }
-    values = {text: in_c_order(tensor.read(index)) for text, index in indices.items()}
-    return lambda index: values[str(index)]

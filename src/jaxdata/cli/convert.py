@@ -16,9 +16,15 @@ def convert(
         str | None, typer.Option(help=f"Take this model's names and layouts: {shared.MODEL_HELP}")
     ] = None,
     dtype: Annotated[str | None, typer.Option(help="Cast floats, as to bfloat16.")] = None,
+    rules: shared.RulesFile = None,
     rename: shared.Rename = None,
     layouts: shared.Layouts = None,
     ignore: shared.Ignore = None,
+    keep: shared.Keep = None,
+    adapter: Annotated[str | None, typer.Option(help="A PEFT LoRA folder to apply.")] = None,
+    step: Annotated[
+        int | None, typer.Option(min=0, help="Write this step, for Orbax's CheckpointManager.")
+    ] = None,
     key: Key = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List what becomes of each tensor; write nothing.")
@@ -29,13 +35,13 @@ def convert(
     """Convert a torch checkpoint to Orbax, at any size."""
     from jaxdata import checkpoints
 
-    options = shared.mapping(rename, layouts, ignore)
-    options["dtype"] = dtype
+    options = shared.mapping(rules, rename, layouts, ignore, keep)
+    options |= {"dtype": dtype, "adapter": adapter}
     checkpoint = checkpoints.read(source, key=key)
     options["like"] = like and shared.model_named(like, checkpoint)
     if dry_run:
         steps = checkpoints.plan(checkpoint, **options)
-        rows = [(step.source, step.target or "-", step.transform) for step in steps]
+        rows = [(each.source or "-", each.target or "-", each.transform) for each in steps]
         print(table([("source", "target", "transform"), *rows]))
         return
     with progress_bar("Converting", in_bytes=True) as progress:
@@ -43,11 +49,12 @@ def convert(
             checkpoint,
             destination,
             overwrite=overwrite,
+            step=step,
             verify=verify,
             progress=progress,
             **options,
         )
-    written = checkpoints.read(destination).tensors.values()
+    written = checkpoints.read(destination if step is None else f"{destination}/{step}").tensors.values()
     size = sum(tensor.nbytes for tensor in written)
     verb = "Wrote and verified" if verify else "Wrote"
     print(printable(f"{verb} {len(written):,} tensors, {size / 1e6:,.1f} MB, in {destination}."))

@@ -22,16 +22,18 @@ def export(
     dtype: Annotated[
         str | None, typer.Option(help="Of the floats, such as float32; by default the original's.")
     ] = None,
+    rules: shared.RulesFile = None,
     rename: shared.Rename = None,
     layouts: shared.Layouts = None,
     ignore: shared.Ignore = None,
+    keep: shared.Keep = None,
     key: Annotated[str | None, typer.Option(help="The part of SOURCE with the weights.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write an Orbax checkpoint back in torch's names and layouts."""
     from jaxdata import checkpoints
 
-    options = shared.mapping(rename, layouts, ignore)
+    options = shared.mapping(rules, rename, layouts, ignore, keep)
     stored = checkpoints.read(source, key=key)
     original = checkpoints.read(like) if like else None
     needs_no_model = stored.layout == "torch" and model == "auto" and not any(options.values())

@@ -18,16 +18,24 @@ Layouts = Annotated[
     typer.Option("--layout", metavar="GLOB=RULE", help="conv1d or linear, for these layers."),
 ]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Tensors to leave out.")]
-MODEL_HELP = "auto for GPT-2, GPT-NeoX and Llama; or MODULE:FUNCTION, which returns your model."
+Keep = Annotated[
+    list[str] | None, typer.Option(metavar="GLOB", help="Parameters that the checkpoint lacks.")
+]
+RulesFile = Annotated[
+    str | None, typer.Option(metavar="FILE", help="JSON that maps Flax paths to torch's.")
+]
+MODEL_HELP = "auto for the reference decoder; or MODULE:FUNCTION, which returns your model."
 
 
 def mapping(
-    rename: list[str] | None, layouts: list[str] | None, ignore: list[str] | None
+    rules: str | None, rename: list[str] | None, layouts: list[str] | None, ignore: list[str] | None, keep: list[str] | None
 ) -> dict[str, Any]:
     return {
+        "rules": rules,
         "rename": _pairs("--rename", rename) or None,
         "layouts": dict(_pairs("--layout", layouts)),
         "ignore": ignore or (),
+        "keep": keep or (),
     }
 
 
@@ -39,9 +47,7 @@ def _pairs(option: str, texts: list[str] | None) -> list[tuple[str, str]]:
 
 
 def model_named(name: str, checkpoint: Any) -> Any:
-    """An NNX model is made abstractly, so that it takes no memory."""
-    from flax import nnx
-
+    """The function that makes it. The library only traces that, so no weight takes memory."""
     from jaxdata import models
 
     if name == "auto":
@@ -59,10 +65,4 @@ def model_named(name: str, checkpoint: Any) -> Any:
         )
     except (TypeError, ValueError):
         raise DataError(f"{name!r} cannot be called with no arguments. Give {MODEL_HELP}") from None
-    made = []
-
-    def traced() -> nnx.Module | None:
-        made.append(make())
-        return made[0] if isinstance(made[0], nnx.Module) else None
-
-    return nnx.eval_shape(traced) or (make() if isinstance(made[0], tuple) else made[0])
+    return make

@@ -1,9 +1,14 @@
 """What each family of transformers calls the decoder's modules."""
 
+import dataclasses
+import functools
 import re
+from typing import Any
 
 from jaxdata.checkpoints import Conventions
 from jaxdata.models._config import DecoderConfig
+from jaxdata.models._families import decoder_config
+from jaxdata.models._to_transformers import transformers_config
 
 _LLAMA = {
     "embed": "model.embed_tokens",
@@ -62,12 +67,26 @@ def conventions(config: DecoderConfig) -> Conventions:
     if config.family not in NAMES:
         return Conventions()
     names = NAMES[config.family]
+    # Files spell these paths in several ways. `rename` reads what the table itself does not.
     rename = [(_pattern(theirs), ours.replace("{i}", r"\1")) for ours, theirs in names.items()]
     rename.append(("^lm_head$", "head"))  # GPT-NeoX's has this name in memory.
     if config.tied_embeddings:
         # A file may keep only the head. A whole tensor's name is tried last, so the embedding wins.
         rename.append((rf"^(lm_head|{names['head']})\.weight$", "embed.weight"))
-    return Conventions(rename, _CONV1D if config.family == "gpt2" else None, _BUFFERS)
+    layouts = _CONV1D if config.family == "gpt2" else None
+    return Conventions(rename, layouts, _BUFFERS, names, config=functools.partial(_written, config))
+
+
+def _written(config: DecoderConfig, original: dict[str, Any] | None) -> dict[str, Any]:
+    """The original's `config.json` stays, unless the decoder was given other settings."""
+    if original is None:
+        return transformers_config(config)
+    before = decoder_config(original, "The original")
+    if dataclasses.replace(before, dtype=config.dtype, vocab_size=config.vocab_size) == config:
+        return original
+    kept = {key: value for key, value in original.items() if not key.startswith(("rope_", "layer_types"))}
+    own = transformers_config(dataclasses.replace(config, vocab_size=before.vocab_size))
+    return kept | {key: value for key, value in own.items() if not key.endswith(("_id", "dtype"))}
 
 
 def _pattern(path: str) -> str:

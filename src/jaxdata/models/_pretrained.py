@@ -33,6 +33,7 @@ def from_pretrained(
     *,
     mesh: Mesh | None = None,
     dtype: DTypeLike = "float32",
+    adapter: PathLike | bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Decoder:
     """A GPT-2, GPT-NeoX, Llama, Mistral or Qwen from a folder, a hub id, or what `convert` wrote.
@@ -40,14 +41,13 @@ def from_pretrained(
     `dtype` is that of its parameters and activations, whatever the checkpoint holds.
     With a `mesh`, each matrix is split over all its devices along its longest axis that they
     divide, as in FSDP. For another layout, give `checkpoints.restore` a sharded `abstract(name)`.
-    `storage_options` is as for `checkpoints.read`.
+    `adapter` and `storage_options` are as for `checkpoints.restore`.
     """
-    checkpoint = _opened(name, storage_options)
-    like = abstract(checkpoint, dtype=dtype)
+    like = abstract(checkpoint := _opened(name, storage_options), dtype=dtype)
     if mesh is not None:
         graph, state = nnx.split(like)
         like = nnx.merge(graph, jax.tree.map(lambda leaf: _split(leaf, mesh), state))
-    return checkpoints.restore(checkpoint, like, mesh=mesh)
+    return checkpoints.restore(checkpoint, like, mesh=mesh, adapter=adapter, storage_options=storage_options)
 
 
 def _opened(name: PathLike | Checkpoint, storage_options: Mapping[str, Any] | None) -> Checkpoint:

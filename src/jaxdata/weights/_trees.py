@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxdata._tensors.dtypes import DTYPES
+from jaxdata._tensors.given import from_torch, is_tensor
 from jaxdata._util.parsing import validated
 from jaxdata.errors import DataError
 
@@ -59,14 +60,11 @@ def _checked_key(key: Any) -> Any:
 def as_array(leaf: Any, name: str, where: str) -> Any:
     """A JAX array as it is, and any other numbers as NumPy."""
     try:
-        if (torch := sys.modules.get("torch")) and isinstance(leaf, torch.Tensor):
-            # By way of integers, since torch gives NumPy no bfloat16 or float8.
-            bits = {1: torch.uint8, 2: torch.int16}.get(leaf.element_size(), leaf.dtype)
-            dtype = DTYPES[str(leaf.dtype).removeprefix("torch.")]
-            array = leaf.detach().view(bits).numpy(force=True).view(dtype)
+        if is_tensor(leaf):
+            array = from_torch(leaf)
         else:
             array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
-    except (TypeError, ValueError, RuntimeError, KeyError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         cause = str(error)[:200]
     else:
         if array.dtype.name in DTYPES:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata._tensors.dtypes import DTYPES
+from jaxdata._tensors.given import from_torch, is_tensor
 from jaxdata.errors import DataError
 
 SCALARS = frozenset({bool, int, float})
@@ -69,27 +69,11 @@ def as_arrays(row: Any, what: str = "The row") -> dict[Any, Any]:
 def as_array(value: Any) -> np.ndarray:
     """Keeps text as objects, since NumPy's own string types drop trailing NULs."""
     if is_tensor(value):
-        return _from_torch(value)
+        return from_torch(value)
     if type(value) is list and value and is_tensor(value[0]):
         value = list(map(as_array, value))
     array = np.asarray(value)
     return np.asarray(value, object) if array.dtype.kind in "SU" else array
-
-
-def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")  # Whoever holds a tensor has imported it.
-    return torch is not None and isinstance(value, torch.Tensor)
-
-
-def _from_torch(tensor: Any) -> np.ndarray:
-    try:
-        return tensor.numpy(force=True)
-    except TypeError as error:  # NumPy itself has no bfloat16 or float8, so they go as integers.
-        name, torch = str(tensor.dtype).removeprefix("torch."), sys.modules["torch"]
-        if name not in DTYPES or tensor.layout != torch.strided:
-            raise DataError(f"A torch tensor cannot become an array: {error}") from error
-        bits = torch.int16 if tensor.element_size() == 2 else torch.uint8
-        return tensor.detach().view(bits).numpy(force=True).view(DTYPES[name])
 
 
 def copied(value: Any) -> Any:

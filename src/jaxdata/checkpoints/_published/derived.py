@@ -11,7 +11,7 @@ from jaxdata.checkpoints._published.refusals import refuse_codes, refuse_other_s
 from jaxdata.checkpoints._published.reparametrized import folded_weights
 from jaxdata.checkpoints._published.schemes import quantization_in
 
-__all__ = ["DerivedWeight", "derived_weights", "refuse_codes", "refuse_other_schemes"]
+__all__ = ["DerivedWeight", "derived_weights", "refuse_codes", "refuse_other_schemes", "without_codes"]
 
 
 def derived_weights(
@@ -23,3 +23,16 @@ def derived_weights(
     )
     # A tensor that is stored under the plain name stays what it is, unless it is the codes.
     return {name: each for name, each in found if name in each.stored or name not in tensors}
+
+
+def without_codes(
+    tensors: Mapping[str, Lazy], config: Mapping[str, Any] | None, path: str
+) -> set[str]:
+    """The tensors that are no part of a quantized weight. Codes that cannot be read are refused."""
+    refuse_other_schemes(tensors, config, path)
+    found = dequantized_weights(tensors, quantization_in(config), path)
+    plain = tensors.keys() - {part for _, each in found for part in each.stored}
+    for name in plain:
+        if tensors[name].dtype.name.startswith("float8"):
+            refuse_codes(name, tensors, config, path)
+    return plain

@@ -8,13 +8,20 @@ from typing import TypeAlias
 
 from jaxdata.errors import DataError
 
-Rename: TypeAlias = Callable[[str], str] | Sequence[tuple[str, str]] | Mapping[str, str]
+Renamer: TypeAlias = Callable[[str], str]
+Rename: TypeAlias = Renamer | Sequence[tuple[str, str]] | Mapping[str, str]
 """A function of a module's path, or (pattern, replacement) pairs for `re.sub`, applied in order."""
 
 _RECURRENT = re.compile(r"((?:weight|bias)_[ih]h)_(l[0-9]+(?:_reverse)?)")
+_CELLS = {"l0": ("", "cell", "forward_rnn.cell"), "l0_reverse": ("backward_rnn.cell",)}
+"""Where Flax keeps the cells of a single layer."""
+_IN_CELL = re.compile(
+    r"(?P<path>.*?)(?<![^.])(?:(?P<layer>l[0-9]+(?:_reverse)?)\.)?(?P<side>(?:for|back)ward_rnn\.)?"
+    r"(?P<cell>cell\.)?(?P<name>(?:weight|bias)_[ih]h)"
+)
 
 
-def renamer(rename: Rename | None) -> Callable[[str], str]:
+def renamer(rename: Rename | None) -> Renamer:
     if callable(rename):
         return rename
     try:
@@ -51,12 +58,12 @@ def join(*keys: str) -> str:
     return ".".join(key.strip(".") for key in keys if key.strip("."))
 
 
-def renamed(name: str, rename: Callable[[str], str]) -> str:
+def renamed(name: str, rename: Renamer) -> str:
     path, _, leaf = name.rpartition(".")
     return join(rename(path) if path else "", leaf)
 
 
-def other_readings(name: str, rename: Callable[[str], str]) -> Iterator[str]:
+def other_readings(name: str, rename: Renamer) -> Iterator[str]:
     """What `name` becomes if its module's path does not end at its last dot."""
     *path, leaf = name.split(".")
     readings = [
@@ -65,11 +72,27 @@ def other_readings(name: str, rename: Callable[[str], str]) -> Iterator[str]:
     ]  # `out_proj`; `cls_token`.
     if stacked := _RECURRENT.fullmatch(leaf):  # Each layer of an LSTM or GRU is a Flax cell.
         readings = [([*path, stacked[2]], stacked[1])]
-        if stacked[2] == "l0":
-            readings += [(path, stacked[1]), (path, f"cell.{stacked[1]}")]
+        readings += [([*path, stacked[2]], f"cell.{stacked[1]}")]
+        layer, _, reverse = stacked[2].partition("_")
+        side = "backward" if reverse else "forward"
+        readings += [([*path, layer], f"{side}_rnn.cell.{stacked[1]}")]
+        readings += [(path, join(each, stacked[1])) for each in _CELLS.get(stacked[2], ())]
     for module, rest in readings:
         with contextlib.suppress(KeyError):  # A function that looks its paths up.
             yield join(rename(join(*module)) if module else "", rest)
+
+
+def as_recurrent(name: str, is_unrolled: bool) -> str:
+    """The name that `torch.nn.LSTM` has for a cell's tensor. It undoes `other_readings`.
+
+    >>> as_recurrent("rnn.cell.weight_ih", True), as_recurrent("rnn.l1.bias_hh", False)
+    ('rnn.weight_ih_l0', 'rnn.bias_hh_l1')
+    """
+    found = _IN_CELL.fullmatch(name)
+    if not found or not (found["layer"] or (is_unrolled and found["cell"])):
+        return name
+    side = "_reverse" if found["side"] == "backward_rnn." else ""
+    return f"{found['path']}{found['name']}_{found['layer'] or 'l0'}{side}"
 
 
 def unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:

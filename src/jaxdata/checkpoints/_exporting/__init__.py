@@ -1,0 +1,1 @@
+"""The way back: a model's weights under torch's names and layouts."""

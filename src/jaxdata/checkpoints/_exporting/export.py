@@ -1,0 +1,112 @@
+"""Writes a model's weights as a torch file, a folder for transformers, or an adapter for PEFT."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jaxdata._files.access import access_with
+from jaxdata._files.paths import PathLike, as_path
+from jaxdata._tensors.dtypes import float_dtype, is_float
+from jaxdata._tensors.formats import format_named_by
+from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.views import cast
+from jaxdata.checkpoints._exporting.destinations import write_model_folder, write_weights_file
+from jaxdata.checkpoints._layers.layouts import LayerRule
+from jaxdata.checkpoints._published.lora import read_adapter
+from jaxdata.checkpoints._read import Checkpoint
+from jaxdata.checkpoints._rules.conventions import Conventions, conventions_of
+from jaxdata.checkpoints._rules.names import Rename
+from jaxdata.checkpoints._rules.table import GivenRules
+from jaxdata.checkpoints._weights import Weights, WeightsLike, weights_of
+from jaxdata.checkpoints._write import refuse_to_overwrite_source
+from jaxdata.errors import DataError, warn
+
+
+def export(
+    model: Any,
+    destination: PathLike,
+    *,
+    like: WeightsLike | None = None,
+    rules: GivenRules | None = None,
+    rename: Rename | None = None,
+    layouts: Mapping[str, str | LayerRule] | None = None,
+    ignore: Sequence[str] = (),
+    keep: Sequence[str] = (),
+    adapter: PathLike | bool = False,
+    dtype: DTypeLike | None = None,
+    variables: Any = None,
+    vocab_size: int | None = None,
+    config: Mapping[str, Any] | None = None,
+    chat_template: str | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes a model's weights for `load_state_dict(strict=True)`, transformers or PEFT.
+
+    Args:
+        model: An NNX module, `(Linen module, *example inputs)`, or any tree of arrays.
+        destination: A `.safetensors`, `.pt` or `.pth` file; a `.ckpt`, which is Lightning's if
+            `like` is; or a folder, which also gets the configuration and tokenizer beside `like`.
+        like: The original checkpoint or state dict. It supplies names, dtypes, ties and ignored
+            buffers.
+        rules, rename, layouts, ignore: The same as on the way in. `rename` needs `like`.
+        keep: The same too. Such layers are written in their own shapes, in place of the original's.
+        adapter: True writes the model's LoRA layers as a PEFT adapter, and the folder of the
+            original adapter does so with its settings. By default they are merged into the weights.
+        dtype: Of the model's floats, instead of the original's. Rounding to those warns if it
+            changes a weight, as when a bfloat16 model has been trained in float32.
+        variables: Linen's variables; or a checkpoint of the model, which is then streamed.
+        vocab_size: The rows of the embeddings and the head. By default it is the original's,
+            unless the model has more and they are not just padding.
+        config: Entries to set in the folder's `config.json`.
+        chat_template: The text of the template to put in the folder.
+        overwrite: Replaces an earlier export.
+        storage_options: For fsspec, where a path is a URL.
+
+    On many hosts, call it on all: the weights are gathered, and the first host writes.
+    """
+    import jax
+
+    from jaxdata.checkpoints._exporting import adapters, tensors
+    from jaxdata.checkpoints._matching.target import target_of
+
+    target, path, access = target_of(model), as_path(destination), access_with(storage_options)
+    is_folder = format_named_by(path) is None
+    if (adapter and not is_folder) or ((config or chat_template) and (adapter or not is_folder)):
+        raise DataError(
+            "adapter writes a PEFT folder, and config and chat_template go into a model's folder. "
+            f"{path} cannot be all that is asked for. Give a folder, and one or the other."
+        )
+    conventions = Conventions(rename, layouts, ignore, rules, keep)
+    original = None if like is None else weights_of(like, storage_options=storage_options)
+    checkpoint = original.checkpoint if original else None
+    refuse_to_overwrite_source(checkpoint, path)
+    if isinstance(variables, str | os.PathLike | Checkpoint):
+        variables = weights_of(variables, storage_options=storage_options)
+        refuse_to_overwrite_source(variables.checkpoint, path)
+    values = tensors.values_of(target, variables, conventions)
+    result = tensors.in_torch_form(target, values, conventions, original, vocab_size)
+    floats, rounded = None if dtype is None else float_dtype(dtype), set[str]()
+    if jax.process_index() != 0:
+        return
+    if adapter:
+        settings = None if adapter is True else read_adapter(adapter, storage_options)
+        name = as_path(like) if isinstance(like, str | os.PathLike) else None
+        adapters.write(result, path, settings, name, floats, overwrite, access)
+        return
+    final = result.stored(adapters.merged(result), floats, rounded)
+    if is_folder:
+        own = conventions_of(target.model).config
+        written = result.config(own, floats, config or {})
+        write_model_folder(final, path, checkpoint, written, chat_template, overwrite, access)
+    else:
+        write_weights_file(final, path, checkpoint, overwrite, access)
+    if rounded:
+        warn(
+            f"{path}: {len(rounded):,} tensors, such as {min(rounded)!r}, were rounded to the "
+            f"original's {final[min(rounded)].dtype}, which undoes small updates. To keep them, "
+            "give dtype='float32' (--dtype float32)."
+        )

@@ -1,0 +1,1 @@
+"""How each type of layer keeps the tensors of its torch twin."""

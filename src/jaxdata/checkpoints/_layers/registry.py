@@ -1,0 +1,53 @@
+"""The rule for each type of layer: those for Flax's and Equinox's, and those that users register."""
+
+import functools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdata.checkpoints._layers.layouts import LayerRule, Shapes
+from jaxdata.errors import DataError
+
+_registered: dict[type, LayerRule] = {}
+
+
+def register(layer_type: type, rule: LayerRule) -> None:
+    """Says how an NNX, Linen or Equinox layer of your own, and its subclasses, map to torch.
+
+    Args:
+        layer_type: The module's class.
+        rule: A dict from each parameter's dotted name in the layer to its `Layout`; or a function
+            of (layer, the parameters' shapes by name) that returns one. Parameters that it leaves
+            out follow their own layer's rule, or else keep their name and layout.
+    """
+    if not isinstance(layer_type, type):
+        raise DataError(f"register takes a class, not {layer_type!r}.")
+    _registered[layer_type] = rule
+
+
+def rule_for(layer: object) -> Any:
+    return _by_type(layer, _registered, _stock("equinox" in sys.modules)[0])
+
+
+def stacked_axes(layer: object, shapes: Shapes) -> int | None:
+    """How many more axes its parameters have than those of one such layer, if its type tells."""
+    ranks = _by_type(layer, _stock("equinox" in sys.modules)[1])
+    known = ranks(layer).items() if ranks else ()
+    return next((max(len(shapes[name]) - rank, 0) for name, rank in known if name in shapes), None)
+
+
+def _by_type(layer: object, *tables: Mapping[type, Any]) -> Any:
+    kinds = type(layer).__mro__
+    return next((table[kind] for kind in kinds for table in tables if kind in table), None)
+
+
+@functools.cache
+def _stock(with_equinox: bool) -> tuple[dict[type, Any], dict[type, Any]]:
+    # These import Flax, which converting without a model never needs.
+    from jaxdata.checkpoints._layers.flax_layers import RANKS, RULES
+
+    if not with_equinox:
+        return RULES, RANKS
+    from jaxdata.checkpoints._layers import equinox_layers
+
+    return RULES | equinox_layers.RULES, RANKS | equinox_layers.RANKS

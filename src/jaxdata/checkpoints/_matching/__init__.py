@@ -1,0 +1,1 @@
+"""Pairs the parameters of a model with the tensors of a checkpoint."""

@@ -1,0 +1,99 @@
+"""Chooses the rule and the layout of each parameter."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+from jaxdata._tensors.lazy import Shape
+from jaxdata.checkpoints._layers.layouts import BiasLayout, SplitLayout
+from jaxdata.checkpoints._layers.registry import stacked_axes
+from jaxdata.checkpoints._matching.choices import Choice, Choices, with_stack_first
+from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer, OpenOffer
+from jaxdata.checkpoints._matching.target import Place, Target
+from jaxdata.checkpoints._rules import patterns, recipes
+from jaxdata.checkpoints._rules.conventions import Conventions
+from jaxdata.checkpoints._rules.expressions import Expression, Request, Source, paths_in
+from jaxdata.checkpoints._rules.names import join
+from jaxdata.checkpoints._rules.recipes import Load, Misfit, Recipe
+from jaxdata.checkpoints._rules.table import Applied, RuleFinder, as_rules
+
+
+from jaxdata.checkpoints._matching.link import Attempt, Link
+
+
+class Linker:
+    def __init__(self, target: Target, offer: Offer, given: Conventions, own: Conventions) -> None:
+        self._target, self._offer = target, offer
+        self.rules = RuleFinder(as_rules(given.rules), target.collections)
+        self._own_rules = RuleFinder(as_rules(own.rules), target.collections)
+        layouts = dict(given.layouts or {})
+        layouts |= {glob: rule for glob, rule in (own.layouts or {}).items() if glob not in layouts}
+        self.choices = Choices(target, offer, None if isinstance(offer, FlaxOffer) else layouts)
+        self._stack_rules: dict[tuple[Place, str | None], Applied | None] = {}
+
+    def link(self, name: str) -> Link:
+        """By the first rule and layout whose tensors exist, or else by the first of all."""
+        options = (
+            (rule, choice)
+            for rule in self._rules_for(self._target.leaves[name].place)
+            for choice in self.choices(name, rule)
+        )
+        first = None
+        for rule, choice in options:
+            attempt = Attempt(self._target, self._offer, name, rule, choice)
+            if attempt.has_tensors():
+                return attempt.finish()
+            first = first or attempt
+        assert first is not None
+        return first.finish()
+
+    def _rules_for(self, place: Place) -> Iterator[Applied | None]:
+        """A model's own rules give way to its own names, which `rename` may have led to."""
+        given, own = self.rules(place), self._own_rules(place)
+        for rule in [own, given] if own and (not given or own.depth > given.depth) else [given]:
+            for length in range(rule.depth if rule else 0, len(place)):
+                rule = self._with_stack(place[:length], rule)
+            yield rule
+
+    def _with_stack(self, path: Place, rule: Applied | None) -> Applied | None:
+        """A module of stacked layers that keeps torch's name needs no `{i}`: one is added."""
+        if (key := (path, rule and rule.key)) not in self._stack_rules:
+            self._stack_rules[key] = rule
+            source = "" if rule is None else rule.source
+            if isinstance(source, str):
+                source = join(source, self._target.torch_path(path, rule.depth if rule else 0))
+                if self._is_stack(path, source, rule):
+                    count = len(rule.stacks) if rule else 0
+                    source, numbers = join(source, f"{{_{count}}}"), rule.numbers if rule else {}
+                    self._stack_rules[key] = Applied(
+                        f"{join(*path)}#{count}", source, len(path), numbers, rule.axis if rule else 0,
+                        is_torch_path=rule is not None and rule.is_torch_path,
+                    )
+        return self._stack_rules[key]
+
+    def _is_stack(self, path: Place, source: str, rule: Applied | None) -> bool:
+        target, stacks = self._target, rule.stacks if rule else []
+        if isinstance(self._offer, OpenOffer):  # The stack is the innermost module with these leaves.
+            keys = {key.partition(".")[0] for key in target.inside[path]}
+            if len(keys) == 1 and (*path, *keys) in target.inside:
+                return False
+        elif isinstance(self._offer, FlaxOffer) or "{" in join(*path):
+            return False
+        else:
+            numbers = dict.fromkeys(stacks, 0) | dict(rule.numbers if rule else {})
+            first = join(patterns.filled(source, numbers), "0")
+            if not self._offer.has_module(first, rule is not None and rule.is_torch_path):
+                return False
+        sizes, is_stacked = set(), False
+        for name in target.inside[path].values():
+            leaf = target.leaves[name]
+            sizes.add(leaf.shape[len(stacks) : len(stacks) + 1])
+            layer = leaf.place[:-1]
+            count = stacked_axes(target.layers.get(layer), {leaf.place[-1]: leaf.shape})
+            if len(sizes) > 1 or (count is not None and count <= len(stacks)):
+                return False
+            is_stacked |= count is not None
+        return is_stacked
+
+

@@ -1,0 +1,184 @@
+"""The tensors that a checkpoint offers to a model, under each name that they can be asked for by."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from jaxdata._tensors import views
+from jaxdata._tensors.lazy import Lazy, Shape
+from jaxdata.checkpoints._published.derived import DerivedWeight, derived_weights
+from jaxdata.checkpoints._published.lora import Adapter
+from jaxdata.checkpoints._rules import names
+from jaxdata.checkpoints._rules.conventions import Conventions
+from jaxdata.checkpoints._rules.recipes import Affine, Load, Misfit
+from jaxdata.checkpoints._weights import Weights
+from jaxdata.errors import DataError
+
+LORA = re.compile(r"(?P<layer>.*?)\.?lora_(?P<factor>[AB])\.weight")
+_BESIDE_FLAX_WEIGHTS = re.compile(
+    r"(^|\.)(rngs|opt_states?|optimizer|dynamic_scale)\.|^([^.]+\.)?(step|epoch|rngs?|key)$"
+)
+_COLLECTIONS = re.compile(r"^((params|batch_stats)\.)+")
+
+
+class Offer:
+    """Quantized, reparametrized and adapted weights are offered as torch's layer computes them.
+
+    Attributes:
+        tensors: By the checkpoint's names, with those plain weights among them.
+        derived: The plain weights, and what each is made of.
+        expected: The tensors that must be used, each with the name that it is read as.
+    """
+
+    def __init__(
+        self, weights: Weights, given: Conventions, own: Conventions, direct: Collection[str] = (), counters: bool = False
+    ) -> None:
+        """The model takes the tensors in `direct` as they are stored, so nothing is made of them.
+
+        BatchNorm's `num_batches_tracked` is left out unless `counters` is set.
+        """
+        self.tensors = dict(weights.tensors)
+        self.derived: dict[str, DerivedWeight] = {}
+        self.mirrored: set[str] = set()
+        for name, each in derived_weights(weights.tensors, weights.config, weights.path).items():
+            if not any(stored in direct for stored in each.stored):
+                self.tensors[name], self.derived[name] = each.tensor, each
+            elif all(stored in direct for stored in each.stored):
+                self.mirrored.update(each.stored)
+        if weights.adapter:
+            self._adapt(weights.adapter, weights, direct)
+        self.short = {
+            name: short
+            for name, short in names.without_wrappers(self.tensors).items()
+            if not names.matches(short, [*given.ignore, *own.ignore])
+            and (counters or not name.endswith("num_batches_tracked"))
+        }
+        self._name_all(weights, given, own)
+        parts = {part for name, each in self.derived.items() for part in each.stored if part != name}
+        self.expected = {name: new for name, new in self.expected.items() if name not in parts}
+
+    def _name_all(self, weights: Weights, given: Conventions, own: Conventions) -> None:
+        first, then = names.renamer(given.rename), names.renamer(own.rename)
+        self.for_rules, self.expected = self._named(weights, first)
+        self.for_model = self.for_rules
+        if own.rename:
+            self.for_model, self.expected = self._named(weights, lambda path: then(first(path)))
+
+    def _named(self, weights: Weights, rename: names.Renamer) -> tuple[dict[str, str], dict[str, str]]:
+        found = names.unique((n, names.renamed(short, rename)) for n, short in self.short.items())
+        read_as = {name: new for new, name in found.items()}
+        for name, short in self.short.items():
+            for reading in names.other_readings(short, rename):
+                found.setdefault(reading, name)
+        if (embedding := self._tied_embedding(weights)) in self.short:
+            with contextlib.suppress(KeyError):  # A function that looks its paths up.
+                found.setdefault(names.renamed("lm_head.weight", rename), embedding or "")
+        return found, read_as
+
+    def _tied_embedding(self, weights: Weights) -> str | None:
+        """transformers does not save a head that its config ties to the embedding."""
+        config = weights.config or {}
+        if config.get("tie_word_embeddings") is not True:
+            return None
+        shapes = {name: tensor.shape for name, tensor in weights.tensors.items()}
+        found = [n for n, s in shapes.items() if len(s) == 2 and s[0] == config.get("vocab_size")]
+        return found[0] if len(found) == 1 else None
+
+    def _adapt(self, adapter: Adapter, weights: Weights, direct: Collection[str]) -> None:
+        stored = {short: name for name, short in names.without_wrappers(self.tensors).items()}
+
+        def base_name(name: str) -> str | None:
+            """A file of a bare model lacks the first name, such as `transformer`."""
+            return stored.get(name) or stored.get(name.partition(".")[2])
+
+        if (embedding := self._tied_embedding(weights)) and "lm_head.weight" not in stored:
+            if {"lm_head", embedding.removesuffix(".weight")} & adapter.layers.keys() or {"lm_head.weight", embedding} & adapter.replaced.keys():
+                # The adapter may change only one of the two, and then they are no longer tied.
+                stored["lm_head.weight"] = "lm_head.weight"
+                self.tensors["lm_head.weight"] = self.tensors[embedding]
+        for name, tensor in adapter.replaced.items():
+            self.tensors[base_name(name) or name] = tensor
+        for layer, lora in adapter.layers.items():
+            if (weight := base_name(f"{layer}.weight")) is None:
+                raise DataError(
+                    f"{adapter.path} adapts {layer}, which {weights.path} does not have. Give the model "
+                    "that it was trained on, or that model's state_dict() if its names in memory "
+                    "are not those in its files."
+                )
+            factors = [f"{weight.removesuffix('weight')}lora_{each}.weight" for each in "AB"]
+            if lora.is_plain:  # nnx.LoRA has no scale, so B carries it.
+                scaled = Affine((), lora.b.shape, lora.scale).forward(lora.b)
+                self.tensors |= zip(factors, (lora.a, scaled), strict=True)
+            if not any(name in direct for name in factors):
+                before = self.derived.get(weight)
+                self.tensors[weight] = merged = lora.merged(self.tensors[weight])
+                parts = (*(before.stored if before else [weight]), *factors)
+                how = f"{before.how}, adapter merged" if before else "adapter merged"
+                self.derived[weight] = DerivedWeight(merged, parts, how, None)
+
+    def find(self, name: str, by_rule: bool) -> str | None:
+        """The tensor that a name stands for. Rules use torch's names, and a model its own."""
+        return (self.for_rules if by_rule else self.for_model).get(name)
+
+    def load(self, name: str, shape: Shape | None) -> Load:
+        return Load((), self.tensors[name].shape, name)
+
+    def has_module(self, path: str, by_rule: bool) -> bool:
+        return path in self._modules[by_rule]
+
+    @functools.cached_property
+    def _modules(self) -> tuple[set[str], set[str]]:
+        return _parents(self.for_model), _parents(self.for_rules)
+
+
+def _parents(paths: Iterable[str]) -> set[str]:
+    return {path[: dot.start()] for path in paths for dot in re.finditer(r"\.", path)}
+
+
+class FlaxOffer(Offer):
+    """A Flax checkpoint, perhaps of a whole training state, with the model's part somewhere in it."""
+
+    def __init__(
+        self, weights: Weights, given: Conventions, own: Conventions, wanted: Collection[str]
+    ) -> None:
+        self._wanted = wanted
+        super().__init__(weights, given, own, direct=weights.tensors)
+
+    def _name_all(self, weights: Weights, given: Conventions, own: Conventions) -> None:
+        self.expected = {n: n for n in self.short if not _BESIDE_FLAX_WEIGHTS.search(n)}
+        common, choices = [""], []
+        for key in next(iter(self.expected), "").split(".")[:-1]:
+            if all(name.startswith(f"{common[-1]}{key}.") for name in self.expected):
+                common.append(f"{common[-1]}{key}.")
+        for prefix in common:
+            inner = {name.removeprefix(prefix): name for name in self.short}
+            choices.append({_COLLECTIONS.sub("", new): name for new, name in inner.items()} | inner)
+        self.for_model = max(choices, key=lambda each: sum(name in each for name in self._wanted))
+        self.for_rules = {new: name for each in reversed(choices) for new, name in each.items()}
+
+
+class ExportOffer(Offer):
+    """Also has the LoRA factors of any layer, for a model that has been given some."""
+
+    def find(self, name: str, by_rule: bool) -> str | None:
+        if (found := super().find(name, by_rule)) or not (lora := LORA.fullmatch(name)):
+            return found
+        weight = super().find(names.join(lora["layer"], "weight"), by_rule)
+        return weight and f"{weight.removesuffix('weight')}lora_{lora['factor']}.weight"
+
+    def load(self, name: str, shape: Shape | None) -> Load:
+        if name not in self.tensors:
+            if shape is None:
+                raise Misfit("its shape in torch does not follow from the rule alone")
+            self.tensors[name] = views.filled(shape, np.dtype(np.float32))
+        return super().load(name, shape)
+
+
+class OpenOffer(ExportOffer):
+    """Has whatever is asked for. An export with no original learns torch's names from it."""
+
+    def find(self, name: str, by_rule: bool) -> str:
+        return name

@@ -1,0 +1,154 @@
+"""The one error that says all that is wrong, with repeated layers folded into a line."""
+
+import dataclasses
+import difflib
+import math
+import re
+from collections.abc import Iterable, Mapping
+
+from jaxdata.checkpoints._matching.likeness import likeness
+from jaxdata.checkpoints._matching.link import Link
+from jaxdata.checkpoints._matching.offer import FlaxOffer, Offer
+from jaxdata.checkpoints._matching.target import Target
+from jaxdata.checkpoints._rules.patterns import FIELD_NAMES, opened, with_fields
+
+_MOST_LINES = 25
+_NUMBER = re.compile(r"(?<=[._ ])[0-9]+(?=\.)|^[0-9]+(?=\.)")
+_WEIGHT_OR_BIAS = re.compile(r"(weight|bias|running_mean|running_var)(?=$|[ ;])")
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    """It is true if anything is wrong."""
+
+    target: Target
+    offer: Offer
+    links: Mapping[str, Link]
+    unused: Mapping[str, str]
+    """Tensors, and the names that they are read as."""
+    uneven: list[str]
+    unmatched_rules: list[str]
+
+    def __bool__(self) -> bool:
+        failed = any(link.recipe is None for link in self.links.values())
+        return bool(failed or self.unused or self.uneven or self.unmatched_rules)
+
+    def report(self, path: str) -> str:
+        missing = {each: name for name, link in self.links.items() for each in link.missing}
+        read_as = {new: name for name, new in self.unused.items()}
+        sections = {
+            "Rules for paths that the model does not have": [
+                f"{key!r}{_nearest(opened(key)[0], self._flax_paths())}" for key in self.unmatched_rules
+            ],
+            "Missing from the checkpoint": self._missing(missing, read_as),
+            "Unused by the model": self._unused(missing),
+            "Of another shape": folded(x.misfit for x in self.links.values() if x.misfit),
+            "Not used exactly once": folded(self.uneven),
+            "Rules that fit by size and name; check each against the model's code": self._guesses(),
+        }
+        lines = [f"{path} does not fit the model."]
+        for title, each in sections.items():
+            more = [f"and {len(each) - _MOST_LINES:,} more"] * (len(each) > _MOST_LINES)
+            lines += [f"{title}:", *(f"  {x}" for x in each[:_MOST_LINES] + more)] if each else []
+        return "\n".join([*lines, *self._advice(bool(missing))])
+
+    def _flax_paths(self) -> set[str]:
+        places = [*self.target.inside, *(leaf.place for leaf in self.target.leaves.values())]
+        return {with_fields(opened(".".join(place))[0], map("{{{}}}".format, FIELD_NAMES)) for place in places}
+
+    def _missing(self, missing: Mapping[str, str], unused: Iterable[str]) -> list[str]:
+        if len(missing) < 4:
+            return [f"{name} (for {leaf}){_nearest(name, unused)}" for name, leaf in missing.items()]
+        return folded(missing)
+
+    def _unused(self, missing: Mapping[str, str]) -> list[str]:
+        near = missing if len(self.unused) < 4 else ()
+        return folded(
+            f"{name}{f' (read as {new})' * (new != name)}{_nearest(new, near)}"
+            for name, new in self.unused.items()
+        )
+
+    def _advice(self, has_missing: bool) -> Iterable[str]:
+        if isinstance(self.offer, FlaxOffer):
+            yield "It is in Flax's layout. Choose a part with key, or map other names with rules."
+        elif has_missing:
+            yield "Map Flax paths to torch's with rules. Name parameters that torch lacks in keep."
+        if self.unused:
+            yield "If the model has no use for a tensor, leave it out with ignore."
+        if any(" both " in line for line in self.uneven):
+            yield "If two parameters are meant to start as one tensor, give one as tied(path)."
+
+    def _guesses(self) -> list[str]:
+        """Pairs layers with no tensors and unused weights of the same size, the likest names first."""
+        ours: dict[str, int] = {}
+        for name, link in self.links.items():
+            leaf, is_typed = self.target.leaves[name], link.choice.is_typed
+            if link.missing and not (is_typed and leaf.place[-1] in ("bias", "mean", "var")):
+                path = ".".join(leaf.place[: -1 if is_typed else None])
+                key = re.sub(r"_\{\}$", lambda _: path[path.rfind("_") :], opened(path)[0])  # noqa: B023
+                ours[key + "\0" * is_typed] = ours.get(key + "\0" * is_typed, 0) + math.prod(leaf.shape)
+        theirs: dict[str, int] = {}
+        for name in self.unused:
+            key = opened(self.offer.short[name])[0]
+            theirs[key] = theirs.get(key, 0) + math.prod(self.offer.tensors[name].shape)
+        pairs = [
+            (likeness(key, source.removesuffix(".weight")), key, source)
+            for key in list(ours)[:200]
+            for source in theirs
+            if ours[key] == theirs[source] and (not key.endswith("\0") or source.endswith(".weight"))
+        ]
+        chosen: dict[str, str] = {}
+        for _, key, source in sorted(pairs, key=lambda pair: -pair[0]):
+            if key not in chosen and source not in chosen.values():
+                chosen[key] = source
+        return [_rule(key, chosen[key]) for key in ours if key in chosen]
+
+
+def _rule(key: str, source: str) -> str:
+    source = source.removesuffix(".weight") if key.endswith("\0") else source
+    ours, theirs = (with_fields(x, map("{{{}}}".format, FIELD_NAMES)) for x in (key, source))
+    return f'"{ours.rstrip(chr(0))}": "{theirs}",'
+
+
+def _nearest(name: str, among: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, among, 1, 0.4)
+    return f"; nearest: {close[0]}" if close else ""
+
+
+def folded(lines: Iterable[str]) -> list[str]:
+    """One line for those that differ only in their layers' numbers, or as weight and bias do.
+
+    >>> folded([f"h.{i}.mlp.0.{name}" for i in range(3) for name in ("weight", "bias")])
+    ['h.{i}.mlp.0.{weight,bias}  (i = 0 to 2)']
+    """
+    groups: dict[str, list[tuple[int, ...]]] = {}
+    for line in lines:
+        numbers = tuple(map(int, _NUMBER.findall(line)))
+        groups.setdefault(_NUMBER.sub("{}", line), []).append(numbers)
+    kinds: dict[str, list[str]] = {}
+    for template, rows in groups.items():
+        line = _with_ranges(template, rows)
+        if len(found := _WEIGHT_OR_BIAS.findall(line)) == 1 and " needs " not in line:
+            kinds.setdefault(_WEIGHT_OR_BIAS.sub("\0", line), []).extend(found)
+        else:
+            kinds[line] = []
+    return [
+        line.replace("\0", f"{{{','.join(each)}}}" if len(each) > 1 else "".join(each))
+        for line, each in kinds.items()
+    ]
+
+
+def _with_ranges(template: str, rows: list[tuple[int, ...]]) -> str:
+    names: dict[tuple[int, ...], str] = {}
+    texts = [
+        column[0] if len(set(column)) == 1 else names.setdefault(column, FIELD_NAMES[len(names) % len(FIELD_NAMES)]).join("{}")
+        for column in zip(*rows, strict=True)
+    ]
+    ranges = [f"{name} = {_listed(sorted(set(column)))}" for column, name in names.items()]
+    return with_fields(template, texts) + f"  ({'; '.join(ranges)})" * bool(ranges)
+
+
+def _listed(numbers: list[int]) -> str:
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"{numbers[0]} to {numbers[-1]}"
+    return ", ".join(map(str, numbers if len(numbers) < 6 else [*numbers[:3], "...", numbers[-1]]))

@@ -1,0 +1,255 @@
+"""A model of any kind, seen as parameters that each belong to layers of known types."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from flax import linen, nnx, traverse_util
+
+from jaxdata.errors import DataError
+
+Place: TypeAlias = tuple[str, ...]
+_NOT_WEIGHTS = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)
+_NOT_WEIGHT_COLLECTIONS = {"cache", "intermediates", "perturbations"}
+_ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    place: Place
+    """The path of its layer and then its name; with no Linen collection in front."""
+    value: Any
+    """An array or a `ShapeDtypeStruct`."""
+    spec: Any = None
+    """The `PartitionSpec` of a Linen annotation."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.value.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    model: Any
+    leaves: dict[str, Leaf]
+    """By dotted name in the model's own tree."""
+    layers: dict[Place, Any]
+    build: Callable[[dict[str, Any]], Any]
+    """Makes the result from an array for each leaf, and for any of `extras`."""
+    extras: dict[str, nnx.Variable] = dataclasses.field(default_factory=dict)
+    """What is no weight: random state and caches."""
+    initialize: Callable[[Any], dict[str, Any]] | None = None
+    """Makes all arrays of a new model from a key, if `like` says how."""
+
+    @functools.cached_property
+    def inside(self) -> dict[Place, dict[str, str]]:
+        """For each module, its leaves by their dotted names within it."""
+        found: dict[Place, dict[str, str]] = {}
+        for name, leaf in self.leaves.items():
+            for depth in range(len(leaf.place)):
+                found.setdefault(leaf.place[:depth], {})[".".join(leaf.place[depth:])] = name
+        return found
+
+    @functools.cached_property
+    def collections(self) -> list[str]:
+        """Linen's, such as `params`."""
+        named = (n for n, leaf in self.leaves.items() if n != ".".join(leaf.place))
+        return list(dict.fromkeys(name.partition(".")[0] for name in named))
+
+    @property
+    def has_shared_weights(self) -> bool:
+        if not isinstance(self.model, nnx.Module):
+            return False
+        shared = [_dotted(path) + "." for group in nnx.find_duplicates(self.model) for path in group]
+        return any(f"{name}.".startswith(tuple(shared)) for name in self.leaves)
+
+    def torch_path(self, path: Place, start: int = 0) -> str:
+        """A Sequential's child is `layers.0` in NNX and `layers_0` in Linen, but `0` in torch."""
+        equinox = sys.modules.get("equinox")
+        kinds = nnx.Sequential, linen.Sequential, *([equinox.nn.Sequential] if equinox else ())
+        keys = []
+        for depth, key in enumerate(path[start:], start):
+            if isinstance(self.layers.get(path[:depth]), kinds):
+                key = key.removeprefix("layers").lstrip("_")
+            keys.append(key)
+        return ".".join(filter(None, keys))
+
+
+def target_of(like: Any) -> Target:
+    if isinstance(like, nnx.Module):
+        return _nnx_target(like)
+    if _is_linen(like):
+        return _linen_target(*like)
+    if isinstance(like, linen.Module):
+        raise DataError("A Linen module needs example inputs. Give (module, *inputs).")
+    if callable(like) and jax.tree_util.all_leaves([like]):
+        return _made_target(like)
+    if (target := _tree_target(like)).leaves:
+        return target
+    raise DataError(
+        "A model must be an NNX module, (Linen module, *example inputs), a tree of arrays such as "
+        f"an Equinox model, or a function that makes one. This {type(like).__name__} has no arrays."
+    )
+
+
+def _is_linen(like: Any) -> bool:
+    return isinstance(like, tuple) and bool(like) and isinstance(like[0], linen.Module)
+
+
+def _dotted(path: Iterable[Any]) -> str:
+    return ".".join(map(str, path))
+
+
+def _made_target(make: Callable[[], Any]) -> Target:
+    """The function is traced, so that no weight is ever initialized unless it is kept."""
+    made = []
+
+    def traced() -> nnx.Module | None:
+        model = make()
+        if isinstance(model, nnx.Module):
+            return model
+        made.append(jax.tree.map(_abstract, model))
+        return None
+
+    def initialize(_: Any) -> dict[str, Any]:
+        real = target_of(make())
+        extras = {name: variable.get_value() for name, variable in real.extras.items()}
+        return extras | {name: leaf.value for name, leaf in real.leaves.items()}
+
+    model = nnx.eval_shape(traced)
+    model = made[0] if made else model
+    if _is_linen(model):
+        return target_of(model)
+    return dataclasses.replace(target_of(model), initialize=initialize)
+
+
+def _abstract(value: Any) -> Any:
+    is_traced = isinstance(value, jax.core.Tracer)
+    return jax.ShapeDtypeStruct(value.shape, value.dtype) if is_traced else value
+
+
+def _nnx_target(model: nnx.Module) -> Target:
+    model, loose = _with_loose_arrays_as_data(model)
+    graph, state = nnx.split(model)
+    flat = dict(nnx.to_flat_state(state))
+    leaves, layers, extras = {}, {}, {}
+    for path, variable in flat.items():
+        place, node = tuple(map(str, path)), model
+        for depth, key in enumerate(path[:-1]):
+            layers[place[:depth]] = node
+            indexed = isinstance(node, dict | list | tuple | nnx.List | nnx.Dict)
+            node = node[key] if indexed else getattr(node, str(key))  # type: ignore[index]
+        layers[place[:-1]] = node
+        value = variable.get_value() if isinstance(variable, nnx.Variable) else variable
+        if isinstance(variable, _NOT_WEIGHTS):
+            extras[_dotted(place)] = variable
+        elif value is not None:
+            value = loose.get(id(value), value) if hasattr(value, "shape") else np.asarray(value)
+            leaves[_dotted(place)] = Leaf(place, value)
+
+    def build(arrays: dict[str, Any]) -> nnx.Module:
+        def filled(path: tuple[Any, ...], variable: Any) -> Any:
+            return jax.tree.map(lambda old: arrays.get(_dotted(path), old), variable)
+
+        return nnx.merge(graph, nnx.from_flat_state({p: filled(p, v) for p, v in flat.items()}))
+
+    return Target(model, leaves, layers, build, extras)
+
+
+def _with_loose_arrays_as_data(model: nnx.Module) -> tuple[nnx.Module, dict[int, Any]]:
+    """NNX takes an abstract array outside any variable for a constant, and would never fill it.
+
+    Returns a model with an empty array in place of each, and what each of those stands for.
+    """
+    loose: dict[int, Any] = {}
+
+    def is_node(value: Any) -> bool:
+        return isinstance(value, nnx.Pytree | nnx.Variable)
+
+    def is_loose(value: Any) -> bool:
+        return isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer)
+
+    def holders(root: nnx.Module) -> list[tuple[Any, str]]:
+        return [
+            (module, name)
+            for _, module in nnx.iter_modules(root)
+            for name, value in vars(module).items()
+            if any(map(is_loose, jax.tree.leaves(value, is_leaf=is_node)))
+        ]
+
+    def stand_in(value: Any) -> Any:
+        if not is_loose(value):
+            return value
+        loose[id(array := np.empty(0))] = _abstract(value) if is_abstract else value
+        return array
+
+    if not holders(model):
+        return model, loose
+    # `nnx.eval_shape` lets the tracers of such arrays escape.
+    is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(model))
+    for module, name in holders(model := nnx.clone(model)):
+        value = jax.tree.map(stand_in, getattr(module, name), is_leaf=is_node)
+        setattr(module, name, nnx.data(value))
+    return model, loose
+
+
+def _linen_target(module: linen.Module, *inputs: Any) -> Target:
+    layers: dict[Place, Any] = {}
+
+    def record(call: Any, arguments: Any, keywords: Any, context: Any) -> Any:
+        if context.module.scope is not None:
+            layers.setdefault(context.module.path, context.module)
+        return call(*arguments, **keywords)
+
+    # A flag such as `train` must stay a Python value.
+    arrays = [None if isinstance(each, bool | int | float | str) else each for each in inputs]
+
+    def boxed_variables(key: Any, arrays: list[Any]) -> Any:
+        both = zip(inputs, arrays, strict=True)
+        return module.init(key, *(each if array is None else array for each, array in both))
+
+    def initialize(key: Any) -> dict[str, Any]:
+        zeros = jax.tree.map(lambda each: jax.numpy.zeros(each.shape, each.dtype), arrays)
+        return flatten(linen.meta.unbox(boxed_variables(key, zeros)))
+
+    with linen.intercept_methods(record):
+        boxed = jax.eval_shape(lambda given: boxed_variables(jax.random.key(0), given), arrays)
+    flatten = functools.partial(traverse_util.flatten_dict, sep=".")
+    specs = flatten(linen.get_partition_spec(boxed))
+    flat = traverse_util.flatten_dict(linen.meta.unbox(boxed))
+    paths = {".".join(path): path for path in flat if path[0] not in _NOT_WEIGHT_COLLECTIONS}
+    leaves = {name: Leaf(path[1:], flat[path], specs[name]) for name, path in paths.items()}
+
+    def build(arrays: dict[str, Any]) -> dict[str, Any]:
+        return traverse_util.unflatten_dict({paths[name]: each for name, each in arrays.items()})
+
+    return Target(module, leaves, layers, build, initialize=initialize)
+
+
+def _tree_target(tree: Any) -> Target:
+    """Any pytree. Its nodes are its layers, and leaves that are no arrays stay as they are."""
+    leaves: dict[str, Leaf] = {}
+    layers: dict[Place, Any] = {}
+
+    def walk(node: Any, place: Place) -> Callable[[dict[str, Any]], Any]:
+        if isinstance(node, _ARRAYS) and not jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
+            leaf = Leaf(place, node)
+            if leaves.setdefault(name := _dotted(place), leaf) is not leaf or not place:
+                raise DataError(f"The model's array {name!r} has no name of its own. Give it one.")
+            return lambda arrays: arrays[name]
+        if isinstance(node, _NOT_WEIGHTS) or jax.tree_util.all_leaves([node]):
+            return lambda _: node
+        layers.setdefault(place, node)
+        children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
+        is_box = isinstance(node, nnx.Variable | linen.meta.AxisMetadata)
+        builders = [
+            walk(child, place if is_box else (*place, *jax.tree_util.keystr(key, simple=True).split(".")))
+            for key, child in children
+        ]
+        return lambda arrays: structure.unflatten([build(arrays) for build in builders])
+
+    return Target(tree, leaves, layers, walk(tree, ()))

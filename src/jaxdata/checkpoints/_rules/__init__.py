@@ -1,0 +1,1 @@
+"""What users write: rules, their expressions, and the recipes that those stand for."""

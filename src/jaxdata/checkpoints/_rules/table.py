@@ -1,0 +1,187 @@
+"""A table of rules: finding the one for a parameter, and keeping them in a file."""
+
+import ast
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from jaxdata._files.access import DEFAULT_ACCESS
+from jaxdata._files.decoding import read_json
+from jaxdata._files.destinations import new_file
+from jaxdata._files.find import find_file
+from jaxdata._files.paths import PathLike, as_path
+from jaxdata._util.parsing import Damaged, check_version, damage_on, expect, parsing, validated
+from jaxdata.checkpoints._rules import patterns
+from jaxdata.checkpoints._rules.expressions import EXPRESSIONS, Expression, Source, paths_in
+from jaxdata.errors import DataError
+
+VERSION = 1
+GivenRules: TypeAlias = Mapping[str, Source] | PathLike
+"""Rules, or the file that holds them."""
+
+
+class Rules(dict[str, Source]):
+    """A dict of rules that also says what to leave out. It prints as Python.
+
+    Attributes:
+        ignore: Globs of tensors that the model has no use for.
+        keep: Globs of parameters that the checkpoint does not have.
+    """
+
+    def __init__(
+        self,
+        rules: Mapping[str, Source] | None = None,
+        *,
+        ignore: Sequence[str] = (),
+        keep: Sequence[str] = (),
+    ) -> None:
+        super().__init__(rules or {})
+        self.ignore, self.keep = globs("ignore", ignore), globs("keep", keep)
+
+    def __or__(self, other: Any) -> "Rules":  # type: ignore[override]
+        more = as_rules(other)
+        ignore, keep = self.ignore + more.ignore, self.keep + more.keep
+        return Rules({**self, **more}, ignore=ignore, keep=keep)
+
+    def copy(self) -> "Rules":
+        return self | {}
+
+    def __repr__(self) -> str:
+        lines = "".join(f"    {key!r}: {source!r},\n" for key, source in self.items())
+        lists = "".join(f", {name}={each!r}" for name, each in self._lists().items())
+        return f"Rules({{\n{lines}}}{lists})" if self else f"Rules({{}}{lists})"
+
+    def to_json(self) -> str:
+        """The text of a rules file. An expression is stored as the call that makes it."""
+        texts = {key: str(source) for key, source in self.items()}
+        if calls := [key for key, text in texts.items() if "apply(" in text]:
+            raise DataError(f"The rule for {calls[0]!r} uses apply, and a file holds no functions.")
+        return json.dumps({"version": VERSION, "rules": texts, **self._lists()}, indent=2) + "\n"
+
+    def save(self, path: PathLike) -> None:
+        """Writes the file that `load_rules`, `rules=` and `--rules` read."""
+        text = self.to_json()
+        with new_file(as_path(path), overwrite=True, access=DEFAULT_ACCESS) as stream:
+            stream.write(text.encode())
+
+    def _lists(self) -> dict[str, list[str]]:
+        lists = {"ignore": self.ignore, "keep": self.keep}
+        return {name: list(each) for name, each in lists.items() if each}
+
+
+def globs(name: str, given: Iterable[str]) -> tuple[str, ...]:
+    """One string is one glob, and not one for each of its letters."""
+    listed = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(each, str) for each in listed):
+        raise DataError(f"{name} must be a list of globs, not {given!r}.")
+    return listed
+
+
+def as_rules(given: GivenRules | None) -> Rules:
+    if isinstance(given, str | os.PathLike):
+        return load_rules(given)
+    if not isinstance(given, Mapping | None):
+        raise DataError(f"rules must be a dict or a file's path, not a {type(given).__name__}.")
+    for key, source in (given or {}).items():
+        if not isinstance(key, str) or not isinstance(source, str | Expression):
+            raise DataError(
+                f"{key!r}: {source!r} is no rule. A rule maps a Flax path to a torch path, or to "
+                "an expression such as concat(...). For a function, use apply(path, function)."
+            )
+        for path in paths_in(source) or [""]:
+            patterns.check_pair(key, path)
+    return given if isinstance(given, Rules) else Rules(given)
+
+
+def load_rules(path: PathLike) -> Rules:
+    """Reads a rules file: JSON as `Rules.save` writes it, or just the object of rules."""
+    if (file := find_file(path := as_path(path))) is None:
+        raise DataError(f"{path} does not exist. Give a rules file, or a dict of rules.")
+    with parsing(path, "a rules file in JSON"):
+        stored = read_json(file, dict[str, Any])
+        if not isinstance(stored.get("rules"), dict):
+            stored = {"rules": stored}
+        check_version(path, stored.pop("version", VERSION), VERSION)
+        texts = validated(stored.pop("rules"), dict[str, str])
+        expect(stored.keys() <= {"ignore", "keep"}, f"it has the keys {sorted(stored)}")
+        lists = validated(stored, dict[str, list[str] | str])
+        try:
+            return as_rules(Rules({key: _parsed(text) for key, text in texts.items()}, **lists))
+        except DataError as error:
+            raise DataError(f"{path}: {error}") from error
+
+
+def _parsed(text: str) -> Source:
+    """Only our own expressions are called, and only with literals."""
+
+    def value(node: ast.expr) -> Any:
+        if not isinstance(node, ast.Call):
+            return ast.literal_eval(node)
+        name = ast.unparse(node.func).removeprefix("checkpoints.")
+        if name not in EXPRESSIONS:
+            raise Damaged(f"{name} is none of {', '.join(EXPRESSIONS)}")
+        options: Any = {each.arg: value(each.value) for each in node.keywords}
+        return EXPRESSIONS[name](*map(value, node.args), **options)
+
+    if "(" not in text:
+        return text
+    with damage_on(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return value(ast.parse(text.strip(), mode="eval").body)
+
+
+@dataclasses.dataclass(frozen=True)
+class Applied:
+    """A rule at one place in a model."""
+
+    key: str
+    source: Source
+    depth: int
+    """How many names of the Flax path the key covers."""
+    numbers: Mapping[str, int]
+    axis: int = 0
+    """The parameter's axis along which the first of `stacks` runs."""
+    is_torch_path: bool = True
+    """False where `source` is only the model's own path, with a field added for a stack."""
+
+    @functools.cached_property
+    def stacks(self) -> list[str]:
+        """The fields that are on torch's side alone."""
+        return [each for each in patterns.fields(*paths_in(self.source)) if each not in self.numbers]
+
+
+class RuleFinder:
+    """Finds the longest key for each path, and remembers which keys have matched."""
+
+    def __init__(self, rules: Mapping[str, Source], collections: Iterable[str] = ()) -> None:
+        """A key may start with one of Linen's `collections`."""
+        self._rules, self._collections = rules, tuple(f"{each}." for each in collections)
+        # `layers.0` goes before `layers.{i}`.
+        self._keys = sorted(rules, key=lambda key: len(patterns.fields(key)))
+        self._known: dict[tuple[str, ...], Applied | None] = {}
+        self.unmatched = dict.fromkeys(rules)
+
+    def __call__(self, place: tuple[str, ...]) -> Applied | None:
+        if place not in self._known:
+            above = self(place[:-1]) if place else None
+            self._known[place] = next(iter(self._at(place)), above)
+        return self._known[place]
+
+    def _at(self, place: tuple[str, ...]) -> list[Applied]:
+        path, found = ".".join(place), []
+        spellings = [path, *(f"{each}{path}".rstrip(".") for each in self._collections)]
+        for key in self._keys:
+            for spelling in spellings:
+                if (numbers := patterns.numbers_in(spelling, key)) is not None:
+                    self.unmatched.pop(key, None)
+                    found.append(_applied(key, self._rules[key], len(place), numbers))
+        return found
+
+
+def _applied(key: str, source: Source, depth: int, numbers: Mapping[str, int]) -> Applied:
+    if isinstance(source, str) or source.name != "stacked":
+        return Applied(key, source, depth, numbers)
+    axis = dict(source.options).get("axis", source.arguments[-1] if source.arguments else 0)
+    return Applied(key, source.sources[0], depth, numbers, axis)

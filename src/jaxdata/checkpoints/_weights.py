@@ -1,0 +1,58 @@
+"""The tensors that a restore starts from, whether they are in files or in memory."""
+
+import contextlib
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from jaxdata._files.paths import PathLike
+from jaxdata._tensors.given import is_tensor, lazy_tree
+from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.state_dict import state_dict_in
+from jaxdata.checkpoints._published.lora import Adapter, adapter_beside, read_adapter
+from jaxdata.checkpoints._read import Checkpoint, read
+from jaxdata.errors import DataError
+
+WeightsLike: TypeAlias = PathLike | Mapping[Any, Any]
+"""What `read` takes or returns, or a mapping of arrays such as a `state_dict()`."""
+AdapterLike: TypeAlias = PathLike | bool | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Weights:
+    tensors: dict[str, Lazy]
+    path: str
+    """For messages."""
+    layout: str | None = None
+    config: dict[str, Any] | None = None
+    checkpoint: Checkpoint | None = None
+    adapter: Adapter | None = None
+
+
+def weights_of(
+    source: WeightsLike,
+    *,
+    key: str | None = None,
+    adapter: AdapterLike = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Weights:
+    """With `adapter=None`, one that lies beside the weights is taken, as transformers does."""
+    if isinstance(source, Mapping) and not isinstance(source, Checkpoint):
+        tensors = state_dict_in(lazy_tree(source), "The state dict", key or "")
+        layout = "torch" if any(map(is_tensor, source.values())) else None
+        weights = Weights(tensors, "The state dict", layout)
+    else:
+        if hasattr(source, "state_dict"):
+            raise DataError("The source is a torch module. Give its state_dict().")
+        if not isinstance(source, Checkpoint):
+            source = read(source, key=key, storage_options=storage_options)
+        config = None
+        with contextlib.suppress(DataError):  # A config.json that is no model's is of no concern.
+            config = source.config
+        weights = Weights(source.tensors, source.path, source.layout, config, source)
+        adapter = adapter_beside(source.file) if adapter is None else adapter
+    if adapter is True:
+        raise DataError("adapter must be a PEFT folder or hub id, or False for none.")
+    if not adapter:
+        return weights
+    return dataclasses.replace(weights, adapter=read_adapter(adapter, storage_options))
