@@ -14,7 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from jaxdata import DataError, checkpoints, tokens, weights
 from tests.helpers import files_of_at_most, run_python, write_raw
-from tests.optional import safetensors, torch
+from tests.optional import torch
 from tests.tiny_tokenizer import tiny_tokenizer
 
 STATE = {"w": np.arange(999, dtype=np.float32)}
@@ -29,21 +29,14 @@ def rezipped(path, compression=zipfile.ZIP_STORED, **changes):
             archive.writestr(name, changes.get(name.partition("/")[2], data))
 
 
-def four_bits():
-    return {"w": torch.zeros(2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)}
-
-
 SOUND_FILES = {
     "a.gguf": ("GGUF", lambda path: path.write_bytes(b"GGUF\3\0\0\0" + bytes(16))),
-    "a.npz": (".npz", lambda path: np.savez(path, **STATE)),
     "a.npy": ("a single NumPy array", lambda path: np.save(path, STATE["w"])),
     "a.pt.gz": ("gzip", lambda path: path.write_bytes(gzip.compress(b"PK"))),
     "a.pkl": ("a plain pickle", lambda path: path.write_bytes(pickle.dumps(STATE))),
     "big.pt": ("big-endian", lambda path: rezipped(path, byteorder=b"big")),
     "lzma.pt": ("LZMA", lambda path: rezipped(path, zipfile.ZIP_LZMA)),
     "conj.pt": ("conjugate", lambda path: torch.save({"w": torch.tensor([1j]).conj()}, path)),
-    "fp4.pt": ("torch.float4_e2m1fn_x2", lambda path: torch.save(four_bits(), path)),
-    "fp4.safetensors": ("'F4'", lambda path: safetensors.torch.save_file(four_bits(), path)),
     "lz4.alm": ("lz4", lambda path: path.write_bytes(b"\x04\x22\x4d\x18" + bytes(16))),
     "dates.alm": ("M8", lambda path: path.write_bytes(pickle.dumps([np.zeros(2, "M8[s]")]))),
 }

@@ -3,6 +3,7 @@
 import bz2
 import contextlib
 import gzip
+import io
 import json
 import lzma
 import os
@@ -13,11 +14,14 @@ from functools import partial
 
 import numpy as np
 import pytest
+from flax import serialization
 from PIL import Image
 
 import jaxdata
 from jaxdata import calibration, checkpoints, tokens, weights
 from jaxdata._files.decoding import parse_json
+from jaxdata._files.find import find_file
+from jaxdata._tensors.torch.rewriter import replace_tensors
 from jaxdata._text.records.opening import open_records
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.parsing import parsing
@@ -139,12 +143,77 @@ def config(family, folder):
     return folder / "config.json", lambda: decoder_config(checkpoints.read(folder).config, "a")
 
 
-def distributed(name, folder):
+def distributed(pattern, form, folder):
     torch = pytest.importorskip("torch")
     with warnings.catch_warnings(action="ignore"):
-        save = pytest.importorskip("torch.distributed.checkpoint").save
-        save({"model": {"w": torch.ones(2, 3)}}, checkpoint_id=folder, no_dist=True)
-    return folder / name, partial(read_checkpoint, folder)
+        dcp = pytest.importorskip("torch.distributed.checkpoint")
+        if form == "huggingface":
+            writer = dcp.HuggingFaceStorageWriter(folder, save_distributed=True)
+        else:
+            formats = dcp.filesystem.SerializationFormat
+            writer = dcp.FileSystemWriter(folder, serialization_format=formats(form))
+        state, together = {"model": {"w": torch.ones(2, 3)}}, pattern != "__0.metadata"
+        dcp.save(state, storage_writer=writer, no_dist=True, use_collectives=together)
+    return min(folder.glob(pattern)), partial(read_checkpoint, folder)
+
+
+def npz_weights(save, folder):
+    save(folder / "a.npz", **{"a/kernel": np.ones((2, 3)).T, "b": np.arange(3)})
+    return folder / "a.npz", partial(read_checkpoint, folder / "a.npz")
+
+
+def flax_msgpack(folder):
+    tree = {"a": {"kernel": np.ones((2, 3), "f2"), "bias": np.ones(2, "i1")}, "n": [3, 0.5, 1j]}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(serialization, "MAX_CHUNK_SIZE", 8)
+        (path := folder / "a.msgpack").write_bytes(serialization.msgpack_serialize(tree))
+    return path, partial(read_checkpoint, path)
+
+
+def rare_tensors(name, folder):
+    torch, path = pytest.importorskip("torch"), folder / name
+    state = {"w": torch.ones(2, 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)}
+
+    class OnDevice:
+        def __reduce__(self):
+            arguments = np.ones(2, "f4"), torch.bfloat16, "xla:0", False
+            return torch._utils._rebuild_device_tensor_from_numpy, arguments
+
+    if name.endswith(".pt"):
+        return pickle_of(state | {"x": OnDevice()}, path, partial(read_checkpoint, path))
+    pytest.importorskip("safetensors.torch").save_file(state, path)
+    return path, partial(read_checkpoint, path)
+
+
+def pickle_of(saved, path, read):
+    """A torch file's pickle, zipped again each time, or the checksum would hide all damage."""
+    pytest.importorskip("torch").save(saved, path)
+    with zipfile.ZipFile(path) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    (pickled := path.with_name("data.pkl")).write_bytes(entries["a/data.pkl"])
+
+    def zip_and_read():
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, data in (entries | {"a/data.pkl": pickled.read_bytes()}).items():
+                archive.writestr(name, data)
+        read()
+
+    return pickled, zip_and_read
+
+
+def replaced_weights(folder):
+    weight, path = pytest.importorskip("torch").ones(2), folder / "a.pt"
+    run = {"state_dict": {"w": weight}, "ema": [weight], "rate": np.float32(1)}
+    return pickle_of(
+        run, path, lambda: replace_tensors(find_file(str(path)), "state_dict", {}, io.BytesIO())
+    )
+
+
+def deepspeed(folder):
+    torch, path = pytest.importorskip("torch"), folder / "a.pt"
+    run = {"module": {"w": torch.ones(2)}, "param_shapes": [{"w": torch.Size([2])}]}
+    run |= {"dp_world_size": 2, "mp_world_size": 1}
+    return pickle_of(run, path, partial(read_checkpoint, path))
 
 
 def orbax(name, folder):
@@ -327,7 +396,20 @@ CASES = {
     "legacy pt": partial(legacy, False),
     "pickled module": partial(legacy, True),
     **{name: partial(written, name) for name in ("a.safetensors", "a.pth")},
-    **{name: partial(distributed, name) for name in (".metadata", "__0_0.distcp")},
+    **{
+        name: partial(distributed, name, "torch_save")
+        for name in (".metadata", "__0_0.distcp", "__0.metadata")
+    },
+    "safetensors distcp": partial(distributed, "__0_0.distcp", "safetensors"),
+    "safetensors of a rank": partial(distributed, "shard-*", "huggingface"),
+    "npz weights": partial(npz_weights, np.savez),
+    "compressed npz weights": partial(npz_weights, np.savez_compressed),
+    "msgpack": flax_msgpack,
+    **{
+        f"rare tensors in {name}": partial(rare_tensors, name) for name in ("a.pt", "a.safetensors")
+    },
+    "replaced weights": replaced_weights,
+    "deepspeed": deepspeed,
     "rpg": partial(stored, "rpg/structure.cache", read_tokenizer, token_size=16, granularity=1),
     "tokens to decode": tokens_to_decode,
     "calibration set": calibration_set,

@@ -71,18 +71,26 @@ whole, mesh = torch.arange(35.0).reshape(5, 7), DeviceMesh("cpu", [0, 1])
 model = {f"by.{axis}": distribute_tensor(whole, mesh, [Shard(axis)]) for axis in (0, 1)}
 state = {"model": model, "optimizer": {"state": {"w": {"exp_avg": whole}}}, "step": 3}
 dcp.save(state, checkpoint_id=f"{folder}/saved")
+dcp.save(state, checkpoint_id=f"{folder}/apart", use_collectives=False)
+form = dcp.filesystem.SerializationFormat.SAFETENSORS
+dcp.save(state, storage_writer=dcp.FileSystemWriter(f"{folder}/safe", serialization_format=form))
+dcp.save(model, storage_writer=dcp.HuggingFaceStorageWriter(f"{folder}/hf", save_distributed=True))
 dist.destroy_process_group()
 os._exit(other.wait() if other else 0)  # gloo sometimes aborts at a normal exit.
 """
     run_python(code, tmp_path, 0)
-    found, whole = checkpoints.read(tmp_path / "saved"), torch.arange(35.0).reshape(5, 7)
-    assert_bit_exact(found, {"by.0": whole, "by.1": whole})
-    np.testing.assert_array_equal(
-        found.tensors["by.1"].read([slice(1, 4), slice(2, 6)]), whole[1:4, 2:6]
-    )
-    (tmp_path / "saved/__1_0.distcp").unlink()
-    with pytest.raises(DataError, match="every rank's files"):
-        checkpoints.read(tmp_path / "saved")
+    whole = torch.arange(35.0).reshape(5, 7)
+    lost = {"saved": "__1_0.distcp", "apart": "__1.metadata", "safe": "__0_0.distcp"}
+    for form, name in (lost | {"hf": "shard-00001-model-00001-of-00001.safetensors"}).items():
+        for path in tmp_path / form, *(tmp_path / form).glob("shard-*"):
+            assert_bit_exact(found := checkpoints.read(path), {"by.0": whole, "by.1": whole})
+            assert (found.format, found.path) == ("torch.distributed", str(tmp_path / form))
+        np.testing.assert_array_equal(
+            found.tensors["by.1"].read([slice(1, 4), slice(2, 6)]), whole[1:4, 2:6]
+        )
+        (tmp_path / form / name).unlink()
+        with pytest.raises(DataError, match="rank's files"):
+            checkpoints.read(tmp_path / form)
 
 
 @pytest.mark.parametrize("version", [0, 1])
@@ -118,7 +126,8 @@ def test_the_weights_are_found_beside_a_run_and_nothing_runs(tmp_path):
     }
     for saved in (run, model, {"model": model}):
         torch.save(saved, tmp_path / "a.pt")
-        assert_bit_exact(checkpoints.read(tmp_path / "a.pt"), model.state_dict())
+        assert_bit_exact(found := checkpoints.read(tmp_path / "a.pt"), model.state_dict())
+        assert found.key == ("state_dict" if saved is run else "" if saved is model else "model")
     assert not (tmp_path / "ran").exists()
 
 

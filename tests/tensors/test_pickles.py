@@ -50,6 +50,7 @@ def test_arrays_however_they_were_dumped(tmp_path, dump):
 
 
 @pytest.mark.parametrize("form", ["zip", "legacy", "deflated", "protocol 4"])
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_tensors_of_every_dtype_and_layout(tmp_path, form):
     base = torch.arange(1, 25).reshape(2, 3, 4)
     saved = {name: base.to(getattr(torch, name)) for name in DTYPES}

@@ -27,6 +27,9 @@ class Folder:
         self.path = path
         self._access = access
 
+    def inner(self, name: str) -> "Folder":
+        return Folder(f"{self.path}/{name}", self._access)
+
     def write(self, name: str, data: bytes | memoryview) -> None:
         if is_url(self.path):
             url = f"{self.path}/{name}"

@@ -1,25 +1,33 @@
-"""A `torch.distributed.checkpoint` folder: `.metadata`, and shards that are each a torch file."""
+"""A `torch.distributed.checkpoint` folder: metadata, and each rank's shards of the tensors."""
 
+import dataclasses
 import functools
 import io
+import itertools
 import math
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
+from jaxdata._files.decoding import parse_json
 from jaxdata._files.file import File, refuse_lfs_pointer
 from jaxdata._files.find import find_sidecar
+from jaxdata._files.paths import list_folder
+from jaxdata._tensors import safetensors
 from jaxdata._tensors.lazy import Box, Lazy, Pieced, shape_of
 from jaxdata._tensors.pickles.placeholders import Placeholder
 from jaxdata._tensors.pickles.unpickler import Unpickler
 from jaxdata._tensors.state_dict import Saved
-from jaxdata._tensors.torch.reader import TORCH, Tensor, checked_dtype, load_torch
+from jaxdata._tensors.torch.reader import TORCH, checked_dtype, load_torch
 from jaxdata._util.limits import checked_shape
 from jaxdata._util.parsing import Damaged, Unsupported, expect, parsing, validated
 from jaxdata.errors import DataError
 
+PARTS = re.compile(r"__\d+\.metadata|shard-\d+-model-\d+-of-\d+\.safetensors")
+"""Where there is no `.metadata`, the files that describe one rank's shards."""
 _KIND = "a torch.distributed.checkpoint"
 
 
@@ -52,56 +60,127 @@ class _Place(TypedDict):
     transform_descriptors: NotRequired[list[str] | None]
 
 
+class _Offsets(TypedDict):
+    saved_offsets: tuple[int, ...]
+
+
 def _state_of(pickled: object, schema: Any) -> Any:
     if not isinstance(pickled, Placeholder):
         raise Damaged("it lacks an object that torch writes")
     return validated(pickled.state, schema)
 
 
-def read(metadata: File) -> Saved:
-    """The saved tree, with its tensors only."""
-    refuse_lfs_pointer(metadata)
-    with parsing(metadata.path, _KIND):
-        stream = io.BytesIO(metadata.read())
-        saved = _state_of(Unpickler(stream, metadata.path, TORCH, tolerant=True).load(), _Metadata)
-        shard = functools.cache(functools.partial(_shard, metadata))
-        places: dict[str, dict[Any, _Place]] = {}
-        for pickled, place in saved["storage_data"].items():
-            key = _state_of(pickled, _ChunkKey)
-            places.setdefault(key["fqn"], {})[key.get("offset")] = _state_of(place, _Place)
-        paths = saved.get("planner_data")
-        paths = paths if isinstance(paths, dict) else {}
-        tree: dict[Any, Any] = {}
-        for name, entry in saved["state_dict_metadata"].items():
-            expect(isinstance(entry, Placeholder), f"{name!r} has no description")
-            if entry.name.endswith(".TensorStorageMetadata"):
-                tensor = _tensor(
-                    name, _state_of(entry, _TensorMetadata), places.get(name, {}), shard
-                )
-                _insert(tree, validated(paths.get(name, [name]), list[str | int]), tensor)
-    return Saved(tree)
+@dataclasses.dataclass
+class _Sharded:
+    """A tensor's shards so far, by their first corner. Of those that ranks repeat, one is kept."""
 
-
-def _tensor(
-    name: str, about: _TensorMetadata, places: dict[Any, _Place], shard: Callable[[str], File]
-) -> Lazy:
-    shape, properties = checked_shape(about["size"]), _state_of(about["properties"], dict | tuple)
-    stored = (
-        properties.get("dtype") if isinstance(properties, dict) else next(iter(properties), None)
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    path: list[str | int]
+    shards: dict[tuple[int, ...], tuple[Box, Callable[[], Lazy]]] = dataclasses.field(
+        default_factory=dict
     )
-    dtype = checked_dtype(stored)
-    pieces: list[tuple[Box, Callable[[], Lazy]]] = []
-    for chunk in (_state_of(each, _StoredChunk) for each in about["chunks"]):
-        starts, sizes = checked_shape(chunk["offsets"]), checked_shape(chunk["sizes"])
-        expect(len(starts) == len(sizes) == len(shape), f"a shard of {name!r} has the wrong rank")
+
+    def add(
+        self, starts: tuple[int, ...], sizes: tuple[int, ...], open: Callable[[], Lazy]
+    ) -> None:
+        expect(len(starts) == len(sizes) == len(self.shape), "a shard has the wrong rank")
         if all(sizes):
-            expect(starts in places, f"a shard of {name!r} is in no file")
-            file = shard(os.path.basename(places[starts]["relative_path"]))
             box = tuple(slice(at, at + size) for at, size in zip(starts, sizes, strict=True))
-            piece = functools.partial(_piece, file, places[starts], sizes, dtype)
-            pieces.append((box, functools.cache(piece)))
-    _check_cover(name, shape, [box for box, _ in pieces])
-    return Pieced(shape, dtype, pieces)
+            first, _ = self.shards.setdefault(starts, (box, functools.cache(open)))
+            expect(first == box, "two shards overlap")
+
+
+def read(start: File) -> Saved:
+    """The saved tree, with its tensors only."""
+    refuse_lfs_pointer(start)
+    tensors: dict[str, _Sharded] = {}
+    has_metadata = start.name.endswith(".metadata")
+    files = list(_metadata_files(start) if has_metadata else _safetensors_files(start))
+    for file in files:
+        with parsing(file.path, _KIND):
+            (_add_metadata if has_metadata else _add_safetensors)(file, tensors)
+    tree: dict[Any, Any] = {}
+    with parsing(start.path, _KIND):
+        for name, tensor in tensors.items():
+            pieces = list(tensor.shards.values())
+            _check_cover(name, tensor.shape, [box for box, _ in pieces])
+            _insert(tree, tensor.path, Pieced(tensor.shape, tensor.dtype, pieces))
+    return Saved(tree, parts=tuple(file.path for file in files))
+
+
+def _metadata_files(start: File) -> Iterator[File]:
+    """Saved with `use_collectives=False`, each rank describes its own shards."""
+    if start.name == ".metadata":
+        yield start
+        return
+    folder = os.path.dirname(start.path)
+    for rank in itertools.count():
+        if (file := find_sidecar(start, path := f"{folder}/__{rank}.metadata")) is None:
+            break
+        yield file
+    later = (f"{folder}/{name}" for name in (f"__{rank}_0.distcp", f"__{rank + 1}.metadata"))
+    if rank == 0 or any(find_sidecar(start, each) for each in later):
+        raise DataError(f"{path} is missing. Copy every rank's files, once all have finished.")
+
+
+def _safetensors_files(start: File) -> Iterator[File]:
+    """What `HuggingFaceStorageWriter(save_distributed=True)` wrote."""
+    for path in list_folder(os.path.dirname(start.path), start.access):
+        if PARTS.fullmatch(name := os.path.basename(path)) and name.endswith(".safetensors"):
+            yield _shard(start, name)
+
+
+def _add_metadata(metadata: File, tensors: dict[str, _Sharded]) -> None:
+    stream = io.BytesIO(metadata.read())
+    saved = _state_of(Unpickler(stream, metadata.path, TORCH, tolerant=True).load(), _Metadata)
+    shard, opened = (
+        functools.cache(functools.partial(_shard, metadata)),
+        functools.cache(_safetensors_at),
+    )
+    places: dict[tuple[str, Any], _Place] = {}
+    for pickled, place in saved["storage_data"].items():
+        key = _state_of(pickled, _ChunkKey)
+        places[key["fqn"], key.get("offset")] = _state_of(place, _Place)
+    paths = saved.get("planner_data")
+    paths = paths if isinstance(paths, dict) else {}
+    for name, entry in saved["state_dict_metadata"].items():
+        expect(isinstance(entry, Placeholder), f"{name!r} has no description")
+        if not entry.name.endswith(".TensorStorageMetadata"):
+            continue
+        about = _state_of(entry, _TensorMetadata)
+        shape, dtype = checked_shape(about["size"]), _dtype(about["properties"])
+        path = validated(paths.get(name, [name]), list[str | int])
+        tensor = tensors.setdefault(name, _Sharded(shape, dtype, path))
+        expect((tensor.shape, tensor.dtype) == (shape, dtype), f"its ranks disagree on {name!r}")
+        for chunk in (_state_of(each, _StoredChunk) for each in about["chunks"]):
+            starts, sizes = checked_shape(chunk["offsets"]), checked_shape(chunk["sizes"])
+            if all(sizes):
+                expect((name, starts) in places, f"a shard of {name!r} is in no file")
+                place = places[name, starts]
+                file = shard(os.path.basename(place["relative_path"]))
+                piece = functools.partial(_piece, opened, file, place, name, sizes, dtype)
+                tensor.add(starts, sizes, piece)
+
+
+def _dtype(pickled: object) -> np.dtype:
+    properties = _state_of(pickled, dict | tuple)
+    is_dict = isinstance(properties, dict)
+    return checked_dtype(properties.get("dtype") if is_dict else next(iter(properties), None))
+
+
+def _add_safetensors(file: File, tensors: dict[str, _Sharded]) -> None:
+    """No file has the shape of a whole tensor. As for torch, it is as far as the shards reach."""
+    shards, notes = safetensors.read_with_notes(file, _KIND)
+    places = parse_json(validated(notes.get("DCP_SHARDING_INFO"), str), dict[str, _Offsets])
+    for name, shard in shards.items():
+        expect(name in places, f"a shard of {name!r} has no place")
+        starts = checked_shape(places[name]["saved_offsets"])
+        tensor = tensors.setdefault(name, _Sharded(shard.shape, shard.dtype, [name]))
+        expect(tensor.dtype == shard.dtype, f"its ranks disagree on {name!r}")
+        tensor.add(starts, shard.shape, functools.partial(shards.__getitem__, name))
+        ends = zip(tensor.shape, starts, shard.shape, strict=True)
+        tensor.shape = checked_shape([max(end, at + size) for end, at, size in ends])
 
 
 def _insert(tree: dict[Any, Any], path: list[str | int], tensor: Lazy) -> None:
@@ -116,10 +195,9 @@ def _check_cover(name: str, shape: tuple[int, ...], boxes: list[Box]) -> None:
     inside = all(
         0 <= s.start < s.stop <= n for box in boxes for s, n in zip(box, shape, strict=True)
     )
-    corners = {tuple(each.start for each in box) for box in boxes}
     volume = sum(math.prod(shape_of(box)) for box in boxes)
-    if not inside or len(corners) < len(boxes) or volume != math.prod(shape):
-        raise Damaged(f"the shards of {name!r} do not cover it")
+    if not inside or volume != math.prod(shape):
+        raise Damaged(f"the shards of {name!r} do not cover it, as if a rank's files were missing")
 
 
 def _shard(metadata: File, name: str) -> File:
@@ -129,11 +207,26 @@ def _shard(metadata: File, name: str) -> File:
     return file
 
 
-def _piece(file: File, place: _Place, shape: tuple[int, ...], dtype: np.dtype) -> Lazy:
+def _piece(
+    opened: Callable[[File, int], dict[str, Lazy]],
+    file: File,
+    place: _Place,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+) -> Lazy:
+    """A torch file within `file`; or a tensor of the safetensors file with which that ends."""
     with parsing(file.path, _KIND):
         if place.get("transform_descriptors"):
             raise Unsupported("compressed or encrypted shards", "Save it without extensions.")
-        tensor = load_torch(file.part(place["offset"], place["length"]))
-        if not isinstance(tensor, Tensor) or (tensor.shape, tensor.dtype) != (shape, dtype):
+        if place["length"] == math.prod(shape) * dtype.itemsize:  # A torch file would be longer.
+            tensor: object = opened(file, place["offset"]).get(name)
+        else:
+            tensor = load_torch(file.part(place["offset"], place["length"]))
+        if not isinstance(tensor, Lazy) or (tensor.shape, tensor.dtype) != (shape, dtype):
             raise Damaged("a shard is not what .metadata says")
     return tensor
+
+
+def _safetensors_at(file: File, offset: int) -> dict[str, Lazy]:
+    return safetensors.read_with_notes(file.part(offset, file.size - offset), _KIND)[0]

@@ -22,10 +22,13 @@ STORAGE_DTYPES = {
     "ComplexFloat": "complex64",
     "ComplexDouble": "complex128",
 }
-_NEWER_DTYPES = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2")
+_NEWER_DTYPES = (
+    *("uint16", "uint32", "uint64", "complex32"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+)
 DTYPES: dict[str, np.dtype] = {
     name: np.dtype(getattr(ml_dtypes, name, name))
-    for name in (*STORAGE_DTYPES.values(), *_NEWER_DTYPES, "float8_e5m2fnuz", "float8_e8m0fnu")
+    for name in (*STORAGE_DTYPES.values(), *_NEWER_DTYPES)
 }
 """By torch's name."""
 

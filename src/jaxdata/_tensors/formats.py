@@ -1,11 +1,12 @@
 """The table of checkpoint formats. A new format is one module, and one entry here."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from typing import BinaryIO
 
 from jaxdata._files.file import File
-from jaxdata._tensors import distributed, safetensors
+from jaxdata._tensors import distributed, flax_msgpack, npz, safetensors
 from jaxdata._tensors.lazy import Lazy
 from jaxdata._tensors.orbax import reader as orbax_reader
 from jaxdata._tensors.state_dict import Saved
@@ -23,28 +24,44 @@ class CheckpointFormat:
     read: Callable[[File], Saved]
     marker: str | None = None
     """The file that a folder of this format always has, and at which reading starts."""
+    parts: re.Pattern[str] | None = None
+    """In a folder with no marker, the names of files from which all of it is read."""
     suffixes: tuple[str, ...] = ()
     """By which its files are found in a folder, and the format of a new file is chosen."""
     recognizes: Callable[[File], bool] = lambda _: False
     """Whether a file has this format, whatever its name."""
     write: Callable[[Mapping[str, Lazy], BinaryIO], None] | None = None
-    usual_name: str | None = None
-    """What transformers calls the file in a model's folder."""
+    is_shared: bool = False
+    """Whether data sets have this suffix too, so that the name alone shows no checkpoint."""
     hub_globs: tuple[str, ...] = ()
-    """The files to download if a repository has no file of a usual name."""
+    """The files to prefer if a repository has several, and none of a usual name."""
 
 
 FORMATS = (
-    CheckpointFormat("orbax", orbax_reader.read, marker=orbax_reader.MARKER),
-    CheckpointFormat("torch.distributed", distributed.read, marker=".metadata"),
+    CheckpointFormat(
+        "orbax",
+        orbax_reader.read,
+        marker=orbax_reader.MARKER,
+        parts=re.compile(orbax_reader.STEP_MARKER),
+    ),
+    CheckpointFormat(
+        "torch.distributed", distributed.read, marker=".metadata", parts=distributed.PARTS
+    ),
     CheckpointFormat(
         "safetensors",
         safetensors.read,
         suffixes=(".safetensors",),
         recognizes=safetensors.recognizes,
         write=safetensors.write,
-        usual_name="model.safetensors",
-        hub_globs=("*.safetensors",),
+        hub_globs=("*.safetensors*",),
+    ),
+    CheckpointFormat(
+        "npz",
+        npz.read,
+        suffixes=(".npz",),
+        recognizes=npz.recognizes,
+        write=npz.write,
+        is_shared=True,
     ),
     CheckpointFormat(
         "torch",
@@ -52,13 +69,20 @@ FORMATS = (
         suffixes=(".pt", ".pth", ".bin", ".ckpt"),
         recognizes=torch_reader.recognizes,
         write=torch_writer.write,
-        usual_name="pytorch_model.bin",
         hub_globs=("*.pt*",),
     ),
+    CheckpointFormat(
+        "msgpack",
+        flax_msgpack.read,
+        suffixes=(".msgpack",),
+        recognizes=flax_msgpack.recognizes,
+        is_shared=True,
+    ),
 )
-"""In order of preference, for a folder that holds several."""
+"""In the order in which they are asked about a file that its name does not explain."""
 
-FILE_SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+FILE_SUFFIXES = tuple(suffix for each in FORMATS if not each.is_shared for suffix in each.suffixes)
+SHARED_SUFFIXES = tuple(suffix for each in FORMATS if each.is_shared for suffix in each.suffixes)
 MARKERS = tuple(each.marker for each in FORMATS if each.marker)
 INDEX_SUFFIX = ".index.json"
 
@@ -70,13 +94,14 @@ _OTHER_FORMATS: dict[bytes | str, str] = {
     b"\x28\xb5\x2f\xfd": "zstd-compressed data",
     **{bytes([0x80, protocol]): "a plain pickle" for protocol in (2, 3, 4, 5)},
     ".onnx": "an ONNX model",
-    ".msgpack": "Flax's msgpack format",
     ".tflite": "a TensorFlow Lite model",
 }
 """By their first bytes or their suffix, so that an error can name them."""
 
 
 def format_of(file: File) -> CheckpointFormat:
+    if whole := format_of_parts(file.name):
+        return whole
     named = format_named_by(file.name)
     for each in sorted(FORMATS, key=lambda each: each is not named):
         if file.name == each.marker or each.recognizes(file):
@@ -88,6 +113,10 @@ def format_of(file: File) -> CheckpointFormat:
                 raise Unsupported(other, f"Unpack or convert it to one of: {names}.")
     # torch's files have all kinds of names. The reader will say what is wrong with this one.
     return named or next(each for each in FORMATS if each.name == "torch")
+
+
+def format_of_parts(name: str) -> CheckpointFormat | None:
+    return next((each for each in FORMATS if each.parts and each.parts.fullmatch(name)), None)
 
 
 def format_named_by(path: str) -> CheckpointFormat | None:

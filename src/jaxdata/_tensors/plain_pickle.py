@@ -21,8 +21,8 @@ from jaxdata._tensors.pickles.placeholders import (
     numpy_dtype,
 )
 from jaxdata._tensors.pickles.unpickler import Unpickler
+from jaxdata._tensors.storages import Storage
 from jaxdata._tensors.torch.reader import LEGACY_START, TORCH, load_torch
-from jaxdata._tensors.torch.storages import Storage
 from jaxdata._util import limits
 from jaxdata._util.parsing import Damaged, Unsupported, damage_on, expect, parsing, validated
 

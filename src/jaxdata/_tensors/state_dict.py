@@ -29,15 +29,22 @@ class Saved(NamedTuple):
     """The model's `config.json`, where the checkpoint itself stores it."""
     default_key: str | None = None
     """The part of the tree to read if the user names none. None looks for the one state dict."""
+    parts: tuple[str, ...] = ()
+    """The paths of the shards or items that it is made of."""
 
 
 def state_dict_in(saved: object, path: str, key: str | None) -> dict[str, Lazy]:
     """The tensors under `key`, by dotted name. With None, those of the only state dict."""
+    return find_state_dict(saved, path, key)[1]
+
+
+def find_state_dict(saved: object, path: str, key: str | None) -> tuple[str, dict[str, Lazy]]:
+    """Also gives the key that they are under."""
     with parsing(path, "a checkpoint"):
-        return _state_dict_in(saved, path, key)
+        return _find_state_dict(saved, path, key)
 
 
-def _state_dict_in(saved: object, path: str, key: str | None) -> dict[str, Lazy]:
+def _find_state_dict(saved: object, path: str, key: str | None) -> tuple[str, dict[str, Lazy]]:
     leaves = list(_Walk(path).leaves(saved))
     if key is None:
         key = _only_key([keys for keys, value in leaves if _is_weight(keys, value)], path)
@@ -58,14 +65,15 @@ def _state_dict_in(saved: object, path: str, key: str | None) -> dict[str, Lazy]
         elif tensors.setdefault(name or "tensor", tensor) is not tensor:
             raise DataError(f"{path} has two tensors named {name!r}. Choose a part with key.")
     if not tensors:
-        top = ", ".join(repr(name) for name in dict.fromkeys(keys[0] for keys, _ in leaves if keys))
+        tops = dict.fromkeys(keys[0].partition(".")[0] for keys, _ in leaves if keys)
+        top = ", ".join(map(repr, tops))
         under = f" under the key {key!r}" if key else ""
         raise DataError(f"{path} has no tensors{under}. Its keys are: {top[:500] or 'none'}.")
     if others:
         warn(
             f"{path}: {len(others)} values are no tensors and are left out, such as {others[0]!r}."
         )
-    return tensors
+    return key, tensors
 
 
 def _as_tensor(value: object) -> Lazy | None:

@@ -1,72 +1,157 @@
 """Finds the file at which a checkpoint starts, from a path, a folder or a hub id."""
 
+import contextlib
+import fnmatch
+import glob
 import os
-import re
+from typing import Any
 
 from jaxdata._files.access import Access
+from jaxdata._files.decoding import read_json
 from jaxdata._files.file import File
 from jaxdata._files.find import find_file
 from jaxdata._files.hub.ids import is_hub_id
-from jaxdata._files.hub.models import download_model
+from jaxdata._files.hub.models import download_model, model_files
 from jaxdata._files.paths import is_folder, list_folder, match_glob
-from jaxdata._tensors.formats import FILE_SUFFIXES, FORMATS, INDEX_SUFFIX, MARKERS
-from jaxdata._tensors.orbax import reader as orbax_reader
+from jaxdata._tensors import file_names
+from jaxdata._tensors.formats import FORMATS, MARKERS, format_of_parts
+from jaxdata._tensors.orbax.reader import MARKER, STEP_MARKER, UNFINISHED, finished_items
+from jaxdata._tensors.shard_index import listed_shards
+from jaxdata._tensors.torch import deepspeed
+from jaxdata._util.parsing import parsing
 from jaxdata.errors import DataError
 
-_USUAL_NAMES = [each.usual_name for each in FORMATS if each.usual_name]
-_FIRST_FILES = [
-    *MARKERS,
-    *(name + suffix for name in _USUAL_NAMES for suffix in (INDEX_SUFFIX, "")),
-]
-_ORBAX = orbax_reader.MARKER
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_UNFINISHED_FILES = f"*{UNFINISHED}*/*", f"*{UNFINISHED}*/*/*"
 
 
 class SeveralCheckpoints(DataError):
-    def __init__(self, folder: str, names: list[str]) -> None:
-        super().__init__(f"{folder} holds several checkpoints: {', '.join(names)}. Name one.")
+    def __init__(self, folder: str, names: list[str], fix: str = "Name one.") -> None:
+        super().__init__(f"{folder} holds several checkpoints: {', '.join(names[:20])}. {fix}")
         self.names = names
 
 
+class UnusableCheckpoint(DataError):
+    """It is surely a checkpoint, and cannot be read as it is."""
+
+
 def locate(path: str, access: Access) -> File:
-    path = _download(path, access) if is_hub_id(path) else path
-    if file := find_file(path, access):
-        return file
-    if not is_folder(path, access):
+    if is_hub_id(path):
+        return _download(path, access)
+    file = find_file(path, access)
+    if file is None and not is_folder(path, access):
         raise DataError(f"{path} does not exist. Give a checkpoint, or a hub id as owner/name.")
-    path = path.rstrip("/")
-    if file := _first_file(path, access):
-        return file
-    weights = [each for each in list_folder(path, access) if each.endswith(FILE_SUFFIXES)]
-    pattern = re.sub(r"([*?[])", r"[\1]", path)
-    inner = match_glob(f"{pattern}/*/{_ORBAX}", access)  # The items of one of Orbax's steps.
-    inner = inner or match_glob(f"{pattern}/*/*/{_ORBAX}", access)
-    if len(found := weights or inner) == 1 and (file := find_file(found[0], access)):
-        return file
-    if found:
-        names = [each[len(path) + 1 :].removesuffix(f"/{_ORBAX}") for each in found[:20]]
-        raise SeveralCheckpoints(path, names)
-    names = [os.path.basename(each) for each in list_folder(path, access)]
-    raise DataError(
-        f"{path} holds no checkpoint in a format that jaxdata reads "
-        f"({', '.join(each.name for each in FORMATS)}), or an unfinished one. Its files are: "
-        f"{', '.join(names[:10]) or 'none'}. A local folder goes before a hub id of its name."
-    )
+    if UNFINISHED in path:
+        raise UnusableCheckpoint(
+            f"{path} is unfinished: Orbax is still saving it, or was stopped. Give a finished step."
+        )
+    return file or _in_folder(path.rstrip("/"), access)
 
 
-def _first_file(folder: str, access: Access) -> File | None:
-    for name in _FIRST_FILES:
+def _in_folder(folder: str, access: Access) -> File:
+    # These are asked for by name, since a web server need not list its folders.
+    for name in MARKERS:
         if file := find_file(f"{folder}/{name}", access, optional=True):
             return file
-    indexes = [each for each in list_folder(folder, access) if each.endswith(INDEX_SUFFIX)]
-    return find_file(indexes[0], access) if len(indexes) == 1 else None
+    if configured := _configured_name(folder, access):
+        return _file(folder, configured, access)
+    for name in file_names.TRANSFORMERS_NAMES:
+        if file := find_file(f"{folder}/{name}", access, optional=True):
+            return file
+    names = [os.path.basename(each) for each in list_folder(folder, access)]
+    found = file_names.weights_among(names)
+    _refuse_zero_shards(folder, names, found, access)
+    found = found or _orbax_below(folder, access) or file_names.others_among(names)
+    if not found and any(_has_below(folder, each, access) for each in _UNFINISHED_FILES):
+        raise UnusableCheckpoint(
+            f"{folder} holds only an unfinished Orbax checkpoint. Wait for it, or save it again."
+        )
+    return _file(folder, _only(folder, found, names), access)
 
 
-def _download(hub_id: str, access: Access) -> str:
-    """Fetches the small files, and the weights in the best of the formats that are there."""
-    usual = [["*".join(os.path.splitext(name))] for name in _USUAL_NAMES]  # With their shards.
-    for weights in *usual, *(each.hub_globs for each in FORMATS if each.hub_globs):
-        folder = download_model(hub_id, [*_SMALL_FILES, *weights], access)
-        if any(each.endswith(FILE_SUFFIXES) for each in os.listdir(folder)):
-            break
-    return folder
+def _configured_name(folder: str, access: Access) -> str | None:
+    """`config.json` may name the weights, and transformers then looks for no others."""
+    config: dict[str, Any] = {}
+    if file := find_file(f"{folder}/config.json", access, optional=True):
+        with (
+            contextlib.suppress(DataError),
+            parsing(file.path, "JSON"),
+        ):  # It need not be a model's.
+            config = read_json(file, dict[str, Any])
+    name = config.get("transformers_weights")
+    if name is not None and (not isinstance(name, str) or {"", ".."} & set(name.split("/"))):
+        raise UnusableCheckpoint(
+            f"{folder}/config.json has transformers_weights {name!r:.80}, which is no file in that "
+            "folder. Correct it, or name the file to read."
+        )
+    return name
+
+
+def _refuse_zero_shards(folder: str, names: list[str], found: list[str], access: Access) -> None:
+    has_weights = not all(map(file_names.is_of_a_run, found))
+    if any(map(deepspeed.ZERO_FILE.fullmatch, names)) or (
+        "latest" in names and not has_weights and _has_below(folder, "*/*_model_states.pt", access)
+    ):
+        raise UnusableCheckpoint(
+            f"{folder} holds {deepspeed.ZERO_SHARDS}, which jaxdata does not support. "
+            f"{deepspeed.ZERO_FIX} After stage 1 or 2 you may instead name the file "
+            "mp_rank_00_model_states.pt, which has the weights in the dtype of training."
+        )
+
+
+def _has_below(folder: str, pattern: str, access: Access) -> bool:
+    return bool(match_glob(f"{glob.escape(folder)}/{pattern}", access))
+
+
+def _orbax_below(folder: str, access: Access) -> list[str]:
+    """The items of a step, or of each step of a run. Several of one step are one checkpoint."""
+    found = finished_items(folder, 1, access) or finished_items(folder, 2, access)
+    steps = {os.path.dirname(os.path.dirname(name)) for name in found}
+    if len(found) > 1 and len(steps) == 1:
+        marker = os.path.join(steps.pop(), STEP_MARKER)
+        if find_file(f"{folder}/{marker}", access):
+            return [marker]
+    return found
+
+
+def _only(folder: str, found: list[str], names: list[str], fix: str = "Name one.") -> str:
+    if not found:
+        raise DataError(
+            f"{folder} holds no checkpoint in a format that jaxdata reads "
+            f"({', '.join(each.name for each in FORMATS)}), or an unfinished one. Its files are: "
+            f"{', '.join(names[:10]) or 'none'}. A local folder goes before a hub id of its name."
+        )
+    if len(found) > 1:
+        raise SeveralCheckpoints(folder, [name.removesuffix(f"/{MARKER}") for name in found], fix)
+    if file_names.is_shard(found[0]):
+        raise DataError(
+            f"{folder} holds only the shard {found[0]}. Copy the others, and their index."
+        )
+    return found[0]
+
+
+def _file(folder: str, name: str, access: Access) -> File:
+    if (file := find_file(f"{folder}/{name}", access)) is None:
+        raise UnusableCheckpoint(
+            f"{folder}/{name} should hold the weights, and is missing. Copy it again."
+        )
+    return file
+
+
+def _download(hub_id: str, access: Access) -> File:
+    """Fetches the small files, and then only the weights that will be read."""
+    folder = download_model(hub_id, _SMALL_FILES, access)
+    names = model_files(hub_id, folder)
+    found = file_names.weights_among(names) or file_names.others_among(names)
+    for pattern in (pattern for each in FORMATS for pattern in each.hub_globs):
+        found = fnmatch.filter(found, pattern) or found
+    fix = "Download one, and give its path."
+    name = _configured_name(folder, access) or _only(hub_id, found, names, fix)
+    if file_names.is_index(name):
+        wanted = list(listed_shards(_file(folder, name, access)))
+    elif format_of_parts(name):
+        wanted = [each for each in names if format_of_parts(each) or each.endswith(".distcp")]
+    else:
+        wanted = [name]
+    commit = f"{hub_id.partition('@')[0]}@{os.path.basename(folder)}"
+    return _file(download_model(commit, list(map(glob.escape, wanted)), access), name, access)

@@ -13,13 +13,21 @@ from jaxdata._files.file import File
 from jaxdata._files.find import find_file, find_sidecar
 from jaxdata._files.hub.ids import is_hub_id
 from jaxdata._files.paths import PathLike, as_path, is_glob
-from jaxdata._tensors.formats import FILE_SUFFIXES, FORMATS, INDEX_SUFFIX, MARKERS, format_of
+from jaxdata._tensors.file_names import FLAX_NAMES, is_index
+from jaxdata._tensors.formats import (
+    FILE_SUFFIXES,
+    FORMATS,
+    MARKERS,
+    SHARED_SUFFIXES,
+    format_of,
+    format_of_parts,
+)
 from jaxdata._tensors.lazy import Lazy
 from jaxdata._tensors.shard_index import read_shards
-from jaxdata._tensors.state_dict import Saved, state_dict_in
+from jaxdata._tensors.state_dict import find_state_dict
 from jaxdata._tensors.torch.reader import load_torch
 from jaxdata._util.parsing import parsing
-from jaxdata.checkpoints._locate import SeveralCheckpoints, locate
+from jaxdata.checkpoints._locate import SeveralCheckpoints, UnusableCheckpoint, locate
 from jaxdata.errors import DataError
 
 _ALSO_OF_TOKENS = (".bin", ".pt")
@@ -31,8 +39,9 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
     Attributes:
         tensors: By name, with `shape`, `dtype`, and `read(slices)` for a part.
-        format: `torch`, `safetensors`, `torch.distributed` or `orbax`.
+        format: `torch`, `safetensors`, `torch.distributed`, `orbax`, `npz` or `msgpack`.
         layout: Whose names and layouts these are: `torch`, `flax`, or None if that is not known.
+        key: The part of the file that these tensors are, such as `state_dict`; `""` for all of it.
     """
 
     tensors: dict[str, Lazy]
@@ -41,10 +50,11 @@ class Checkpoint(Mapping[str, np.ndarray]):
     file: File
     stored_config: dict[str, Any] | None = None
     shards: tuple[str, ...] = ()
+    key: str = ""
 
     @property
     def path(self) -> str:
-        return os.path.dirname(self.file.path) if self.file.name in MARKERS else self.file.path
+        return os.path.dirname(self.file.path) if _stands_for_folder(self.file) else self.file.path
 
     @property
     def config(self) -> dict[str, Any] | None:
@@ -77,21 +87,21 @@ def read(
     """Indexes a checkpoint, and reads no tensor yet. Nothing in the files is ever run.
 
     Args:
-        path: A torch or safetensors file, an index of shards, a model's folder or hub id
-            (`owner/name@revision`), a `torch.distributed.checkpoint` or an Orbax folder.
+        path: A torch, safetensors, `.npz` or Flax `.msgpack` file, an index of shards, a model's
+            folder or hub id (`owner/name@revision`), or a `torch.distributed.checkpoint` or Orbax
+            folder.
         key: The part to read, such as `"ema"` or `"model.encoder"`; `""` for everything. By
             default, the one state dict in the file.
         storage_options: For fsspec, if `path` is a URL; or `{"token": ...}` for the hub.
     """
     file = locate(as_path(path), access_with(storage_options))
     if file.name.endswith(".json"):
-        format, tensors, shards = read_shards(file)
-        saved = Saved(tensors)
+        format, saved = read_shards(file)
     else:
-        format, shards = format_of(file), ()
+        format = format_of(file)
         saved = format.read(file)
-    tensors = state_dict_in(saved.tree, file.path, saved.default_key if key is None else key)
-    return Checkpoint(tensors, format.name, saved.layout, file, saved.config, shards)
+    key, tensors = find_state_dict(saved.tree, file.path, saved.default_key if key is None else key)
+    return Checkpoint(tensors, format.name, saved.layout, file, saved.config, saved.parts, key)
 
 
 def is_checkpoint(path: PathLike) -> bool:
@@ -99,21 +109,45 @@ def is_checkpoint(path: PathLike) -> bool:
     path = as_path(path)
     if is_hub_id(path):
         return not find_file(f"{path}.bin")  # Megatron's files go by their prefix.
-    if path.endswith((*FILE_SUFFIXES, INDEX_SUFFIX)) and not path.endswith(_ALSO_OF_TOKENS):
+    if _is_named_like_weights(path) and not path.endswith(_ALSO_OF_TOKENS):
         return True
     try:
         file = None if is_glob(path) and not find_file(path) else locate(path, Access())
     except SeveralCheckpoints as error:
-        return not all(name.endswith(_ALSO_OF_TOKENS) for name in error.names)
+        return not all(name.endswith(_ALSO_OF_TOKENS + SHARED_SUFFIXES) for name in error.names)
+    except UnusableCheckpoint:
+        return True
     except DataError:
         return False
     if file is None:
         return False
     if file.name.endswith(".bin"):
-        return any(each.recognizes(file) for each in FORMATS)
+        return any(each.recognizes(file) for each in FORMATS if not each.is_shared)
     if file.name.endswith(".pt"):
         return not isinstance(load_torch(file, tolerant=True), list | tuple | Lazy)
-    return file.name in MARKERS or file.name.endswith((*FILE_SUFFIXES, INDEX_SUFFIX))
+    if file.name.endswith(SHARED_SUFFIXES):
+        return file.name in FLAX_NAMES or (path.endswith(file.name) and _holds_a_layer(file))
+    return _stands_for_folder(file) or _is_named_like_weights(file.name)
+
+
+def _is_named_like_weights(path: str) -> bool:
+    return path.endswith(FILE_SUFFIXES) or is_index(path)
+
+
+def _stands_for_folder(file: File) -> bool:
+    return file.name in MARKERS or format_of_parts(file.name) is not None
+
+
+def _holds_a_layer(file: File) -> bool:
+    """Tells weights from the columns of a data set, in a format that serves for both."""
+    try:
+        tree = format_of(file).read(file).tree
+    except DataError:
+        return False
+    return isinstance(tree, dict) and any(
+        isinstance(tensor, Lazy) and len(tensor.shape) > 1 and name.endswith((".kernel", ".weight"))
+        for name, tensor in tree.items()
+    )
 
 
 def layout_by_names(names: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ from jaxdata._files.destinations import new_file
 from jaxdata._files.paths import PathLike, as_path
 from jaxdata._tensors.checksums import checking, checks_of
 from jaxdata._tensors.dtypes import DTYPES, float_dtype, is_float
-from jaxdata._tensors.formats import FILE_SUFFIXES, format_named_by
+from jaxdata._tensors.formats import format_named_by
 from jaxdata._tensors.lazy import InMemory, Lazy
 from jaxdata._tensors.orbax.writer import write_orbax
 from jaxdata._tensors.views import cast
@@ -33,7 +33,7 @@ def write(
     """Writes arrays by name, with nested dicts joined by dots. `dtype` casts only floats.
 
     The format follows the name: `.safetensors`; `.pt`, `.pth`, `.bin` or `.ckpt` for
-    `torch.load`; and otherwise an Orbax folder, whose bytes `progress` is told of.
+    `torch.load`; `.npz`; and otherwise an Orbax folder, whose bytes `progress` is told of.
     """
     source = tensors if isinstance(tensors, Checkpoint) else None
     lazy = source.tensors if source else as_lazy(tensors)
@@ -44,7 +44,7 @@ def write(
         }
     destination, access = as_path(path), access_with(storage_options)
     refuse_to_overwrite_source(source, destination)
-    if destination.endswith(FILE_SUFFIXES):
+    if format_named_by(destination):
         write_file(lazy, destination, overwrite, access)
     else:
         write_orbax(
@@ -100,7 +100,10 @@ def write_file(tensors: Mapping[str, Lazy], path: str, overwrite: bool, access: 
     """In the format that the suffix names."""
     format = format_named_by(path)
     if format is None or format.write is None:
-        raise DataError(f"{path} is named like a format that cannot be written. Rename it.")
+        raise DataError(
+            f"{path} is named like a format that jaxdata does not write. End its name in "
+            ".safetensors, .pt or .npz, or give it no suffix for an Orbax folder."
+        )
     with (
         new_file(path, overwrite=overwrite, access=access) as stream,
         checking(checks_of(tensors.values())),

@@ -7,8 +7,8 @@ _ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@.+)?")
 
 
 _FILE_NAME = re.compile(
-    r"\.(alm|arrow|bin|ckpt|csv|ds|idx|(nd)?json|jsonl|np[yz]|parquet|pkl|pth?|safetensors|tar|te?xt"
-    r"|tsv)(\.(bz2|gz|xz|zstd?))?$",
+    r"\.(alm|arrow|bin|ckpt|csv|ds|idx|(nd)?json|jsonl|msgpack|np[yz]|parquet|pkl|pth?|safetensors"
+    r"|tar|te?xt|tsv)(\.(bz2|gz|xz|zstd?))?$",
     re.IGNORECASE,
 )
 

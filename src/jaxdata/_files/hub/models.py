@@ -1,10 +1,22 @@
 """Downloads a model's files into the client's cache."""
 
+import os
 from collections.abc import Sequence
 
 from jaxdata._files.access import Access
 from jaxdata._files.hub.client import client
+from jaxdata._files.paths import natural_order
 from jaxdata.errors import DataError
+
+
+def model_files(hub_id: str, folder: str) -> list[str]:
+    """The names at the top of a repository, from the list that a download into `folder` cached."""
+    hub = client()
+    try:
+        tree = hub.get_cached_repo_tree(hub_id.partition("@")[0], revision=os.path.basename(folder))
+    except hub.errors.CachedRepoTreeNotFoundError:  # Offline, with what another program cached.
+        return natural_order(os.listdir(folder))
+    return natural_order(each.path for each in tree if "/" not in each.path)
 
 
 def download_model(hub_id: str, patterns: Sequence[str], access: Access) -> str:

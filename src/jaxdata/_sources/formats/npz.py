@@ -1,10 +1,8 @@
 """NumPy's `.npz`: a zip archive with an `.npy` file for each column."""
 
-import math
 import shutil
 import struct
 import zipfile
-import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,20 +13,10 @@ from jaxdata._loading.source import BaseSource
 from jaxdata._sources.arrays import ArraySource, FileArray
 from jaxdata._sources.options import SourceOptions
 from jaxdata._sources.scratch import Scratch, scratch_file
-from jaxdata._tensors.npy import npy_header
+from jaxdata._tensors.npz import KIND, ZIP_ERRORS, member_header, open_archive
 from jaxdata._util.fingerprint import fingerprint
-from jaxdata._util.parsing import Unsupported, damage_on, expect, parsing
+from jaxdata._util.parsing import Unsupported, damage_on, parsing
 from jaxdata.errors import DataError
-
-_ZIP_ERRORS = (
-    zipfile.BadZipFile,
-    zlib.error,
-    struct.error,
-    EOFError,
-    NotImplementedError,
-    RuntimeError,
-    UnicodeError,
-)
 
 
 class _Member(NamedTuple):
@@ -46,11 +34,8 @@ def open_npz(files: Sequence[File], name: str, options: SourceOptions) -> BaseSo
     (file,), scratch = files, Scratch()
     refuse_lfs_pointer(file)
     options.decoders((), file.path)
-    with parsing(file.path, "an .npz file"), file.stream() as stream:
-        with damage_on(OSError, *_ZIP_ERRORS):
-            archive = zipfile.ZipFile(stream)
-        entries = {each.filename.removesuffix(".npy"): each for each in archive.infolist()}
-        expect(entries, "it holds no arrays")
+    with parsing(file.path, KIND), file.stream() as stream:
+        archive, entries = open_archive(stream)
         columns = {
             key: _array(_member(file, archive, entries[key], scratch), key)
             for key in options.chosen(list(entries), file.path)
@@ -67,8 +52,7 @@ def open_npz(files: Sequence[File], name: str, options: SourceOptions) -> BaseSo
 def _member(
     file: File, archive: zipfile.ZipFile, entry: zipfile.ZipInfo, scratch: Scratch
 ) -> _Member:
-    expect(entry.header_offset >= 0, f"{entry.filename!r} starts before the file does")
-    with damage_on(*_ZIP_ERRORS), archive.open(entry) as member:
+    with damage_on(*ZIP_ERRORS), archive.open(entry) as member:
         if entry.compress_type == zipfile.ZIP_STORED:
             lengths = struct.unpack("<HH", file.read(entry.header_offset + 26, 4))
             return _Member(file, entry.header_offset + 30 + sum(lengths), entry.file_size)
@@ -79,12 +63,12 @@ def _member(
 
 
 def _array(member: _Member, key: str) -> Any:
-    shape, fortran_order, dtype, start = npy_header(member.file.part(member.start, member.size))
+    part = member.file.part(member.start, member.size)
+    shape, fortran_order, dtype, start = member_header(part, member.size, key)
     if dtype.hasobject:
         raise Unsupported(
             f"Python objects in {key!r}", "Leave it out with columns=, or save numbers."
         )
-    expect(start + math.prod(shape) * dtype.itemsize == member.size, f"{key!r} has the wrong size")
     if shape and dtype.kind not in "SU" and not (fortran_order and len(shape) > 1):
         return FileArray(member.file, member.start + start, shape, dtype)
     with damage_on(ValueError):

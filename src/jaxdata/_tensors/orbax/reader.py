@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -13,7 +14,9 @@ from jaxdata._files.access import Access, is_url
 from jaxdata._files.decoding import read_json
 from jaxdata._files.file import File
 from jaxdata._files.find import find_file, find_sidecar
+from jaxdata._files.paths import match_glob
 from jaxdata._tensors.dtypes import DTYPES
+from jaxdata._tensors.flax_names import dotted_names
 from jaxdata._tensors.lazy import (
     Box,
     InFile,
@@ -29,6 +32,9 @@ from jaxdata.errors import DataError
 
 VERSION = 1
 MARKER = "_METADATA"
+STEP_MARKER = "_CHECKPOINT_METADATA"
+UNFINISHED = ".orbax-checkpoint-tmp"
+"""In the name of a save that is running, or was killed."""
 _KIND = "an Orbax checkpoint"
 _FEW_CHUNKS = 256
 _DTYPES = DTYPES | {dtype.str: dtype for dtype in DTYPES.values() if dtype.isbuiltin == 1}
@@ -54,6 +60,7 @@ class _LeafMetadata(TypedDict):
 class _OrbaxMetadata(TypedDict):
     tree_metadata: dict[str, _LeafMetadata]
     use_zarr3: NotRequired[bool | None]
+    store_array_data_equal_to_fill_value: NotRequired[bool]
     custom_metadata: NotRequired[dict[str, Any] | None]
 
 
@@ -73,31 +80,56 @@ class _Zarray(TypedDict):
 
 
 def read(metadata: File) -> Saved:
-    """The arrays by dotted name."""
+    """The arrays by dotted name. From a step's own metadata, those of each item under its name."""
+    if metadata.name != STEP_MARKER:
+        return _read_item(metadata)
+    folder, items = os.path.dirname(metadata.path), {}
+    for marker in finished_items(folder, 1, metadata.access):
+        if file := find_file(f"{folder}/{marker}", metadata.access):
+            items[os.path.dirname(marker)] = _read_item(file)
+    layouts = {item.layout for item in items.values()}
+    tree = {name: item.tree for name, item in items.items()}
+    layout = layouts.pop() if len(layouts) == 1 else None
+    return Saved(tree, layout, default_key="", parts=tuple(f"{folder}/{name}" for name in items))
+
+
+def finished_items(folder: str, depth: int, access: Access) -> list[str]:
+    """The markers that are `depth` folders down, as paths from `folder`."""
+    found = match_glob(f"{glob.escape(folder)}/{'*/' * depth}{MARKER}", access)
+    markers = ("/".join(path.split("/")[-depth - 1 :]) for path in found)
+    return [marker for marker in markers if UNFINISHED not in marker]
+
+
+def _read_item(metadata: File) -> Saved:
     with parsing(metadata.path, _KIND):
         content = read_json(metadata, _OrbaxMetadata)
         ours = validated((content.get("custom_metadata") or {}).get("jaxdata", {}), dict[str, Any])
         check_version(metadata.path, ours.get("version", VERSION), VERSION)
         notes = validated(ours, _Notes)
-        names = [
-            ".".join(str(key["key"]) for key in leaf["key_metadata"])
-            for leaf in content["tree_metadata"].values()
-            if leaf["value_metadata"]["value_type"] in ("np.ndarray", "jax.Array", "scalar")
-        ]
-        expect(len(set(names)) == len(names), "two leaves have one name")
+        leaves = list(content["tree_metadata"].values())
+        paths = [tuple(str(key["key"]) for key in leaf["key_metadata"]) for leaf in leaves]
+        if any(len(path) > limits.DEEPEST_CHECKPOINT for path in paths):
+            raise OverLimit(f"it is nested more than {limits.DEEPEST_CHECKPOINT} levels deep")
+        stored = [".".join(path) for path in paths]
+        expect(len(set(stored)) == len(stored), "two leaves have one name")
         with damage_on(UnicodeEncodeError):
-            "".join(names).encode()  # Half a character cannot be in a file's name.
-        expect(not any(".." in name.split("/") for name in names), "a leaf is outside the folder")
+            "".join(stored).encode()  # Half a character cannot be in a file's name.
+        expect(not any(".." in name.split("/") for name in stored), "a leaf is outside the folder")
+        places = {
+            name: place
+            for name, place, leaf in zip(
+                stored if ours else dotted_names(paths), stored, leaves, strict=True
+            )
+            if leaf["value_metadata"]["value_type"] in ("np.ndarray", "jax.Array", "scalar")
+        }
         if ours:
             open_array: Callable[[str], Lazy] = functools.partial(
                 plain_array, os.path.dirname(metadata.path), metadata.access
             )
         else:
-            open_array = functools.partial(_Stored, metadata, bool(content.get("use_zarr3")))
-        arrays = map_waiting(open_array, names, remote=metadata.is_remote)
-    if names and all(name.endswith(".value") for name in names):  # A saved `nnx.State`.
-        names = [name.removesuffix(".value") for name in names]
-    tensors = dict(zip(names, arrays, strict=True))
+            open_array = functools.partial(_Stored, metadata, content)
+        arrays = map_waiting(open_array, list(places.values()), remote=metadata.is_remote)
+    tensors = dict(zip(places, arrays, strict=True))
     return Saved(tensors, notes.get("layout"), notes.get("config"), default_key="")
 
 
@@ -134,19 +166,22 @@ def plain_array(folder: str, access: Access, name: str) -> Lazy:
 class _Stored(Lazy):
     """An array that Orbax wrote: compressed, and perhaps in an OCDBT database."""
 
-    def __init__(self, metadata: File, is_zarr3: bool, name: str) -> None:
+    def __init__(self, metadata: File, content: _OrbaxMetadata, name: str) -> None:
         import tensorstore
 
         self._folder = folder = os.path.dirname(metadata.path)
         base: Any = f"{folder}/" if is_url(folder) else {"driver": "file", "path": f"{folder}/"}
         in_database = find_sidecar(metadata, f"{folder}/manifest.ocdbt")
         store = {"driver": "ocdbt", "base": base} if in_database else base
+        is_zarr3 = bool(content.get("use_zarr3"))
+        # Before Orbax had this setting, it left out chunks of zeros, though only in zarr 3.
+        has_every_chunk = content.get("store_array_data_equal_to_fill_value", not is_zarr3)
         spec: dict[str, Any] = {
             "driver": "zarr3" if is_zarr3 else "zarr",
             "kvstore": store,
             "path": name,
+            "fill_missing_data_reads": not has_every_chunk,
         }
-        spec["fill_missing_data_reads"] = False  # Or a missing chunk would read as zeros.
         with self._explaining_errors():
             self._array = tensorstore.open(spec, read=True).result()
         self.shape = limits.checked_shape(self._array.shape)

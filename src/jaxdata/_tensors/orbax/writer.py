@@ -14,15 +14,19 @@ import numpy as np
 
 from jaxdata._files.access import Access
 from jaxdata._files.destinations import Folder, new_folder
+from jaxdata._files.find import find_file
 from jaxdata._tensors.checksums import checking, checks_of
+from jaxdata._tensors.dtypes import DTYPES
 from jaxdata._tensors.lazy import Box, Lazy, box_shape, in_c_order, raw_bytes, tiles
-from jaxdata._tensors.orbax.reader import MARKER, VERSION, chunk_name, plain_array
+from jaxdata._tensors.orbax.reader import MARKER, STEP_MARKER, VERSION, chunk_name, plain_array
 from jaxdata._util.progress import Progress
 from jaxdata._util.threads import map_ahead
 from jaxdata.errors import DataError, warn
 
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
-_RESERVED = {MARKER, "_CHECKPOINT_METADATA", "_UNFINISHED", "commit_success.txt", "manifest.ocdbt"}
+_COMMITTED = "commit_success.txt"
+_ITEM = "default"  # What CheckpointManager calls the only item of a step.
+_RESERVED = {MARKER, STEP_MARKER, "_UNFINISHED", _COMMITTED, "manifest.ocdbt"}
 _DICT_KEY = 2
 _THREADS = 6
 
@@ -63,7 +67,10 @@ def _write_arrays(tensors: Mapping[str, Lazy], folder: Folder, done: Callable[[i
         done(size)
 
 
-def _write_metadata(tensors: Mapping[str, Lazy], folder: Folder, notes: dict[str, Any]) -> None:
+def _write_metadata(
+    tensors: Mapping[str, Lazy], folder: Folder, item: Folder, notes: dict[str, Any]
+) -> None:
+    """`item` has the arrays. It is `folder` itself, unless that is a step."""
     custom = {"jaxdata": {"version": VERSION, **notes}}
     leaves = {
         str(tuple(name.split("."))): {
@@ -73,26 +80,25 @@ def _write_metadata(tensors: Mapping[str, Lazy], folder: Folder, notes: dict[str
         for name in tensors
     }
     now = time.time_ns()
-    files = {
-        "_CHECKPOINT_METADATA": {
-            "item_handlers": _HANDLER,
-            "metrics": {},
-            "performance_metrics": {},
-            "init_timestamp_nsecs": now,
-            "commit_timestamp_nsecs": now,
-            "custom_metadata": custom,
-        },
-        MARKER: {
-            "tree_metadata": leaves,
-            "use_ocdbt": False,
-            "use_zarr3": False,
-            "store_array_data_equal_to_fill_value": True,
-            "custom_metadata": custom,
-        },
+    about = {
+        "item_handlers": _HANDLER if item is folder else {_ITEM: _HANDLER},
+        "metrics": {},
+        "performance_metrics": {},
+        "init_timestamp_nsecs": now,
+        "commit_timestamp_nsecs": now,
+        "custom_metadata": custom,
     }
-    for name, content in files.items():
-        folder.write(name, json.dumps(content).encode())
-    folder.write("commit_success.txt", b"")
+    tree = {
+        "tree_metadata": leaves,
+        "use_ocdbt": False,
+        "use_zarr3": False,
+        "store_array_data_equal_to_fill_value": True,
+        "custom_metadata": custom,
+    }
+    folder.write(STEP_MARKER, json.dumps(about).encode())
+    item.write(MARKER, json.dumps(tree).encode())
+    for each in dict.fromkeys([item, folder]):
+        each.write(_COMMITTED, b"")
 
 
 def _zarray(tensor: Lazy, chunk: tuple[int, ...]) -> bytes:
@@ -110,6 +116,11 @@ def _storable(tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
     if not kept:
         raise DataError("There is nothing to write. Give at least one array.")
     _check_names(kept)
+    for name, tensor in kept.items():
+        if tensor.dtype.name not in DTYPES or tensor.dtype.name == "complex32":
+            raise DataError(
+                f"Orbax cannot store {name!r} as {tensor.dtype}. Leave it out with ignore."
+            )
     return kept
 
 
@@ -122,7 +133,9 @@ def write_orbax(
     *,
     verify: bool = False,
     progress: Progress | None = None,
+    step: int | None = None,
 ) -> None:
+    """With a `step`, `path` is the folder of a `CheckpointManager`, and gains that step."""
     tensors = _storable(tensors)
     done, total = 0, sum(tensor.nbytes for tensor in tensors.values()) * (1 + verify)
 
@@ -132,14 +145,27 @@ def write_orbax(
         if progress:
             progress(done, total)
 
-    with new_folder(
-        path, overwrite=overwrite, is_result=lambda names: MARKER in names, access=access
-    ) as folder:
+    def is_result(names: set[str]) -> bool:
+        """A step with other items, such as an optimizer, is not replaced."""
+        return MARKER in names if step is None else names <= {_ITEM, STEP_MARKER, _COMMITTED}
+
+    path = path if step is None else _step_path(path, step, access)
+    with new_folder(path, overwrite=overwrite, is_result=is_result, access=access) as folder:
+        item = folder if step is None else folder.inner(_ITEM)
         with checking(checks_of(tensors.values())):
-            _write_arrays(tensors, folder, advance)
+            _write_arrays(tensors, item, advance)
         if verify:
-            _verify(tensors, folder, access, advance)
-        _write_metadata(tensors, folder, notes)
+            _verify(tensors, item, access, advance)
+        _write_metadata(tensors, folder, item, notes)
+
+
+def _step_path(path: str, step: int, access: Access) -> str:
+    if isinstance(step, bool) or not isinstance(step, int | np.integer) or step < 0:
+        raise DataError(f"step must be an integer of at least 0, not {step!r}.")
+    path = path.rstrip("/")
+    if any(find_file(f"{path}/{name}", access) for name in (MARKER, STEP_MARKER)):
+        raise DataError(f"{path} is one checkpoint, not a folder of steps. Give another name.")
+    return f"{path}/{step}"
 
 
 def _verify(

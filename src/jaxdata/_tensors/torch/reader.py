@@ -10,14 +10,15 @@ import math
 import struct
 import zipfile
 from collections.abc import Callable, Hashable, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from jaxdata._files.columns import Extent
 from jaxdata._files.file import File
 from jaxdata._tensors.dtypes import DTYPES, STORAGE_DTYPES
-from jaxdata._tensors.lazy import Box, Lazy, read_strided
+from jaxdata._tensors.lazy import Box, InMemory, Lazy, read_strided
+from jaxdata._tensors.narrow import Float4, Unreadable
 from jaxdata._tensors.pickles.placeholders import (
     NUMPY,
     AllowList,
@@ -27,7 +28,9 @@ from jaxdata._tensors.pickles.placeholders import (
 )
 from jaxdata._tensors.pickles.unpickler import Unpickler
 from jaxdata._tensors.state_dict import Saved
-from jaxdata._tensors.torch.storages import KIND, Storage, read_headers
+from jaxdata._tensors.storages import Storage, read_headers, refuse_rare_compression
+from jaxdata._tensors.torch import deepspeed
+from jaxdata._tensors.views import cast
 from jaxdata._util import limits
 from jaxdata._util.parsing import (
     Damaged,
@@ -39,7 +42,9 @@ from jaxdata._util.parsing import (
     validated,
 )
 
+KIND = Storage.kind
 LEGACY_START = b"\x80\x02\x8a\x0a"  # How the pickle of the magic number begins.
+_FLOAT4_PAIRS = "torch.float4_e2m1fn_x2"
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _ZIP_ERRORS = zipfile.BadZipFile, NotImplementedError, OSError, UnicodeDecodeError, struct.error
 
@@ -102,7 +107,7 @@ class Tensor(Lazy, LazyArray):
         return Extent(self.storage.file, offset, math.prod(self.shape), self.dtype)
 
 
-def _tensor(storage: Any, first: Any, shape: Any, strides: Any, *rest: Any) -> Tensor:
+def _tensor(storage: Any, first: Any, shape: Any, strides: Any, *rest: Any) -> Lazy:
     dtype = storage.dtype if isinstance(storage, Storage) else None
     return _tensor_with_dtype(storage, first, shape, strides, None, None, dtype, *rest[2:])
 
@@ -117,18 +122,28 @@ def _tensor_with_dtype(
     dtype: Any,
     flags: Any = None,
     *_: Any,
-) -> Tensor:
+) -> Lazy:
     expect(isinstance(storage, Storage), "a tensor has no storage")
     expect(isinstance(strides, tuple | list), "a tensor has no strides")
     if flags is not None and any(validated(flags, dict[str, bool]).values()):
         fix = "Save each tensor's resolve_conj().resolve_neg()."
         raise Unsupported("a conjugate or negative view of a tensor", fix)
-    return Tensor(storage, checked_dtype(dtype), first, limits.checked_shape(shape), tuple(strides))
+    place = first, limits.checked_shape(shape), tuple(strides)
+    if (name := _odd_dtype(dtype)) == _FLOAT4_PAIRS:
+        return Float4(Tensor(storage, DTYPES["uint8"], *place))
+    if name:
+        return Unreadable(storage.file.path, shape, name)
+    return Tensor(storage, checked_dtype(dtype), *place)
+
+
+def _odd_dtype(dtype: object) -> str:
+    """The name of a dtype that NumPy has no equal of, or else nothing."""
+    return dtype.name if isinstance(dtype, type) and issubclass(dtype, Placeholder) else ""
 
 
 def checked_dtype(dtype: object) -> np.dtype:
-    if isinstance(dtype, type) and issubclass(dtype, Placeholder) and dtype.name:
-        raise Unsupported(f"a tensor of {dtype.name[:60]}", "Save it in another dtype.")
+    if name := _odd_dtype(dtype):
+        raise Unsupported(f"a tensor of {name[:60]}", "Save it in another dtype.")
     if not isinstance(dtype, np.dtype):
         raise Damaged("a tensor has no dtype")
     return dtype
@@ -136,6 +151,16 @@ def checked_dtype(dtype: object) -> np.dtype:
 
 def _tensor_of_subclass(rebuild: Any, _kind: Any, arguments: Any, _state: Any) -> Any:
     return call_pickled(rebuild, arguments)
+
+
+def _tensor_of_device(data: Any, dtype: Any, *_: Any) -> Lazy:
+    """torch_xla's tensors are saved as a copy on the CPU. Older ones are NumPy's, maybe wider."""
+    if isinstance(data, LazyArray) and not isinstance(data, Lazy):
+        data = data.array()
+    if isinstance(data, np.ndarray) and data.dtype.name in DTYPES:
+        data = InMemory(data)
+    expect(isinstance(data, Lazy), "a tensor of another device has no values")
+    return data if _odd_dtype(dtype) else cast(data, checked_dtype(dtype), "a tensor of torch_xla")
 
 
 TORCH: AllowList = {
@@ -152,6 +177,9 @@ TORCH: AllowList = {
     "torch._utils._rebuild_tensor_v3": _tensor_with_dtype,
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _tensor_of_device,
+    "torch._utils._rebuild_device_tensor_from_numpy": _tensor_of_device,
+    "torch._utils._rebuild_xla_tensor": _tensor_of_device,
     "torch._tensor._rebuild_from_type_v2": _tensor_of_subclass,
 }
 
@@ -187,17 +215,25 @@ def load_torch(file: File, *, preload: bool = False, tolerant: bool = False) -> 
     """
     is_zip = file.head(2) == b"PK"
     with parsing(file.path, KIND), file.stream() as stream:
-        saved, storages = (_load_zip if is_zip else _load_legacy)(stream, file, tolerant)
+        unpickled = (unpickle_zip if is_zip else _unpickle_legacy)(stream, file, tolerant)
+    storages = list(unpickled.storages.values())
     if preload and len(storages) > 1:
         loaded = file.loaded()
         for storage in storages:
             storage.file = loaded
     elif is_zip and not file.is_remote:
         read_headers(file, storages)
-    return saved
+    return unpickled.saved
 
 
-def _load_zip(stream: IO[bytes], file: File, tolerant: bool) -> tuple[object, list[Storage]]:
+class Unpickled(NamedTuple):
+    saved: object
+    storages: dict[str, Storage]
+    data: bytes = b""
+    """The pickle itself, of a zip file."""
+
+
+def unpickle_zip(stream: IO[bytes], file: File, tolerant: bool) -> Unpickled:
     with damage_on(*_ZIP_ERRORS), zipfile.ZipFile(stream) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
 
@@ -207,24 +243,24 @@ def _load_zip(stream: IO[bytes], file: File, tolerant: bool) -> tuple[object, li
 
     if "data.pkl" not in entries:
         if entries and all(entry.filename.endswith(".npy") for entry in archive.infolist()):
-            raise Unsupported("NumPy's .npz format", "Give np.load(path) to checkpoints.write.")
+            raise Unsupported("NumPy's .npz format", "Save it with torch.save.")
         raise Damaged("it is a zip archive with no data.pkl")
-    if {entry.compress_type for entry in entries.values()} & {zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA}:
-        raise Unsupported("zip entries in bzip2 or LZMA", "Unzip it, and zip it with deflate.")
+    refuse_rare_compression(entries.values())
     if "constants.pkl" in entries:
         raise Unsupported("TorchScript", "Save the module's state_dict() with torch.save.")
     if "byteorder" in entries and content(entries["byteorder"]) != b"little":
         raise Unsupported("big-endian values", "Load it with torch, and save it again here.")
-    unpickler = _TorchUnpickler(io.BytesIO(content(entries["data.pkl"])), file, tolerant)
+    data = bytes(content(entries["data.pkl"]))
+    unpickler = _TorchUnpickler(io.BytesIO(data), file, tolerant)
     saved = unpickler.load()
     for key, storage in unpickler.storages.items():
         storage.entry = entries.get(f"data/{key}")
         if storage.entry is None or storage.entry.file_size != storage.size:
             raise Damaged(f"its storage {key} is missing or has the wrong size")
-    return saved, list(unpickler.storages.values())
+    return Unpickled(saved, unpickler.storages, data)
 
 
-def _load_legacy(stream: IO[bytes], file: File, tolerant: bool) -> tuple[object, list[Storage]]:
+def _unpickle_legacy(stream: IO[bytes], file: File, tolerant: bool) -> Unpickled:
     """Five pickles (magic, version, system, the object, storage keys), and then the storages."""
     unpicklers = [_TorchUnpickler(stream, file, tolerant) for _ in range(5)]
     magic = unpicklers[0].load()
@@ -237,11 +273,13 @@ def _load_legacy(stream: IO[bytes], file: File, tolerant: bool) -> tuple[object,
         position += 8 + storages[key].size
     if position > file.size:
         raise Truncated
-    return saved, list(storages.values())
+    return Unpickled(saved, storages)
 
 
 def read(file: File) -> Saved:
-    return Saved(load_torch(file, tolerant=True))
+    saved = load_torch(file, tolerant=True)
+    with parsing(file.path, KIND):
+        return Saved(saved, default_key=deepspeed.weights_key(file, saved))
 
 
 def recognizes(file: File) -> bool:

@@ -1,11 +1,12 @@
 """Writes a state dict as `torch.save` would, without torch."""
 
+import itertools
 import math
 import pickle
 import struct
 import zipfile
-from collections.abc import Hashable, Mapping
-from typing import BinaryIO
+from collections.abc import Container, Hashable, Iterable, Mapping
+from typing import BinaryIO, TypeAlias
 
 from jaxdata._tensors.dtypes import DTYPES, STORAGE_DTYPES
 from jaxdata._tensors.lazy import Lazy, bytes_in_order
@@ -15,25 +16,43 @@ _ALIGNMENT = 64  # So that `torch.load(mmap=True)` gets aligned tensors.
 _HEADER_BYTES = 30 + 20 + 4  # The entry's header, its zip64 field, and our field's own header.
 
 
+Contents: TypeAlias = dict[str, Iterable[bytes | bytearray | memoryview]]
+"""The bytes of each storage, by its key."""
+
+
 def write(tensors: Mapping[str, Lazy], stream: BinaryIO) -> None:
-    storages: dict[Hashable, tuple[str, Lazy]] = {}
+    state, storages = pickled_tensors(tensors)
+    write_archive(b"\x80\x02" + state + pickle.STOP, storages, stream)
+
+
+def pickled_tensors(
+    tensors: Mapping[str, Lazy], taken: Container[str] = ()
+) -> tuple[bytes, Contents]:
+    """The instructions that build a dict of the tensors, and storages with keys not `taken`."""
+    free = (key for key in map(str, itertools.count()) if key not in taken)
+    keys: dict[Hashable, str] = {}
+    storages: Contents = {}
     items = []
     for name, tensor in tensors.items():
         if tensor.dtype.name not in DTYPES:
             raise DataError(f"torch has no dtype {tensor.dtype}, which {name!r} has. Cast it.")
-        key, _ = storages.setdefault(tensor.identity, (str(len(storages)), tensor))
-        items.append(_text(name) + _tensor(tensor, key))
-    state = b"\x80\x02" + pickle.EMPTY_DICT + pickle.MARK + b"".join(items) + pickle.SETITEMS
+        if tensor.identity not in keys:
+            keys[tensor.identity] = key = next(free)
+            storages[key] = bytes_in_order(tensor)
+        items.append(_text(name) + _tensor(tensor, keys[tensor.identity]))
+    return pickle.EMPTY_DICT + pickle.MARK + b"".join(items) + pickle.SETITEMS, storages
+
+
+def write_archive(pickled: bytes, storages: Contents, stream: BinaryIO) -> None:
     with zipfile.ZipFile(stream, "w") as archive:
-        small = {"data.pkl": state + pickle.STOP, "byteorder": b"little", "version": b"3\n"}
-        for name, data in small.items():
+        for name, data in {"data.pkl": pickled, "byteorder": b"little", "version": b"3\n"}.items():
             archive.writestr(zipfile.ZipInfo(f"archive/{name}"), data)
-        for key, tensor in storages.values():
+        for key, content in storages.items():
             entry = zipfile.ZipInfo(f"archive/data/{key}")
             padding = -(stream.tell() + _HEADER_BYTES + len(entry.filename)) % _ALIGNMENT
             entry.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
             with archive.open(entry, "w", force_zip64=True) as member:
-                member.writelines(bytes_in_order(tensor))
+                member.writelines(content)
 
 
 def _tensor(tensor: Lazy, key: str) -> bytes:

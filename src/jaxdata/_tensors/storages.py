@@ -1,4 +1,4 @@
-"""The bytes behind a torch file's tensors: where they lie, and whether they are whole."""
+"""The bytes of a torch or .npz file's tensors: where they lie, and whether they are whole."""
 
 import dataclasses
 import functools
@@ -9,17 +9,16 @@ import threading
 import weakref
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata._files.access import DEFAULT_ACCESS
 from jaxdata._files.file import File
-from jaxdata._util.parsing import Damaged, Truncated, damage_on, parsing
+from jaxdata._util.parsing import Damaged, Truncated, Unsupported, damage_on, parsing
 from jaxdata.errors import WriteError
 
-KIND = "a PyTorch file"
 _STEP = 1 << 22
 _inflating = threading.Lock()
 _ZIP_ENTRY = struct.Struct("<4s22xHH")  # Magic, and the lengths of the name and the extra field.
@@ -35,6 +34,8 @@ class Storage:
     entry: zipfile.ZipInfo | None = None
     start: int = -1
     header: bytearray | None = None
+    kind: str = "a PyTorch file"
+    """What an error says that the file should be."""
     _inflated: File | None = None
 
     @property
@@ -59,15 +60,15 @@ class Storage:
 
     @functools.cached_property
     def data(self) -> bytearray:
-        return bytearray().join(self._checked_bytes())
+        return bytearray().join(self.chunks())
 
     def check(self) -> None:
         """Compares the bytes with the zip's CRC. A legacy file has none."""
-        with parsing(self.file.path, KIND):
+        with parsing(self.file.path, self.kind):
             if self.is_compressed:
                 self.plain()
             elif self.entry is not None and self.entry.CRC:
-                for _ in self._checked_bytes():
+                for _ in self.chunks():
                     pass
 
     def plain(self) -> tuple[File, int]:
@@ -80,7 +81,7 @@ class Storage:
                 weakref.finalize(self, os.remove, path)
                 try:
                     with open(handle, "wb") as stream:
-                        stream.writelines(self._checked_bytes())
+                        stream.writelines(self.chunks())
                 except OSError as error:
                     message = (
                         f"{self.file.path} is compressed, and cannot be unpacked to {path}: "
@@ -90,7 +91,8 @@ class Storage:
                 self._inflated = File(path, self.size, "", DEFAULT_ACCESS)
         return self._inflated, 0
 
-    def _checked_bytes(self) -> Iterator[bytes | bytearray]:
+    def chunks(self) -> Iterator[bytes | bytearray]:
+        """All the bytes, a few at a time. After the last, they are compared with the CRC."""
         crc = size = 0
         for data in self._bytes():
             crc, size = zlib.crc32(data, crc), size + len(data)
@@ -115,6 +117,11 @@ class Storage:
                     break
                 yield more
                 data = inflater.unconsumed_tail
+
+
+def refuse_rare_compression(entries: Iterable[zipfile.ZipInfo]) -> None:
+    if {entry.compress_type for entry in entries} & {zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA}:
+        raise Unsupported("zip entries in bzip2 or LZMA", "Unzip it, and zip it with deflate.")
 
 
 def read_headers(file: File, storages: Sequence[Storage]) -> None:
