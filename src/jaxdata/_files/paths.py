@@ -82,6 +82,11 @@ def list_folder(folder: str, access: Access = DEFAULT_ACCESS) -> list[str]:
         raise unreadable(folder, error) from error
 
 
+def subfolders(folder: str, access: Access = DEFAULT_ACCESS) -> list[str]:
+    """The names of the folders directly in a folder, less hidden ones."""
+    return [name for name, is_dir in _entries(folder, access) if is_dir and name[0] != "."]
+
+
 def match_glob(pattern: str, access: Access = DEFAULT_ACCESS) -> list[str]:
     """The files that match a glob, in which `**` crosses folders."""
     if is_url(pattern):

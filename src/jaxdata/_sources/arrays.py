@@ -15,13 +15,13 @@ from jaxdata._files.columns import Extent, FileColumn
 from jaxdata._files.file import File
 from jaxdata._files.find import find_file
 from jaxdata._loading.rows.converting import as_array, item_names
-from jaxdata._tensors.given import is_tensor
 from jaxdata._loading.rows.ragged import Ragged, stack_ragged
 from jaxdata._loading.rows.stacking import stack_values
 from jaxdata._loading.rows.trees import Path, dotted, leaves_of, tree_of
 from jaxdata._loading.source import Arrays, BaseSource, Pending, Request, then
 from jaxdata._sources.objects import ObjectSource
 from jaxdata._sources.options import SourceOptions
+from jaxdata._tensors.given import is_tensor
 from jaxdata._util import buffers
 from jaxdata._util.fingerprint import spread
 from jaxdata._util.threads import read_ahead

@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxdata._files.access import access_with
 from jaxdata._loading.rows.converting import as_array
-from jaxdata._tensors.given import is_tensor
 from jaxdata._loading.source import BaseSource, Source, checked_indices
 from jaxdata._loading.views import ChosenColumns, SelectedRows
 from jaxdata._sources.arrays import TensorSource, open_arrays
@@ -16,6 +15,7 @@ from jaxdata._sources.frames import is_frame, open_dataset, open_frame
 from jaxdata._sources.objects import BatchedSource, ObjectSource
 from jaxdata._sources.options import SourceOptions
 from jaxdata._sources.paths import names_data_files, open_paths
+from jaxdata._tensors.given import is_tensor
 from jaxdata.errors import DataError
 
 

@@ -155,7 +155,9 @@ class Reshaped(View):
             own = box[first : first + len(new)]
             # The run of values starts at the first axis of which more than one index is wanted.
             lead = next((a for a, n in enumerate(shape_of(own)) if n > 1), len(new) - 1)
-            if shape_of(own[lead + 1 :]) != new[lead + 1 :] and self._is_worth_cutting(box, first + lead):
+            if shape_of(own[lead + 1 :]) != new[lead + 1 :] and self._is_worth_cutting(
+                box, first + lead
+            ):
                 return self._read_one_by_one(box, first + lead)
             step = math.prod(new[lead + 1 :])
             start = sum(own[a].start * math.prod(new[a + 1 :]) for a in range(lead + 1))
@@ -181,7 +183,7 @@ class Reshaped(View):
     @property
     def slow_axes(self) -> Sequence[int]:
         ranks = {axis: rank for rank, axis in enumerate(self.base.slow_axes)}
-        order, start = {}, 0
+        order, start = dict[int, int](), 0
         for old, new, first in self._groups:
             rank = min(ranks[axis] for axis in range(start, start + len(old)))
             order |= dict.fromkeys(range(first, first + len(new)), rank)

@@ -8,8 +8,51 @@ from jaxdata.checkpoints._layers.registry import register
 from jaxdata.checkpoints._read import Checkpoint, is_checkpoint, read
 from jaxdata.checkpoints._restore import restore
 from jaxdata.checkpoints._rules.conventions import Conventions
-from jaxdata.checkpoints._rules.expressions import apply, concat, flattened, interleaved, part, reshaped, resized, scaled, shifted, stacked, tied, transpose, zeros
+from jaxdata.checkpoints._rules.expressions import (
+    apply,
+    concat,
+    flattened,
+    interleaved,
+    part,
+    reshaped,
+    resized,
+    scaled,
+    shifted,
+    stacked,
+    tied,
+    transpose,
+    zeros,
+)
 from jaxdata.checkpoints._rules.table import Rules, load_rules
 from jaxdata.checkpoints._write import write
 
-__all__ = ['FILE_SUFFIXES', 'Checkpoint', 'Conventions', 'Layout', 'Rules', 'Step', 'apply', 'concat', 'convert', 'export', 'flattened', 'interleaved', 'is_checkpoint', 'load_rules', 'part', 'plan', 'read', 'register', 'reshaped', 'resized', 'restore', 'scaled', 'shifted', 'stacked', 'tied', 'transpose', 'write', 'zeros']
+__all__ = [
+    "FILE_SUFFIXES",
+    "Checkpoint",
+    "Conventions",
+    "Layout",
+    "Rules",
+    "Step",
+    "apply",
+    "concat",
+    "convert",
+    "export",
+    "flattened",
+    "interleaved",
+    "is_checkpoint",
+    "load_rules",
+    "part",
+    "plan",
+    "read",
+    "register",
+    "reshaped",
+    "resized",
+    "restore",
+    "scaled",
+    "shifted",
+    "stacked",
+    "tied",
+    "transpose",
+    "write",
+    "zeros",
+]

@@ -100,10 +100,14 @@ def convert(
         config = {key: value for key, value in config.items() if key != "quantization_config"}
     notes = {"layout": weights.layout if like is None else "flax", "config": config}
     access = access_with(storage_options)
-    write_orbax(tensors, path, notes, overwrite, access, verify=verify, progress=progress, step=step)
+    write_orbax(
+        tensors, path, notes, overwrite, access, verify=verify, progress=progress, step=step
+    )
 
 
-def _plan(weights: Weights, like: Any, conventions: Conventions, dtype: DTypeLike | None) -> list[Step]:
+def _plan(
+    weights: Weights, like: Any, conventions: Conventions, dtype: DTypeLike | None
+) -> list[Step]:
     floats = None if dtype is None else float_dtype(dtype)
     if like is None:
         steps, offer, twins = _as_they_are(weights, conventions, floats)
@@ -116,7 +120,9 @@ def _plan(weights: Weights, like: Any, conventions: Conventions, dtype: DTypeLik
     why = {name: f"tied to {twin}" for name, twin in twins.items()}
     why |= {part: f"part of {name}" for name, each in derived.items() for part in each.stored}
     steps = [_after(derived[s.source].how, s) if s.source in derived else s for s in steps]
-    steps += [Step(name, None, why.get(name, "left out")) for name in weights.tensors if name not in used]
+    steps += [
+        Step(name, None, why.get(name, "left out")) for name in weights.tensors if name not in used
+    ]
     order = {name: place for place, name in enumerate(offer.tensors)}
     return sorted(steps, key=lambda step: order.get(step.source, len(order)))
 
@@ -147,9 +153,17 @@ def _as_they_are(
         raise DataError(f"{needs[0]} needs a model to apply to. Give one as like.")
     # Stored forms stay, unless codes would be cast or an adapter be merged into them.
     is_plain = floats is not None or weights.adapter is not None
-    direct = without_codes(weights.tensors, weights.config, weights.path) if is_plain else weights.tensors
+    direct = (
+        without_codes(weights.tensors, weights.config, weights.path)
+        if is_plain
+        else weights.tensors
+    )
     offer = Offer(weights, conventions, Conventions(), direct, counters=True)
-    return [Step(name, new, "", offer.tensors[name]) for name, new in offer.expected.items()], offer, {}
+    return (
+        [Step(name, new, "", offer.tensors[name]) for name, new in offer.expected.items()],
+        offer,
+        {},
+    )
 
 
 def _after(transform: str, step: Step) -> Step:

@@ -22,7 +22,10 @@ _STARTS_AT_ZERO = ("cached_key", "cached_value", "cache_index")
 
 
 def parameters(
-    recipes: Mapping[str, Recipe], tensors: Mapping[str, Lazy], leaves: Mapping[str, Leaf], mesh: Any
+    recipes: Mapping[str, Recipe],
+    tensors: Mapping[str, Lazy],
+    leaves: Mapping[str, Leaf],
+    mesh: Any,
 ) -> dict[str, jax.Array]:
     """An array for each recipe, in the dtype and on the sharding of its leaf."""
     dtypes = {name: jax.dtypes.canonicalize_dtype(leaves[name].value.dtype) for name in recipes}
@@ -30,14 +33,18 @@ def parameters(
     if not any(isinstance(each, Traced) for each in tensors.values()):
         made = {n: cast(recipe.make(tensors), dtypes[n], n) for n, recipe in recipes.items()}
         return _from_host(made, shardings)
-    arrays = {n: jnp.asarray(recipe.trace(tensors).read(), dtypes[n]) for n, recipe in recipes.items()}
+    arrays = {
+        n: jnp.asarray(recipe.trace(tensors).read(), dtypes[n]) for n, recipe in recipes.items()
+    }
     return {name: _constrained(array, shardings[name]) for name, array in arrays.items()}
 
 
 def _constrained(array: jax.Array, sharding: Any) -> jax.Array:
     if not isinstance(sharding, NamedSharding):
         return array
-    place = jax.sharding.reshard if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
+    place = (
+        jax.sharding.reshard if sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint
+    )
     return place(array, sharding)
 
 
@@ -106,7 +113,9 @@ def initial_values(target: Target, names: list[str], rngs: Any = None) -> dict[s
             f"keep names {abstract[0]}, but the model is abstract and has no values to keep. As "
             "like, give the real model, or a function of no arguments that makes it."
         )
-    chosen = jax.jit(lambda key: {name: x for name, x in initialize(key).items() if name in abstract})
+    chosen = jax.jit(
+        lambda key: {name: x for name, x in initialize(key).items() if name in abstract}
+    )
     return values | chosen(_as_rngs(rngs).params())
 
 

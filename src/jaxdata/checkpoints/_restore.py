@@ -64,6 +64,8 @@ def restore(
     arrays = _placing.other_state(target, rngs)
     for name, value in _placing.initial_values(target, list(matched.kept), rngs).items():
         sharding = _placing.sharding_of(name, target.leaves[name], mesh)
-        arrays[name] = value if isinstance(value, jax.core.Tracer) else jax.device_put(value, sharding)
+        arrays[name] = (
+            value if isinstance(value, jax.core.Tracer) else jax.device_put(value, sharding)
+        )
     arrays |= _placing.parameters(matched.recipes, matched.offer.tensors, target.leaves, mesh)
     return target.build(arrays)

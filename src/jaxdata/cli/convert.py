@@ -54,7 +54,9 @@ def convert(
             progress=progress,
             **options,
         )
-    written = checkpoints.read(destination if step is None else f"{destination}/{step}").tensors.values()
+    written = checkpoints.read(
+        destination if step is None else f"{destination}/{step}"
+    ).tensors.values()
     size = sum(tensor.nbytes for tensor in written)
     verb = "Wrote and verified" if verify else "Wrote"
     print(printable(f"{verb} {len(written):,} tensors, {size / 1e6:,.1f} MB, in {destination}."))

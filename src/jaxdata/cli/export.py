@@ -32,13 +32,14 @@ def export(
 ) -> None:
     """Write an Orbax checkpoint back in torch's names and layouts."""
     from jaxdata import checkpoints
+    from jaxdata._tensors.formats import format_named_by
 
     options = shared.mapping(rules, rename, layouts, ignore, keep)
     stored = checkpoints.read(source, key=key)
     original = checkpoints.read(like) if like else None
     needs_no_model = stored.layout == "torch" and model == "auto" and not any(options.values())
     same = original is None or _layout(original) == _layout(stored)
-    if needs_no_model and same and destination.endswith(checkpoints.FILE_SUFFIXES):
+    if needs_no_model and same and format_named_by(destination):
         checkpoints.write(stored, destination, dtype=dtype, overwrite=overwrite)
     else:
         target = shared.model_named(model, original or stored)

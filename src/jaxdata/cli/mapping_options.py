@@ -28,7 +28,11 @@ MODEL_HELP = "auto for the reference decoder; or MODULE:FUNCTION, which returns 
 
 
 def mapping(
-    rules: str | None, rename: list[str] | None, layouts: list[str] | None, ignore: list[str] | None, keep: list[str] | None
+    rules: str | None,
+    rename: list[str] | None,
+    layouts: list[str] | None,
+    ignore: list[str] | None,
+    keep: list[str] | None,
 ) -> dict[str, Any]:
     return {
         "rules": rules,

@@ -84,7 +84,11 @@ def _written(config: DecoderConfig, original: dict[str, Any] | None) -> dict[str
     before = decoder_config(original, "The original")
     if dataclasses.replace(before, dtype=config.dtype, vocab_size=config.vocab_size) == config:
         return original
-    kept = {key: value for key, value in original.items() if not key.startswith(("rope_", "layer_types"))}
+    kept = {
+        key: value
+        for key, value in original.items()
+        if not key.startswith(("rope_", "layer_types"))
+    }
     own = transformers_config(dataclasses.replace(config, vocab_size=before.vocab_size))
     return kept | {key: value for key, value in own.items() if not key.endswith(("_id", "dtype"))}
 

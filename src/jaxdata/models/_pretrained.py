@@ -47,7 +47,9 @@ def from_pretrained(
     if mesh is not None:
         graph, state = nnx.split(like)
         like = nnx.merge(graph, jax.tree.map(lambda leaf: _split(leaf, mesh), state))
-    return checkpoints.restore(checkpoint, like, mesh=mesh, adapter=adapter, storage_options=storage_options)
+    return checkpoints.restore(
+        checkpoint, like, mesh=mesh, adapter=adapter, storage_options=storage_options
+    )
 
 
 def _opened(name: PathLike | Checkpoint, storage_options: Mapping[str, Any] | None) -> Checkpoint:

@@ -61,7 +61,7 @@ def as_array(leaf: Any, name: str, where: str) -> Any:
     """A JAX array as it is, and any other numbers as NumPy."""
     try:
         if is_tensor(leaf):
-            array = from_torch(leaf)
+            array: Any = from_torch(leaf)
         else:
             array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
     except (TypeError, ValueError, RuntimeError) as error:

@@ -30,7 +30,11 @@ _TEMPLATE = "chat_template.jinja"
 
 
 def write_weights_file(
-    tensors: Mapping[str, Lazy], path: str, original: Checkpoint | None, overwrite: bool, access: Access
+    tensors: Mapping[str, Lazy],
+    path: str,
+    original: Checkpoint | None,
+    overwrite: bool,
+    access: Access,
 ) -> None:
     is_torch = original is not None and original.format == "torch" and not original.shards
     if not (original and is_torch and path.endswith(".ckpt") and is_lightning(original.file)):
@@ -42,7 +46,10 @@ def write_weights_file(
     if inner:  # The model is one part of the LightningModule, whose other parts stay.
         others = state_dict_in(load_torch(original.file, tolerant=True), original.path, key)
         tensors = others | {f"{inner}.{name}": tensor for name, tensor in tensors.items()}
-    with new_file(path, overwrite=overwrite, access=access) as stream, checking(checks_of(tensors.values())):
+    with (
+        new_file(path, overwrite=overwrite, access=access) as stream,
+        checking(checks_of(tensors.values())),
+    ):
         replace_tensors(original.file, key, tensors, stream)
 
 
@@ -94,7 +101,9 @@ def _beside(original: Checkpoint | None) -> Iterator[tuple[str, File]]:
 
 def _is_copied(path: str) -> bool:
     # An adapter beside the weights has been merged, and transformers would apply it again.
-    return path.endswith(_COPIED) and not is_index(path) and not path.endswith("/adapter_config.json")
+    return (
+        path.endswith(_COPIED) and not is_index(path) and not path.endswith("/adapter_config.json")
+    )
 
 
 def _sentence_modules(file: File | None) -> set[str]:
@@ -102,4 +111,8 @@ def _sentence_modules(file: File | None) -> set[str]:
         return set()
     with parsing(file.path, "a list of modules"):
         listed = read_json(file, Any)
-    return {str(each.get("path")) for each in listed if isinstance(each, dict)} if isinstance(listed, list) else set()
+    return (
+        {str(each.get("path")) for each in listed if isinstance(each, dict)}
+        if isinstance(listed, list)
+        else set()
+    )

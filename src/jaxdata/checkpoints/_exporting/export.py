@@ -4,15 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxdata._files.access import access_with
 from jaxdata._files.paths import PathLike, as_path
-from jaxdata._tensors.dtypes import float_dtype, is_float
+from jaxdata._tensors.dtypes import float_dtype
 from jaxdata._tensors.formats import format_named_by
-from jaxdata._tensors.lazy import Lazy
-from jaxdata._tensors.views import cast
 from jaxdata.checkpoints._exporting.destinations import write_model_folder, write_weights_file
 from jaxdata.checkpoints._layers.layouts import LayerRule
 from jaxdata.checkpoints._published.lora import read_adapter
@@ -20,7 +17,7 @@ from jaxdata.checkpoints._read import Checkpoint
 from jaxdata.checkpoints._rules.conventions import Conventions, conventions_of
 from jaxdata.checkpoints._rules.names import Rename
 from jaxdata.checkpoints._rules.table import GivenRules
-from jaxdata.checkpoints._weights import Weights, WeightsLike, weights_of
+from jaxdata.checkpoints._weights import WeightsLike, weights_of
 from jaxdata.checkpoints._write import refuse_to_overwrite_source
 from jaxdata.errors import DataError, warn
 

@@ -46,11 +46,14 @@ class TorchForm:
             elif each.store is None and is_dequantized:  # Even those that the model ignores.
                 new.setdefault(name, each.tensor)
                 for part in each.stored:
-                    tensors.pop(part, None), dtypes.pop(part, None)
+                    tensors.pop(part, None)
+                    dtypes.pop(part, None)
         for name, tensor in new.items():
             usual = dtypes.get(name, tensor.dtype)
-            is_chosen = floats is not None and is_float(usual)
-            tensors[name] = cast(tensor, floats, name) if is_chosen else cast(tensor, usual, name, rounded)  # type: ignore[arg-type]
+            if floats is not None and is_float(usual):
+                tensors[name] = cast(tensor, floats, name)
+            else:
+                tensors[name] = cast(tensor, usual, name, rounded)
         return {name: tensor for name, tensor in tensors.items() if name not in self.dropped}
 
     def config(
@@ -65,6 +68,7 @@ class TorchForm:
         if self.vocab_size:
             for part in config, config.get("text_config") or {}:
                 part.update({"vocab_size": self.vocab_size} if "vocab_size" in part else {})
+        config.pop("transformers_weights", None)  # It names the original's file.
         if self.is_dequantized:
             config.pop("quantization_config", None)
         if floats is not None:  # transformers loads in this dtype.

@@ -1,7 +1,7 @@
 """From a model's arrays to the tensors that torch would have saved."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,7 +14,13 @@ from jaxdata._tensors.lazy import InMemory, Lazy, same_bits
 from jaxdata.checkpoints._exporting.result import TorchForm
 from jaxdata.checkpoints._exporting.vocabulary import new_vocabulary
 from jaxdata.checkpoints._matching.inverse import tied_but_different, unmake
-from jaxdata.checkpoints._matching.match import Match, checked, is_in_flax_layout, match, try_to_match
+from jaxdata.checkpoints._matching.match import (
+    Match,
+    checked,
+    is_in_flax_layout,
+    match,
+    try_to_match,
+)
 from jaxdata.checkpoints._matching.offer import ExportOffer, OpenOffer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules.conventions import Conventions, conventions_of
@@ -70,7 +76,13 @@ def in_torch_form(
     tensors = twins | new | own
     if vocabulary:
         tensors |= vocabulary.cut(original.tensors | tensors)
-    return TorchForm(original, matched, tensors, displaced - tensors.keys(), vocabulary and vocabulary.size)
+    return TorchForm(
+        original,
+        matched,
+        tensors,
+        displaced - tensors.keys(),
+        vocabulary.size if vocabulary else None,
+    )
 
 
 def _check_ties(new: Mapping[str, Lazy], matched: Match) -> None:
@@ -78,7 +90,9 @@ def _check_ties(new: Mapping[str, Lazy], matched: Match) -> None:
     first: dict[Any, str] = {}
     for name in new:
         other = first.setdefault(matched.offer.tensors[name].identity, name)
-        if other != name and not same_bits(new[other], views.cast(new[name], new[other].dtype, name)):
+        if other != name and not same_bits(
+            new[other], views.cast(new[name], new[other].dtype, name)
+        ):
             users = [n for n, x in matched.recipes.items() if {name, other} & set(x.names)]
             raise tied_but_different(f"{other}, which is tied to {name},", *users)
 

@@ -26,13 +26,17 @@ class Vocabulary:
             for name, tensor in original.tensors.items()
             if name in self.axes
         }
-        config = original.config and original.config | {"vocab_size": max(n for _, n in self.axes.values())}
+        config = original.config and original.config | {
+            "vocab_size": max(n for _, n in self.axes.values())
+        }
         return dataclasses.replace(original, tensors=original.tensors | tensors, config=config)
 
     def cut(self, tensors: Mapping[str, Lazy]) -> dict[str, Lazy]:
         made: dict[object, Lazy] = {}
         return {
-            name: made.setdefault(tensors[name].identity, views.resized(tensors[name], axis, self.size))
+            name: made.setdefault(
+                tensors[name].identity, views.resized(tensors[name], axis, self.size)
+            )
             for name, (axis, _) in self.axes.items()
         }
 
@@ -46,7 +50,9 @@ def new_vocabulary(
         step
         for recipe in matched.recipes.values()
         for step in recipe.steps()
-        if isinstance(step, Resize) and isinstance(step.inputs[0], Load) and step.names[0] in original.tensors
+        if isinstance(step, Resize)
+        and isinstance(step.inputs[0], Load)
+        and step.names[0] in original.tensors
         if step.shape[step.axis] > step.inputs[0].shape[step.axis]
     }
     if size is None and not axes and not _is_trained(pads, matched, values):
@@ -55,7 +61,9 @@ def new_vocabulary(
     if not axes:
         if size == _stored_size(original):
             return None
-        raise DataError(f"vocab_size is given, but the model has the same shapes as {original.path}.")
+        raise DataError(
+            f"vocab_size is given, but the model has the same shapes as {original.path}."
+        )
     axes |= {name: axes[twin] for name, twin in matched.twins.items() if twin in axes}
     sizes = {own for _, own in axes.values()}
     if len(sizes) > 1 or (size is not None and whole_number("vocab_size", size) > min(sizes)):
@@ -79,7 +87,11 @@ def _without_rule(original: Weights, matched: Match) -> dict[str, tuple[int, int
         for name, shape in link.needs.items()
         if name in original.tensors
     }
-    rows = {name: (old[0], new[0]) for name, (old, new) in needs.items() if old and new and old[1:] == new[1:]}
+    rows = {
+        name: (old[0], new[0])
+        for name, (old, new) in needs.items()
+        if old and new and old[1:] == new[1:]
+    }
     embeddings = [
         rows[name][0]
         for parameter, link in matched.links.items()
@@ -94,7 +106,9 @@ def _is_trained(pads: set[Resize], matched: Match, values: Mapping[str, Lazy]) -
     """Whether any padding is no longer zero."""
     if not pads:
         return False
-    users: dict[str, Recipe] = {n: x for n, x in matched.recipes.items() if not pads.isdisjoint(x.steps())}
+    users: dict[str, Recipe] = {
+        n: x for n, x in matched.recipes.items() if not pads.isdisjoint(x.steps())
+    }
     for pad, padded in undo(users, values, matched.offer.tensors, pads.__contains__).items():
         assert isinstance(pad, Resize)
         added = slice(pad.inputs[0].shape[pad.axis], pad.shape[pad.axis])

@@ -82,5 +82,7 @@ RANKS: dict[type, Callable[[Any], dict[str, int]]] = {
     nn.MultiheadAttention: lambda _: {"query_proj.weight": 2},
     **dict.fromkeys((nn.Linear, nn.Embedding), lambda _: {"weight": 2}),
     **dict.fromkeys((nn.LSTMCell, nn.GRUCell), lambda _: {"weight_ih": 2}),
-    **dict.fromkeys((nn.Conv, nn.ConvTranspose), lambda conv: {"weight": conv.num_spatial_dims + 2}),
+    **dict.fromkeys(
+        (nn.Conv, nn.ConvTranspose), lambda conv: {"weight": conv.num_spatial_dims + 2}
+    ),
 }

@@ -83,7 +83,9 @@ def _einsum(layer: Any, shapes: Shapes) -> Spellings:
         along = (*range(len(stored) - 1), None)
         return layouts | {"bias": BiasLayout("bias", reshape_from=stored[:-1], along=along)}
     axes = tuple(map(order.index, in_bias))
-    return layouts | {"bias": SplitLayout("bias", axes=axes, stored=stored[:-1], split=split[: len(axes)])}
+    return layouts | {
+        "bias": SplitLayout("bias", axes=axes, stored=stored[:-1], split=split[: len(axes)])
+    }
 
 
 def _conv(_: Any, shapes: Shapes) -> Spellings:
@@ -194,8 +196,15 @@ for _api in (nnx, linen):
         _api.OptimizedLSTMCell: _lstm,
     }
     RANKS |= {
-        **dict.fromkeys(_norms, lambda norm: dict.fromkeys(_NORM, _count(getattr(norm, "feature_axes", getattr(norm, "axis", -1))))),
-        **dict.fromkeys((_api.Conv, _api.ConvTranspose), lambda conv: {"kernel": _count(conv.kernel_size) + 2}),
+        **dict.fromkeys(
+            _norms,
+            lambda norm: dict.fromkeys(
+                _NORM, _count(getattr(norm, "feature_axes", getattr(norm, "axis", -1)))
+            ),
+        ),
+        **dict.fromkeys(
+            (_api.Conv, _api.ConvTranspose), lambda conv: {"kernel": _count(conv.kernel_size) + 2}
+        ),
         _api.Embed: lambda _: {"embedding": 2},
         _api.PReLU: lambda _: {"negative_slope": 0},
         _api.LSTMCell: lambda _: {"ii.kernel": 2},
@@ -205,4 +214,6 @@ for _api in (nnx, linen):
 RANKS |= dict.fromkeys(
     (nnx.MultiHeadAttention, linen.MultiHeadDotProductAttention), lambda _: {"query.kernel": 3}
 )
-RANKS |= dict.fromkeys((nnx.SimpleCell, linen.SimpleCell), lambda _: {"i.kernel": 2, "dense_i.kernel": 2})
+RANKS |= dict.fromkeys(
+    (nnx.SimpleCell, linen.SimpleCell), lambda _: {"i.kernel": 2, "dense_i.kernel": 2}
+)

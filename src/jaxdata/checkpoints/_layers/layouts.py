@@ -56,7 +56,9 @@ class Layout:
         recipe = recipes.Affine(tuple(inputs), inputs[0].shape) if self.plus else inputs[0]
         if self.flip:
             rank = len(recipe.shape) - first
-            recipe = recipes.Flip((recipe,), recipe.shape, tuple(first + a % rank for a in self.flip))
+            recipe = recipes.Flip(
+                (recipe,), recipe.shape, tuple(first + a % rank for a in self.flip)
+            )
         if self.axes is not None:
             recipe = recipes.permute(recipe, (*range(first), *(first + a for a in self.axes)))
         return recipes.reshape(recipe, (*stacks, *shape))

@@ -1,4 +1,4 @@
-"""The rule for each type of layer: those for Flax's and Equinox's, and those that users register."""
+"""The rule for each type of layer: Flax's, Equinox's, and those that users register."""
 
 import functools
 import sys

@@ -42,7 +42,9 @@ class Choices:
         self._known: dict[Any, dict[str, list[Choice]]] = {}
         self.unmatched = dict.fromkeys(layouts or ())
         paths = offer.for_model.items() if layouts else ()
-        self._torch_paths = {n.rpartition(".")[0]: offer.short[s].rpartition(".")[0] for n, s in paths}
+        self._torch_paths = {
+            n.rpartition(".")[0]: offer.short[s].rpartition(".")[0] for n, s in paths
+        }
 
     def __call__(self, name: str, rule: Applied | None) -> list[Choice]:
         """In order of preference: outer layers first, and then the parameter's own name."""
@@ -60,7 +62,11 @@ class Choices:
             return [dataclasses.replace(inner, layout=_of_one_tensor(inner.layout))]
         below = [each for each in typed if len(each.layer) >= depth]
         if not below and self._layouts is not None:
-            return [*constants, own] if constants and not typed else [*self._untyped(own, rule), *constants]
+            return (
+                [*constants, own]
+                if constants and not typed
+                else [*self._untyped(own, rule), *constants]
+            )
         # A vector has no layout to get wrong, and LoRA's factors may be stored as NNX has them.
         is_safe = not below or len(leaf.shape) - below[0].stacked < 2 or "lora_" in leaf.place[-1]
         return [*below, *[own] * is_safe, *constants]
@@ -74,7 +80,10 @@ class Choices:
         leaves, inside = self._target.leaves, self._target.inside[path]
         globs = self._globs(path, rule)
         found: dict[str, list[Choice]] = {}
-        for is_given, each in (True, globs and (self._layouts or {})[globs[0]]), (False, rule_for(layer)):
+        for is_given, each in (
+            (True, globs and (self._layouts or {})[globs[0]]),
+            (False, rule_for(layer)),
+        ):
             if not each:
                 continue
             if isinstance(each, str):
@@ -86,7 +95,7 @@ class Choices:
             if callable(each):
                 each = each(layer, {own: shape[stacked:] for own, shape in shapes.items()})
             for own in inside.keys() & (each or {}).keys() - found.keys():
-                layouts = each[own] if isinstance(each[own], list) else [each[own]]
+                layouts: Any = each[own] if isinstance(each[own], list) else [each[own]]
                 found[own] = [Choice(path, x, stacked, True, is_given) for x in layouts]
             if is_given and found:
                 self.unmatched = {glob: None for glob in self.unmatched if glob not in globs}
@@ -107,7 +116,9 @@ class Choices:
         if rule and rule.depth <= len(path):
             numbers = dict.fromkeys(rule.stacks, 0) | dict(rule.numbers)
             below = self._target.torch_path(path, rule.depth)
-            spellings += [names.join(patterns.filled(p, numbers), below) for p in paths_in(rule.source)]
+            spellings += [
+                names.join(patterns.filled(p, numbers), below) for p in paths_in(rule.source)
+            ]
         return [g for g in self._layouts if any(names.matches(each, [g]) for each in spellings)]
 
     def _untyped(self, own: Choice, rule: Applied | None) -> Iterator[Choice]:
@@ -136,4 +147,6 @@ def _of_one_tensor(layout: Layout) -> Layout:
     """For a rule that names the very tensor: the layer's type only arranges its axes."""
     if isinstance(layout, SplitLayout):
         return layout
-    return Layout(layout.source, flip=layout.flip, axes=layout.axes, reshape_from=layout.reshape_from)
+    return Layout(
+        layout.source, flip=layout.flip, axes=layout.axes, reshape_from=layout.reshape_from
+    )

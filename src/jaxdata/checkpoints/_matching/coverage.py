@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 import numpy as np
 
 from jaxdata._tensors.lazy import Box, whole
-from jaxdata.checkpoints._rules.recipes import Constant, Load, Recipe, Take, box_text
+from jaxdata.checkpoints._rules.recipes import Constant, Load, Recipe, box_text
 
 
 def uneven_uses(recipes: Mapping[str, Recipe], sharing: Collection[str]) -> Iterator[str]:
@@ -15,9 +15,7 @@ def uneven_uses(recipes: Mapping[str, Recipe], sharing: Collection[str]) -> Iter
     followed: set[tuple[Recipe, bool]] = set()
 
     def visit(recipe: Recipe, name: str) -> None:
-        box = whole(recipe.shape)
-        if isinstance(recipe, Take):
-            recipe, box = recipe.inputs[0], recipe.box
+        recipe, box = recipe.place
         uses.setdefault(recipe, []).append((box, name))
         if (recipe, name in sharing) not in followed:
             followed.add((recipe, name in sharing))

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdata._tensors import views
-from jaxdata._tensors.lazy import Box, Lazy, Pieced, same_bits, whole
-from jaxdata.checkpoints._rules.recipes import Constant, Load, Recipe, Take
+from jaxdata._tensors.lazy import Box, Lazy, Pieced, same_bits
+from jaxdata.checkpoints._rules.recipes import Constant, Load, Recipe
 from jaxdata.errors import DataError
 
 
@@ -37,8 +37,7 @@ def undo(
     known: dict[Recipe, list[_Known]] = {}
 
     def learn(recipe: Recipe, value: Lazy, parameter: str) -> None:
-        box = recipe.box if isinstance(recipe, Take) else whole(recipe.shape)
-        owner = recipe.inputs[0] if isinstance(recipe, Take) else recipe
+        owner, box = recipe.place
         if isinstance(owner, Constant):
             _check_constant(owner, value, parameter)
         else:

@@ -7,16 +7,14 @@ from collections.abc import Iterator
 
 from jaxdata._tensors.lazy import Shape
 from jaxdata.checkpoints._layers.layouts import BiasLayout, SplitLayout
-from jaxdata.checkpoints._layers.registry import stacked_axes
-from jaxdata.checkpoints._matching.choices import Choice, Choices, with_stack_first
-from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer, OpenOffer
-from jaxdata.checkpoints._matching.target import Place, Target
+from jaxdata.checkpoints._matching.choices import Choice, with_stack_first
+from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer
+from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules import patterns, recipes
-from jaxdata.checkpoints._rules.conventions import Conventions
-from jaxdata.checkpoints._rules.expressions import Expression, Request, Source, paths_in
+from jaxdata.checkpoints._rules.expressions import Expression, Source, Wanted, paths_in
 from jaxdata.checkpoints._rules.names import join
 from jaxdata.checkpoints._rules.recipes import Load, Misfit, Recipe
-from jaxdata.checkpoints._rules.table import Applied, RuleFinder, as_rules
+from jaxdata.checkpoints._rules.table import Applied
 
 
 @dataclasses.dataclass
@@ -66,16 +64,22 @@ class Attempt:
                 inputs = [self._stack(source, counts, each) for source in layout.sources]
                 recipe = layout.recipe([recipes.reshape(x, stored) for x in inputs], stacks, own)
                 axis = self._rule.axis if self._rule.axis < len(shape) else 0
-                link.recipe = recipes.permute(recipe, (*range(1, axis + 1), 0, *range(axis + 1, len(shape)))[: len(shape)])
+                link.recipe = recipes.permute(
+                    recipe, (*range(1, axis + 1), 0, *range(axis + 1, len(shape)))[: len(shape)]
+                )
         except Misfit as error:
             is_said = link.needs or isinstance(self._rule.source, str)
-            link.misfit = str(error) if is_said else f"{self._name} cannot be {self._rule.source}: {error}"
+            link.misfit = (
+                str(error) if is_said else f"{self._name} cannot be {self._rule.source}: {error}"
+            )
         return link
 
     def _find(self, path: str, source: str, index: Shape) -> tuple[str, str | None]:
         """The name that is looked for, and the tensor that has it."""
         rule, layer = self._rule, self._choice.layer
-        path = patterns.filled(path, {**rule.numbers, **dict(zip(self._fields, index, strict=True))})
+        path = patterns.filled(
+            path, {**rule.numbers, **dict(zip(self._fields, index, strict=True))}
+        )
         if self._is_exact:
             wanted = [path, join(path, source)]
         else:
@@ -94,7 +98,9 @@ class Attempt:
         layout = self._choice.layout
         for number, field in enumerate(self._fields):
             if number >= rank or not shape:
-                raise Misfit(f"{self._name} has no axis for {{{field}}}, which is not in the rule's key")
+                raise Misfit(
+                    f"{self._name} has no axis for {{{field}}}, which is not in the rule's key"
+                )
             if number < self._choice.stacked:
                 count = shape[0]
             elif isinstance(layout, SplitLayout):
@@ -127,18 +133,21 @@ class Attempt:
             below = range(counts[len(index)])
             return recipes.stack([self._stack(source, counts, shape, (*index, at)) for at in below])
 
-        def load(path: str, wanted: Shape | None) -> Recipe:
-            return self._offer.load(self._find(path, source, index)[1] or "", wanted)
+        def load(path: str, own: Shape | None) -> Recipe:
+            return self._offer.load(self._find(path, source, index)[1] or "", own)
 
-        request = Request(load, shape, self._bias_axes())
-        return self._fitted(request.get(self._expression(source), shape), shape)
+        wanted = Wanted(load, shape, self._bias_axes())
+        return self._fitted(wanted.get(self._expression(source), shape), shape)
 
     def _expression(self, source: str) -> Source:
         expression = self._rule.source
         if isinstance(expression, Expression) and LORA.fullmatch(source) and not self._is_exact:
             # PEFT stores the factors of a Conv1D as it does those of a Linear.
             if expression.name != "transpose" or not isinstance(expression.sources[0], str):
-                raise Misfit("LoRA's factors follow no expression but transpose. Use nnx.Linear, into which an adapter is merged")
+                raise Misfit(
+                    "LoRA's factors follow no expression but transpose. Use nnx.Linear, into which "
+                    "an adapter is merged"
+                )
             return expression.sources[0]
         return expression
 
@@ -163,9 +172,12 @@ class Attempt:
         said = f"{what} is {recipe.shape}, and {self._name} needs it to be {shape}"
         if len(recipe.shape) == 2 and recipes.only_splits(recipe.shape[::-1], shape):
             said += "; perhaps with transpose"
-        elif len(shape) > len(recipe.shape) and math.prod(shape) % max(math.prod(recipe.shape), 1) == 0:
+        elif (
+            len(shape) > len(recipe.shape)
+            and math.prod(shape) % max(math.prod(recipe.shape), 1) == 0
+        ):
             said += "; if layers are stacked, put {i} on torch's side of the rule"
-        elif len(shape) == len(recipe.shape) and shape[1:] == recipe.shape[1:]:
+        elif len(shape) == len(recipe.shape) > 1 and shape[1:] == recipe.shape[1:]:
             said += "; use resized for a larger vocabulary, or keep for a new head"
         raise Misfit(said)
 

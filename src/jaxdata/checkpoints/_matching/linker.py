@@ -1,25 +1,16 @@
 """Chooses the rule and the layout of each parameter."""
 
-import dataclasses
-import itertools
-import math
 from collections.abc import Iterator
 
-from jaxdata._tensors.lazy import Shape
-from jaxdata.checkpoints._layers.layouts import BiasLayout, SplitLayout
 from jaxdata.checkpoints._layers.registry import stacked_axes
-from jaxdata.checkpoints._matching.choices import Choice, Choices, with_stack_first
-from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer, OpenOffer
-from jaxdata.checkpoints._matching.target import Place, Target
-from jaxdata.checkpoints._rules import patterns, recipes
-from jaxdata.checkpoints._rules.conventions import Conventions
-from jaxdata.checkpoints._rules.expressions import Expression, Request, Source, paths_in
-from jaxdata.checkpoints._rules.names import join
-from jaxdata.checkpoints._rules.recipes import Load, Misfit, Recipe
-from jaxdata.checkpoints._rules.table import Applied, RuleFinder, as_rules
-
-
+from jaxdata.checkpoints._matching.choices import Choices
 from jaxdata.checkpoints._matching.link import Attempt, Link
+from jaxdata.checkpoints._matching.offer import FlaxOffer, Offer, OpenOffer
+from jaxdata.checkpoints._matching.target import Place, Target
+from jaxdata.checkpoints._rules import patterns
+from jaxdata.checkpoints._rules.conventions import Conventions
+from jaxdata.checkpoints._rules.names import join
+from jaxdata.checkpoints._rules.table import Applied, RuleFinder, as_rules
 
 
 class Linker:
@@ -58,7 +49,7 @@ class Linker:
 
     def _with_stack(self, path: Place, rule: Applied | None) -> Applied | None:
         """A module of stacked layers that keeps torch's name needs no `{i}`: one is added."""
-        if (key := (path, rule and rule.key)) not in self._stack_rules:
+        if (key := (path, rule.key if rule else None)) not in self._stack_rules:
             self._stack_rules[key] = rule
             source = "" if rule is None else rule.source
             if isinstance(source, str):
@@ -67,14 +58,20 @@ class Linker:
                     count = len(rule.stacks) if rule else 0
                     source, numbers = join(source, f"{{_{count}}}"), rule.numbers if rule else {}
                     self._stack_rules[key] = Applied(
-                        f"{join(*path)}#{count}", source, len(path), numbers, rule.axis if rule else 0,
+                        f"{join(*path)}#{count}",
+                        source,
+                        len(path),
+                        numbers,
+                        rule.axis if rule else 0,
                         is_torch_path=rule is not None and rule.is_torch_path,
                     )
         return self._stack_rules[key]
 
     def _is_stack(self, path: Place, source: str, rule: Applied | None) -> bool:
         target, stacks = self._target, rule.stacks if rule else []
-        if isinstance(self._offer, OpenOffer):  # The stack is the innermost module with these leaves.
+        if isinstance(
+            self._offer, OpenOffer
+        ):  # The stack is the innermost module with these leaves.
             keys = {key.partition(".")[0] for key in target.inside[path]}
             if len(keys) == 1 and (*path, *keys) in target.inside:
                 return False
@@ -95,5 +92,3 @@ class Linker:
                 return False
             is_stacked |= count is not None
         return is_stacked
-
-

@@ -1,7 +1,7 @@
 """Gives each parameter of a model its recipe, or says all that is wrong."""
 
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from jaxdata._tensors.dtypes import is_float
 from jaxdata._tensors.given import Traced
@@ -62,14 +62,22 @@ def checked(matched: Match, weights: Weights, target: Target) -> Match:
     for name, recipe in matched.recipes.items():
         if is_float(dtype := target.leaves[name].value.dtype) and not _has(recipe, Call):
             for stored in recipe.names:
-                if stored in weights.tensors and stored not in plain and weights.tensors[stored].dtype != dtype:
+                if (
+                    stored in weights.tensors
+                    and stored not in plain
+                    and weights.tensors[stored].dtype != dtype
+                ):
                     refuse_codes(stored, weights.tensors, weights.config, weights.path)
     _warn_of_shifted_biases(matched)
     return matched
 
 
 def try_to_match(
-    weights: Weights, target: Target, given: Conventions, kind: type[Offer] = Offer, keeps: bool = True
+    weights: Weights,
+    target: Target,
+    given: Conventions,
+    kind: type[Offer] = Offer,
+    keeps: bool = True,
 ) -> Match:
     own = conventions_of(target.model)
     kept = _kept(target, given.keep, own.keep) if keeps else set()
@@ -79,7 +87,11 @@ def try_to_match(
         offer = FlaxOffer(weights, given, own, wanted)
         plain = _match(offer, target, Conventions(), Conventions(), kept)
         is_converted = weights.layout == "flax" and not plain.mismatch
-        return plain if is_converted or not given.rules else _match(offer, target, given, Conventions(), kept)
+        return (
+            plain
+            if is_converted or not given.rules
+            else _match(offer, target, given, Conventions(), kept)
+        )
     matched = _match(kind(weights, given, own), target, given, own, kept)
     if direct := _taken_as_stored(matched, target):
         return _match(kind(weights, given, own, direct), target, given, own, kept)
@@ -91,7 +103,9 @@ def _kept(target: Target, given: Collection[str], own: Collection[str]) -> set[s
         return {
             name
             for name, leaf in target.leaves.items()
-            if any(names.matches(each, [glob, f"{glob}.*"]) for each in (name, ".".join(leaf.place)))
+            if any(
+                names.matches(each, [glob, f"{glob}.*"]) for each in (name, ".".join(leaf.place))
+            )
         }
 
     found = {glob: matching(glob) for glob in (*given, *own)}
@@ -100,7 +114,9 @@ def _kept(target: Target, given: Collection[str], own: Collection[str]) -> set[s
     return set().union(*found.values())
 
 
-def _match(offer: Offer, target: Target, given: Conventions, own: Conventions, keep: set[str]) -> Match:
+def _match(
+    offer: Offer, target: Target, given: Conventions, own: Conventions, keep: set[str]
+) -> Match:
     linker = Linker(target, offer, given, own)
     links = {name: linker.link(name) for name in target.leaves}
     # A typo in either of these could leave a square kernel transposed, and nothing would tell.
@@ -135,7 +151,7 @@ def _may_share(name: str, link: Link, target: Target) -> bool:
 
 def _taken_as_stored(matched: Match, target: Target) -> set[str]:
     """What the model takes, if that includes codes, scales or other parts of a derived weight."""
-    derived, direct, taken = matched.offer.derived, set(), set()
+    derived, direct, taken = matched.offer.derived, set[str](), set[str]()
     for name, link in matched.links.items():
         dtype = target.leaves[name].value.dtype
         holds_codes = not is_float(dtype) or dtype.itemsize == 1
@@ -163,9 +179,12 @@ def _twins(offer: Offer, used: set[str]) -> dict[str, str]:
 
 
 def _warn_of_shifted_biases(matched: Match) -> None:
-    for name, link in matched.links.items():
-        is_of_module = link.rule and link.rule.depth <= len(link.choice.layer)
-        if is_of_module and link.recipe and link.choice.layout.source == "bias":
-            if any(isinstance(step, Affine) and step.offset for step in link.recipe.steps()):
-                warn(f"shifted adds to {name} too. To shift only the weight, give that its own rule.")
-                return
+    shifted = [
+        name
+        for name, link in matched.links.items()
+        if link.rule and link.rule.depth <= len(link.choice.layer)
+        if link.recipe and link.choice.layout.source == "bias"
+        if any(isinstance(step, Affine) and step.offset for step in link.recipe.steps())
+    ]
+    if shifted:
+        warn(f"shifted adds to {shifted[0]} too. To shift only the weight, give that its own rule.")

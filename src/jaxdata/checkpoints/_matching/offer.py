@@ -1,4 +1,4 @@
-"""The tensors that a checkpoint offers to a model, under each name that they can be asked for by."""
+"""The tensors that a checkpoint offers to a model, under all the names that they go by."""
 
 import contextlib
 import functools
@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from jaxdata._tensors import views
-from jaxdata._tensors.lazy import Lazy, Shape
+from jaxdata._tensors.lazy import Shape
 from jaxdata.checkpoints._published.derived import DerivedWeight, derived_weights
 from jaxdata.checkpoints._published.lora import Adapter
 from jaxdata.checkpoints._rules import names
@@ -18,6 +18,7 @@ from jaxdata.checkpoints._weights import Weights
 from jaxdata.errors import DataError
 
 LORA = re.compile(r"(?P<layer>.*?)\.?lora_(?P<factor>[AB])\.weight")
+_HEAD = "lm_head.weight"
 _BESIDE_FLAX_WEIGHTS = re.compile(
     r"(^|\.)(rngs|opt_states?|optimizer|dynamic_scale)\.|^([^.]+\.)?(step|epoch|rngs?|key)$"
 )
@@ -34,7 +35,12 @@ class Offer:
     """
 
     def __init__(
-        self, weights: Weights, given: Conventions, own: Conventions, direct: Collection[str] = (), counters: bool = False
+        self,
+        weights: Weights,
+        given: Conventions,
+        own: Conventions,
+        direct: Collection[str] = (),
+        counters: bool = False,
     ) -> None:
         """The model takes the tensors in `direct` as they are stored, so nothing is made of them.
 
@@ -43,6 +49,7 @@ class Offer:
         self.tensors = dict(weights.tensors)
         self.derived: dict[str, DerivedWeight] = {}
         self.mirrored: set[str] = set()
+        self.expected: dict[str, str] = {}
         for name, each in derived_weights(weights.tensors, weights.config, weights.path).items():
             if not any(stored in direct for stored in each.stored):
                 self.tensors[name], self.derived[name] = each.tensor, each
@@ -57,7 +64,9 @@ class Offer:
             and (counters or not name.endswith("num_batches_tracked"))
         }
         self._name_all(weights, given, own)
-        parts = {part for name, each in self.derived.items() for part in each.stored if part != name}
+        parts = {
+            part for name, each in self.derived.items() for part in each.stored if part != name
+        }
         self.expected = {name: new for name, new in self.expected.items() if name not in parts}
 
     def _name_all(self, weights: Weights, given: Conventions, own: Conventions) -> None:
@@ -67,7 +76,9 @@ class Offer:
         if own.rename:
             self.for_model, self.expected = self._named(weights, lambda path: then(first(path)))
 
-    def _named(self, weights: Weights, rename: names.Renamer) -> tuple[dict[str, str], dict[str, str]]:
+    def _named(
+        self, weights: Weights, rename: names.Renamer
+    ) -> tuple[dict[str, str], dict[str, str]]:
         found = names.unique((n, names.renamed(short, rename)) for n, short in self.short.items())
         read_as = {name: new for new, name in found.items()}
         for name, short in self.short.items():
@@ -75,7 +86,7 @@ class Offer:
                 found.setdefault(reading, name)
         if (embedding := self._tied_embedding(weights)) in self.short:
             with contextlib.suppress(KeyError):  # A function that looks its paths up.
-                found.setdefault(names.renamed("lm_head.weight", rename), embedding or "")
+                found.setdefault(names.renamed(_HEAD, rename), embedding or "")
         return found, read_as
 
     def _tied_embedding(self, weights: Weights) -> str | None:
@@ -94,19 +105,19 @@ class Offer:
             """A file of a bare model lacks the first name, such as `transformer`."""
             return stored.get(name) or stored.get(name.partition(".")[2])
 
-        if (embedding := self._tied_embedding(weights)) and "lm_head.weight" not in stored:
-            if {"lm_head", embedding.removesuffix(".weight")} & adapter.layers.keys() or {"lm_head.weight", embedding} & adapter.replaced.keys():
-                # The adapter may change only one of the two, and then they are no longer tied.
-                stored["lm_head.weight"] = "lm_head.weight"
-                self.tensors["lm_head.weight"] = self.tensors[embedding]
+        embedding = self._tied_embedding(weights)
+        changed = {*adapter.replaced, *(f"{layer}.weight" for layer in adapter.layers)}
+        if embedding and _HEAD not in stored and changed & {_HEAD, embedding}:
+            # The adapter may change only one of the two, and then they are no longer tied.
+            stored[_HEAD], self.tensors[_HEAD] = _HEAD, self.tensors[embedding]
         for name, tensor in adapter.replaced.items():
             self.tensors[base_name(name) or name] = tensor
         for layer, lora in adapter.layers.items():
             if (weight := base_name(f"{layer}.weight")) is None:
                 raise DataError(
-                    f"{adapter.path} adapts {layer}, which {weights.path} does not have. Give the model "
-                    "that it was trained on, or that model's state_dict() if its names in memory "
-                    "are not those in its files."
+                    f"{adapter.path} adapts {layer}, which {weights.path} does not have. Give the "
+                    "model that it was trained on, or that model's state_dict() if its names in "
+                    "memory are not those in its files."
                 )
             factors = [f"{weight.removesuffix('weight')}lora_{each}.weight" for each in "AB"]
             if lora.is_plain:  # nnx.LoRA has no scale, so B carries it.
@@ -139,7 +150,7 @@ def _parents(paths: Iterable[str]) -> set[str]:
 
 
 class FlaxOffer(Offer):
-    """A Flax checkpoint, perhaps of a whole training state, with the model's part somewhere in it."""
+    """A Flax checkpoint, perhaps a whole training state with the model somewhere in it."""
 
     def __init__(
         self, weights: Weights, given: Conventions, own: Conventions, wanted: Collection[str]

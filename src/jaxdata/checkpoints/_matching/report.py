@@ -1,7 +1,9 @@
 """The one error that says all that is wrong, with repeated layers folded into a line."""
 
+import collections
 import dataclasses
 import difflib
+import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping
@@ -38,7 +40,7 @@ class Mismatch:
         read_as = {new: name for name, new in self.unused.items()}
         sections = {
             "Rules for paths that the model does not have": [
-                f"{key!r}{_nearest(opened(key)[0], self._flax_paths())}" for key in self.unmatched_rules
+                f"{key!r}{_nearest(key, self._flax_paths())}" for key in self.unmatched_rules
             ],
             "Missing from the checkpoint": self._missing(missing, read_as),
             "Unused by the model": self._unused(missing),
@@ -54,11 +56,13 @@ class Mismatch:
 
     def _flax_paths(self) -> set[str]:
         places = [*self.target.inside, *(leaf.place for leaf in self.target.leaves.values())]
-        return {with_fields(opened(".".join(place))[0], map("{{{}}}".format, FIELD_NAMES)) for place in places}
+        return {_with_names(opened(".".join(place))[0]) for place in places}
 
     def _missing(self, missing: Mapping[str, str], unused: Iterable[str]) -> list[str]:
         if len(missing) < 4:
-            return [f"{name} (for {leaf}){_nearest(name, unused)}" for name, leaf in missing.items()]
+            return [
+                f"{name} (for {leaf}){_nearest(name, unused)}" for name, leaf in missing.items()
+            ]
         return folded(missing)
 
     def _unused(self, missing: Mapping[str, str]) -> list[str]:
@@ -79,23 +83,22 @@ class Mismatch:
             yield "If two parameters are meant to start as one tensor, give one as tied(path)."
 
     def _guesses(self) -> list[str]:
-        """Pairs layers with no tensors and unused weights of the same size, the likest names first."""
-        ours: dict[str, int] = {}
+        """Pairs layers with no tensors and unused weights of the same size, likest names first."""
+        ours, theirs = collections.Counter[str](), collections.Counter[str]()
         for name, link in self.links.items():
             leaf, is_typed = self.target.leaves[name], link.choice.is_typed
             if link.missing and not (is_typed and leaf.place[-1] in ("bias", "mean", "var")):
-                path = ".".join(leaf.place[: -1 if is_typed else None])
-                key = re.sub(r"_\{\}$", lambda _: path[path.rfind("_") :], opened(path)[0])  # noqa: B023
-                ours[key + "\0" * is_typed] = ours.get(key + "\0" * is_typed, 0) + math.prod(leaf.shape)
-        theirs: dict[str, int] = {}
+                place = (*leaf.place[:-1], "weight") if is_typed else leaf.place
+                ours[_opened_above(".".join(place))] += math.prod(leaf.shape)
         for name in self.unused:
-            key = opened(self.offer.short[name])[0]
-            theirs[key] = theirs.get(key, 0) + math.prod(self.offer.tensors[name].shape)
+            theirs[_opened_above(self.offer.short[name])] += math.prod(
+                self.offer.tensors[name].shape
+            )
         pairs = [
-            (likeness(key, source.removesuffix(".weight")), key, source)
+            (likeness(key.removesuffix(".weight"), source.removesuffix(".weight")), key, source)
             for key in list(ours)[:200]
             for source in theirs
-            if ours[key] == theirs[source] and (not key.endswith("\0") or source.endswith(".weight"))
+            if ours[key] == theirs[source] and source.endswith(".weight") >= key.endswith(".weight")
         ]
         chosen: dict[str, str] = {}
         for _, key, source in sorted(pairs, key=lambda pair: -pair[0]):
@@ -104,10 +107,20 @@ class Mismatch:
         return [_rule(key, chosen[key]) for key in ours if key in chosen]
 
 
+def _opened_above(name: str) -> str:
+    """A number in the layer's own name, as in `Dense_1`, tells it from its siblings, and stays."""
+    above, *last = name.rsplit(".", 2)
+    return ".".join([opened(above)[0] if len(last) == 2 else above, *last])
+
+
+def _with_names(path: str) -> str:
+    return with_fields(path, (f"{{{name}}}" for name in itertools.cycle(FIELD_NAMES)))
+
+
 def _rule(key: str, source: str) -> str:
-    source = source.removesuffix(".weight") if key.endswith("\0") else source
-    ours, theirs = (with_fields(x, map("{{{}}}".format, FIELD_NAMES)) for x in (key, source))
-    return f'"{ours.rstrip(chr(0))}": "{theirs}",'
+    if key.endswith(".weight"):
+        key, source = key.removesuffix(".weight"), source.removesuffix(".weight")
+    return f'"{_with_names(key)}": "{_with_names(source)}",'
 
 
 def _nearest(name: str, among: Iterable[str]) -> str:
@@ -141,7 +154,9 @@ def folded(lines: Iterable[str]) -> list[str]:
 def _with_ranges(template: str, rows: list[tuple[int, ...]]) -> str:
     names: dict[tuple[int, ...], str] = {}
     texts = [
-        column[0] if len(set(column)) == 1 else names.setdefault(column, FIELD_NAMES[len(names) % len(FIELD_NAMES)]).join("{}")
+        column[0]
+        if len(set(column)) == 1
+        else names.setdefault(column, FIELD_NAMES[len(names) % len(FIELD_NAMES)]).join("{}")
         for column in zip(*rows, strict=True)
     ]
     ranges = [f"{name} = {_listed(sorted(set(column)))}" for column, name in names.items()]

@@ -64,7 +64,9 @@ class Target:
     def has_shared_weights(self) -> bool:
         if not isinstance(self.model, nnx.Module):
             return False
-        shared = [_dotted(path) + "." for group in nnx.find_duplicates(self.model) for path in group]
+        shared = [
+            _dotted(path) + "." for group in nnx.find_duplicates(self.model) for path in group
+        ]
         return any(f"{name}.".startswith(tuple(shared)) for name in self.leaves)
 
     def torch_path(self, path: Place, start: int = 0) -> str:
@@ -136,7 +138,7 @@ def _nnx_target(model: nnx.Module) -> Target:
     model, loose = _with_loose_arrays_as_data(model)
     graph, state = nnx.split(model)
     flat = dict(nnx.to_flat_state(state))
-    leaves, layers, extras = {}, {}, {}
+    leaves, layers, extras = {}, {}, dict[str, nnx.Variable]()
     for path, variable in flat.items():
         place, node = tuple(map(str, path)), model
         for depth, key in enumerate(path[:-1]):
@@ -236,7 +238,7 @@ def _tree_target(tree: Any) -> Target:
     layers: dict[Place, Any] = {}
 
     def walk(node: Any, place: Place) -> Callable[[dict[str, Any]], Any]:
-        if isinstance(node, _ARRAYS) and not jax.dtypes.issubdtype(node.dtype, jax.dtypes.prng_key):
+        if isinstance(node, _ARRAYS) and not jax.numpy.issubdtype(node.dtype, jax.dtypes.prng_key):
             leaf = Leaf(place, node)
             if leaves.setdefault(name := _dotted(place), leaf) is not leaf or not place:
                 raise DataError(f"The model's array {name!r} has no name of its own. Give it one.")
@@ -247,9 +249,12 @@ def _tree_target(tree: Any) -> Target:
         children, structure = jax.tree.flatten_with_path(node, is_leaf=lambda x: x is not node)
         is_box = isinstance(node, nnx.Variable | linen.meta.AxisMetadata)
         builders = [
-            walk(child, place if is_box else (*place, *jax.tree_util.keystr(key, simple=True).split(".")))
+            walk(
+                child,
+                place if is_box else (*place, *jax.tree_util.keystr(key, simple=True).split(".")),
+            )
             for key, child in children
         ]
-        return lambda arrays: structure.unflatten([build(arrays) for build in builders])
+        return lambda arrays: jax.tree.unflatten(structure, [build(arrays) for build in builders])
 
     return Target(tree, leaves, layers, walk(tree, ()))

@@ -11,7 +11,13 @@ from jaxdata.checkpoints._published.refusals import refuse_codes, refuse_other_s
 from jaxdata.checkpoints._published.reparametrized import folded_weights
 from jaxdata.checkpoints._published.schemes import quantization_in
 
-__all__ = ["DerivedWeight", "derived_weights", "refuse_codes", "refuse_other_schemes", "without_codes"]
+__all__ = [
+    "DerivedWeight",
+    "derived_weights",
+    "refuse_codes",
+    "refuse_other_schemes",
+    "without_codes",
+]
 
 
 def derived_weights(
@@ -33,6 +39,6 @@ def without_codes(
     found = dequantized_weights(tensors, quantization_in(config), path)
     plain = tensors.keys() - {part for _, each in found for part in each.stored}
     for name in plain:
-        if tensors[name].dtype.name.startswith("float8"):
+        if tensors[name].dtype.name.startswith(("float8", "float4")):
             refuse_codes(name, tensors, config, path)
     return plain

@@ -14,7 +14,7 @@ from jaxdata.checkpoints._rules.recipes import Misfit, Recipe
 from jaxdata.errors import DataError, whole_number
 
 P = ParamSpec("P")
-Builder: TypeAlias = Callable[["Request"], Recipe]
+Builder: TypeAlias = Callable[["Wanted"], Recipe]
 EXPRESSIONS: dict[str, Callable[..., "Expression"]] = {}
 
 
@@ -45,7 +45,7 @@ def paths_in(source: Source) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class Wanted:
     """One tensor that is wanted of an expression."""
 
     load: Callable[[str, Shape | None], Recipe]
@@ -70,7 +70,9 @@ class Request:
 
     def shape_with(self, axis: int, size: Callable[[int], int]) -> Shape | None:
         """The wanted shape, with one size changed."""
-        if not self.shape or (not self.bias_axes and not -len(self.shape) <= axis < len(self.shape)):
+        if not self.shape or (
+            not self.bias_axes and not -len(self.shape) <= axis < len(self.shape)
+        ):
             return None
         own = self.axis(axis, self.shape)
         return replaced(self.shape, own, size(self.shape[own]))
@@ -126,12 +128,16 @@ def _split(recipe: Recipe, axis: int, sizes: Shape) -> Recipe:
 def _merged(recipe: Recipe, axis: int) -> Recipe:
     """That axis and the next as one."""
     shape = recipe.shape
-    return recipes.reshape(recipe, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
+    return recipes.reshape(
+        recipe, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+    )
 
 
 def _swapped(recipe: Recipe, axis: int) -> Recipe:
     """That axis and the next change places."""
-    return recipes.permute(recipe, (*range(axis), axis + 1, axis, *range(axis + 2, len(recipe.shape))))
+    return recipes.permute(
+        recipe, (*range(axis), axis + 1, axis, *range(axis + 2, len(recipe.shape)))
+    )
 
 
 @_expression
@@ -149,15 +155,18 @@ def concat(
         raise DataError("concat takes at least one path, and as many sizes as paths.")
     whole_number("groups", groups)
 
-    def build(request: Request) -> Recipe:
-        if request.misses(axis):
-            terms = tuple(request.get(path, request.shape) for path in paths)
+    def size_of(number: int, total: int) -> int:
+        return given[number] if given else total // len(paths)
+
+    def build(wanted: Wanted) -> Recipe:
+        if wanted.misses(axis):
+            terms = tuple(wanted.get(path, wanted.shape) for path in paths)
             return recipes.Affine(terms, recipes.stack(terms).shape[1:])
         parts = [
-            request.get(path, request.shape_with(axis, lambda n, i=i: given[i] if given else n // len(paths)))  # type: ignore[misc]
-            for i, path in enumerate(paths)
+            wanted.get(path, wanted.shape_with(axis, functools.partial(size_of, number)))
+            for number, path in enumerate(paths)
         ]
-        own = request.axis(axis, min((each.shape for each in parts), key=len))
+        own = wanted.axis(axis, min((each.shape for each in parts), key=len))
         if given and given != (found := tuple(each.shape[own] for each in parts)):
             raise Misfit(f"the parts have the sizes {found}")
         if groups == 1:
@@ -181,11 +190,11 @@ def part(
         raise DataError(f"There is no part {i} of {len(shares)}. Parts count from 0.")
     whole_number("groups", groups)
 
-    def build(request: Request) -> Recipe:
-        if request.misses(axis):
-            return request.get(path, request.shape)
-        fused = request.get(path, request.shape_with(axis, lambda n: n * sum(shares) // shares[i]))
-        own = request.axis(axis, fused.shape)
+    def build(wanted: Wanted) -> Recipe:
+        if wanted.misses(axis):
+            return wanted.get(path, wanted.shape)
+        fused = wanted.get(path, wanted.shape_with(axis, lambda n: n * sum(shares) // shares[i]))
+        own = wanted.axis(axis, fused.shape)
         unit, rest = divmod(fused.shape[own], sum(shares))
         if rest or (unit != 1 and not is_count) or any(unit * n % groups for n in shares):
             within = f" in {groups} groups" * (groups > 1)
@@ -211,17 +220,21 @@ def transpose(path: Source, axes: Sequence[int] | None = None) -> Builder:
             return list(range(rank))
         return [*range(rank - 2), rank - 1, rank - 2] if axes is None else list(axes)
 
-    def build(request: Request) -> Recipe:
+    def build(wanted: Wanted) -> Recipe:
         def before(items: Sequence[Any]) -> Any:
             own = order(len(items))
-            return tuple(items[own.index(a)] for a in range(len(own))) if len(own) == len(items) else None
+            return (
+                tuple(items[own.index(a)] for a in range(len(own)))
+                if len(own) == len(items)
+                else None
+            )
 
-        if request.bias_axes:
-            request = dataclasses.replace(request, bias_axes=before(request.bias_axes))
-            return request.get(path, request.shape)
+        if wanted.bias_axes:
+            wanted = dataclasses.replace(wanted, bias_axes=before(wanted.bias_axes))
+            return wanted.get(path, wanted.shape)
         # Beyond two axes, the parameter may have split one of torch's into heads.
-        is_known = request.shape is not None and (axes is not None or len(request.shape) < 3)
-        recipe = request.get(path, before(request.shape or ()) if is_known else None)
+        is_known = wanted.shape is not None and (axes is not None or len(wanted.shape) < 3)
+        recipe = wanted.get(path, before(wanted.shape or ()) if is_known else None)
         if len(own := order(len(recipe.shape))) != len(recipe.shape):
             raise Misfit(f"{recipe.shape} does not have the axes {tuple(own)}")
         return recipes.permute(recipe, own)
@@ -238,11 +251,11 @@ def flattened(path: Source, shape: Sequence[int], axis: int = 1) -> Builder:
     """
     channels, *spatial = sizes = _sizes("The shape of flattened", shape)
 
-    def build(request: Request) -> Recipe:
-        recipe = request.get(path, request.shape)
-        if request.misses(axis):
+    def build(wanted: Wanted) -> Recipe:
+        recipe = wanted.get(path, wanted.shape)
+        if wanted.misses(axis):
             return recipe
-        own = request.axis(axis, recipe.shape)
+        own = wanted.axis(axis, recipe.shape)
         if recipe.shape[own:] == sizes:
             recipe = recipes.reshape(recipe, (*recipe.shape[:own], math.prod(sizes)))
         return _merged(_swapped(_split(recipe, own, (channels, math.prod(spatial))), own), own)
@@ -258,11 +271,11 @@ def interleaved(path: Source, heads: int, axis: int = 0, *, inverse: bool = Fals
     """
     sizes = (whole_number("heads", heads), *((-1, 2) if inverse else (2, -1)))
 
-    def build(request: Request) -> Recipe:
-        recipe = request.get(path, request.shape)
-        if request.misses(axis):
+    def build(wanted: Wanted) -> Recipe:
+        recipe = wanted.get(path, wanted.shape)
+        if wanted.misses(axis):
             return recipe
-        own = request.axis(axis, recipe.shape)
+        own = wanted.axis(axis, recipe.shape)
         return recipes.reshape(_swapped(_split(recipe, own, sizes), own + 1), recipe.shape)
 
     return build
@@ -273,10 +286,10 @@ def reshaped(path: Source, shape: Sequence[int]) -> Builder:
     """Gives a tensor another shape, in C order. A module's bias stays as it is."""
     sizes = _sizes("The shape of reshaped", shape)
 
-    def build(request: Request) -> Recipe:
-        if request.bias_axes:
-            return request.get(path, request.shape)
-        if math.prod((recipe := request.get(path, None)).shape) != math.prod(sizes):
+    def build(wanted: Wanted) -> Recipe:
+        if wanted.bias_axes:
+            return wanted.get(path, wanted.shape)
+        if math.prod((recipe := wanted.get(path, None)).shape) != math.prod(sizes):
             raise Misfit(f"{recipe.shape} cannot be reshaped to {sizes}")
         return recipes.reshape(recipe, sizes)
 
@@ -284,11 +297,14 @@ def reshaped(path: Source, shape: Sequence[int]) -> Builder:
 
 
 def _affine(path: Source, factor: float, offset: float) -> Builder:
-    if not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in (factor, offset)) or not factor:
+    if (
+        not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in (factor, offset))
+        or not factor
+    ):
         raise DataError("shifted takes a finite number, and scaled one that is not zero.")
 
-    def build(request: Request) -> Recipe:
-        recipe = request.get(path, request.shape)
+    def build(wanted: Wanted) -> Recipe:
+        recipe = wanted.get(path, wanted.shape)
         return recipes.Affine((recipe,), recipe.shape, float(factor), float(offset))
 
     return build
@@ -308,18 +324,18 @@ def scaled(path: Source, factor: float) -> Builder:
 
 @_expression
 def resized(path: Source, size: int | None = None, axis: int = 0) -> Builder:
-    """Pads an axis with zeros, or cuts it, as for a vocabulary. The parameter's size is the default."""
+    """Pads an axis with zeros, or cuts it, as for a vocabulary: by default to the parameter's."""
     if size is not None:
         whole_number("size", size)
 
-    def build(request: Request) -> Recipe:
-        recipe = request.get(path, request.shape)
-        if request.misses(axis):
+    def build(wanted: Wanted) -> Recipe:
+        recipe = wanted.get(path, wanted.shape)
+        if wanted.misses(axis):
             return recipe
-        if size is None and len(request.shape or ()) != len(recipe.shape):
+        if size is None and len(wanted.shape or ()) != len(recipe.shape):
             raise Misfit("the size does not follow from the parameter's, so give it")
-        own = request.axis(axis, recipe.shape)
-        shape = replaced(recipe.shape, own, size or (request.shape or ())[own])
+        own = wanted.axis(axis, recipe.shape)
+        shape = replaced(recipe.shape, own, size or (wanted.shape or ())[own])
         return recipes.Resize((recipe,), shape, own)
 
     return build
@@ -329,8 +345,8 @@ def resized(path: Source, size: int | None = None, axis: int = 0) -> Builder:
 def tied(path: Source) -> Builder:
     """Takes a tensor that another parameter takes too. Embeddings may be shared without it."""
 
-    def build(request: Request) -> Recipe:
-        recipe = request.get(path, request.shape)
+    def build(wanted: Wanted) -> Recipe:
+        recipe = wanted.get(path, wanted.shape)
         return recipes.Share((recipe,), recipe.shape)
 
     return build
@@ -340,10 +356,10 @@ def tied(path: Source) -> Builder:
 def zeros() -> Builder:
     """Stands for a bias that torch's layer lacks. `export` refuses once it is no longer zero."""
 
-    def build(request: Request) -> Recipe:
-        if request.shape is None:
+    def build(wanted: Wanted) -> Recipe:
+        if wanted.shape is None:
             raise Misfit("the shape of the zeros does not follow from the parameter's")
-        return recipes.Constant((), request.shape)
+        return recipes.Constant((), wanted.shape)
 
     return build
 
@@ -353,7 +369,7 @@ def stacked(path: Source, axis: int) -> Builder:
     """Stacks the first `{name}` along this axis of the parameter, and not the leading one."""
     whole_number("The axis of stacked", axis, 0)
 
-    def build(request: Request) -> Recipe:
+    def build(wanted: Wanted) -> Recipe:
         raise Misfit("stacked must be the outermost expression")
 
     return build
@@ -373,9 +389,9 @@ def apply(
         raise DataError("apply takes a path, a function, and perhaps that function's inverse.")
     sources = [path] if isinstance(path, str | Expression) else path
 
-    def build(request: Request) -> Recipe:
-        inputs = tuple(request.get(each, None) for each in sources)
-        shape = inputs[0].shape if request.shape is None else request.shape
+    def build(wanted: Wanted) -> Recipe:
+        inputs = tuple(wanted.get(each, None) for each in sources)
+        shape = inputs[0].shape if wanted.shape is None else wanted.shape
         return recipes.Call(inputs, shape, forward, backward)
 
     return build

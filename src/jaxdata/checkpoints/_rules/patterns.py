@@ -23,7 +23,11 @@ class _Field(NamedTuple):
         return self.words[value] if self.words else str(self.factor * value + self.offset)
 
     def value(self, text: str) -> int:
-        return self.words.index(text) if self.words else max((int(text) - self.offset) // self.factor, 0)
+        return (
+            self.words.index(text)
+            if self.words
+            else max((int(text) - self.offset) // self.factor, 0)
+        )
 
 
 @functools.lru_cache(4096)
@@ -55,7 +59,8 @@ def check_pair(key: str, path: str) -> None:
     ours, theirs = ([len(f.words) for f in _parsed(each)[1] if f.words] for each in (key, path))
     if theirs and ours != theirs:
         raise DataError(
-            f"The lists in {key!r} and {path!r} pair word by word, so they must be as many and as long."
+            f"The lists in {key!r} and {path!r} pair word by word, so they must be as many "
+            "and as long."
         )
 
 
@@ -83,7 +88,9 @@ def _expression(pattern: str) -> re.Pattern[str]:
     texts, found = _parsed(pattern)
     groups = (f"({'|'.join(map(re.escape, each.words)) or '[0-9]+'})" for each in found)
     both = zip(groups, texts[1:], strict=True)
-    return re.compile(re.escape(texts[0]) + "".join(group + re.escape(text) for group, text in both))
+    return re.compile(
+        re.escape(texts[0]) + "".join(group + re.escape(text) for group, text in both)
+    )
 
 
 def opened(path: str) -> tuple[str, tuple[int, ...]]:

@@ -40,6 +40,11 @@ class Recipe:
     def describe(self) -> str:
         return ""
 
+    @property
+    def place(self) -> tuple["Recipe", Box]:
+        """The recipe that this is a box of, which for most is itself."""
+        return self, whole(self.shape)
+
     def steps(self) -> Iterator["Recipe"]:
         """All of them, each after its inputs."""
         for each in self.inputs:
@@ -90,14 +95,15 @@ class Take(Recipe):
     starts: Shape
 
     @property
-    def box(self) -> Box:
-        return tuple(slice(at, at + n) for at, n in zip(self.starts, self.shape, strict=True))
+    def place(self) -> tuple[Recipe, Box]:
+        both = zip(self.starts, self.shape, strict=True)
+        return self.inputs[0], tuple(slice(start, start + size) for start, size in both)
 
     def forward(self, *inputs: Lazy) -> Lazy:
-        return views.Sliced(inputs[0], self.box)
+        return views.Sliced(inputs[0], self.place[1])
 
     def describe(self) -> str:
-        return f"take {box_text(self.box, self.inputs[0].shape)}"
+        return f"take {box_text(self.place[1], self.inputs[0].shape)}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,7 +114,10 @@ class Join(Recipe):
         # A constant would widen the dtype of the tensors beside it.
         kinds = list(zip(self.inputs, inputs, strict=True))
         dtype = next((t.dtype for r, t in kinds if not isinstance(r, Constant)), inputs[0].dtype)
-        alike = [views.filled(r.shape, dtype, r.value) if isinstance(r, Constant) else t for r, t in kinds]
+        alike = [
+            views.filled(r.shape, dtype, r.value) if isinstance(r, Constant) else t
+            for r, t in kinds
+        ]
         return views.Joined(alike, self.axis)
 
     def backward(self, value: Lazy, original: Original) -> Sequence[Lazy]:
@@ -294,17 +303,19 @@ class Call(Recipe):
 
 def _computed_dtype(tensor: Lazy) -> np.dtype:
     """A function's result is not known beforehand, so it gets a dtype that holds any likely one."""
-    return views.wide(tensor.dtype) if is_float(tensor.dtype) or tensor.dtype.itemsize < 4 else np.dtype(np.float64)
+    return (
+        views.wide(tensor.dtype)
+        if is_float(tensor.dtype) or tensor.dtype.itemsize < 4
+        else np.dtype(np.float64)
+    )
 
 
 def take(recipe: Recipe, axis: int, start: int, size: int) -> Recipe:
     if size == recipe.shape[axis]:
         return recipe
-    inputs, starts = (recipe,), (0,) * len(recipe.shape)
-    if isinstance(recipe, Take):  # So that all parts of a tensor meet at that tensor.
-        inputs, starts = recipe.inputs[:1], recipe.starts
-    shape = replaced(recipe.shape, axis, size)
-    return Take(inputs, shape, replaced(starts, axis, starts[axis] + start))
+    owner, box = recipe.place  # So that all parts of a tensor meet at that tensor.
+    starts = replaced([each.start for each in box], axis, box[axis].start + start)
+    return Take((owner,), replaced(recipe.shape, axis, size), starts)
 
 
 def join(recipes: Sequence[Recipe], axis: int) -> Recipe:
@@ -322,7 +333,7 @@ def stack(recipes: Sequence[Recipe]) -> Recipe:
 def permute(recipe: Recipe, axes: Sequence[int]) -> Recipe:
     shape = tuple(recipe.shape[axis] for axis in axes)
     if isinstance(recipe, Permute):  # Two transpositions may cancel.
-        recipe, axes = recipe.inputs[0], [recipe.axes[axis] for axis in axes]
+        axes, recipe = [recipe.axes[axis] for axis in axes], recipe.inputs[0]
     return recipe if list(axes) == sorted(axes) else Permute((recipe,), shape, tuple(axes))
 
 

@@ -74,7 +74,9 @@ class Rules(dict[str, Source]):
 
 def globs(name: str, given: Iterable[str]) -> tuple[str, ...]:
     """One string is one glob, and not one for each of its letters."""
-    listed = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    listed = (
+        tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    )
     if not all(isinstance(each, str) for each in listed):
         raise DataError(f"{name} must be a list of globs, not {given!r}.")
     return listed
@@ -149,7 +151,9 @@ class Applied:
     @functools.cached_property
     def stacks(self) -> list[str]:
         """The fields that are on torch's side alone."""
-        return [each for each in patterns.fields(*paths_in(self.source)) if each not in self.numbers]
+        return [
+            each for each in patterns.fields(*paths_in(self.source)) if each not in self.numbers
+        ]
 
 
 class RuleFinder:

@@ -12,7 +12,7 @@ from jaxdata.tokens._corpora.corpus import Corpus, as_corpus
 from jaxdata.tokens._rows.fill import fill_batches
 from jaxdata.tokens._rows.keys import blank_row, side_by_side
 from jaxdata.tokens._rows.pieces import Stats, overlong_policy, pair_counts
-from jaxdata.tokens._rows.plan import GROUP_SIZE, Plan, Recipe
+from jaxdata.tokens._rows.plan import GROUP_SIZE, PackingOptions, Plan
 
 
 def pack(
@@ -64,12 +64,12 @@ def _recipe(
     overlong: str | None,
     group_size: int | None,
     of_pairs: bool = False,
-) -> Recipe:
+) -> PackingOptions:
     if (as_corpus(corpus).kind == "pairs") != of_pairs:
         holds, use = ("no", "pad or tokens.pack") if of_pairs else ("only", "pairs")
         raise DataError(f"{corpus.name} holds {holds} chosen and rejected pairs. Use tokens.{use}.")
     length, overlong = whole_number("length", length), overlong_policy(corpus, overlong)
-    return Recipe(length, overlong, group_size is not None, group_size or GROUP_SIZE)
+    return PackingOptions(length, overlong, group_size is not None, group_size or GROUP_SIZE)
 
 
 def _reported(source: Any, corpus: Corpus) -> Any:
@@ -82,7 +82,7 @@ def _reported(source: Any, corpus: Corpus) -> Any:
 class Planned(BaseSource):
     """Rows of documents. `stats` counts the fill, and all that was cut or dropped."""
 
-    def __init__(self, corpus: Corpus, recipe: Recipe, pad_id: int) -> None:
+    def __init__(self, corpus: Corpus, recipe: PackingOptions, pad_id: int) -> None:
         self._corpus = corpus
         self._recipe = recipe
         self._pad_id = pad_id
@@ -111,7 +111,7 @@ class Planned(BaseSource):
 class Pairs(Planned):
     """Row i is the padded documents 2i and 2i + 1, side by side."""
 
-    def __init__(self, corpus: Corpus, recipe: Recipe, pad_id: int) -> None:
+    def __init__(self, corpus: Corpus, recipe: PackingOptions, pad_id: int) -> None:
         super().__init__(corpus, recipe, pad_id)
         assert self.blank is not None
         self._size //= 2

@@ -23,7 +23,7 @@ _STATS = len(dataclasses.fields(Stats))
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class PackingOptions:
     length: int
     overlong: str
     packed: bool
@@ -31,7 +31,7 @@ class Recipe:
 
 
 class Plan:
-    def __init__(self, corpus: Corpus, recipe: Recipe) -> None:
+    def __init__(self, corpus: Corpus, recipe: PackingOptions) -> None:
         name = corpus.cache_name("plans", vars(recipe))
         self._data = data = cached_integers(name, lambda: _build(corpus, recipe))
         table = data[-1 - _STATS - 2 * data[-1] : -1 - _STATS].reshape(-1, 2)
@@ -51,7 +51,7 @@ class Plan:
         return starts, lengths, sizes // 2
 
 
-def _build(corpus: Corpus, recipe: Recipe) -> Iterator[np.ndarray]:
+def _build(corpus: Corpus, recipe: PackingOptions) -> Iterator[np.ndarray]:
     table, stats, written = [], Stats(), 0
     for group, first in enumerate(range(0, len(corpus.ends), recipe.group_size)):
         stop = first + recipe.group_size
