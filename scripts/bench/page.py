@@ -20,6 +20,7 @@ NAMES = [
     "tokenizing",
     "remote",
     "converting",
+    "porting",
     "weights",
     "calibration",
     "pythia",

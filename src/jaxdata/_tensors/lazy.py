@@ -18,21 +18,37 @@ Box: TypeAlias = tuple[slice, ...]
 
 BOX_BYTES = 1 << 24
 _BYTES_WORTH_A_READ = 4096
-_STRIP = 64
+_STRIP, _TILE = 64, 256
 
 
 class Lazy(abc.ABC):
     shape: tuple[int, ...]
     dtype: np.dtype
+    is_joined = False
 
     @abc.abstractmethod
     def read_box(self, box: Box) -> np.ndarray:
         """For a box that is not empty. The result may be a view with any strides."""
 
     def read(self, index: Sequence[slice] | None = None) -> np.ndarray:
-        index = index or [slice(None)] * len(self.shape)
-        box = tuple(slice(*s.indices(n)[:2]) for s, n in zip(index, self.shape, strict=True))
+        box = self._box(index)
         return self.read_box(box) if all(shape_of(box)) else np.empty(shape_of(box), self.dtype)
+
+    def read_into(self, box: Box, result: np.ndarray) -> None:
+        """Fills an array of any strides. Joined pieces then go straight to their places."""
+        _copy(self.read_box(box), result)
+
+    def read_in_order(self, index: Sequence[slice] | None = None) -> np.ndarray:
+        """As `read`, in C order, and with no more copies than that needs."""
+        box = self._box(index)
+        if not self.is_joined or not all(shape_of(box)):
+            return in_c_order(self.read(box))
+        self.read_into(box, result := np.empty(shape_of(box), self.dtype))
+        return result
+
+    def _box(self, index: Sequence[slice] | None) -> Box:
+        index = index or [slice(None)] * len(self.shape)
+        return tuple(slice(*s.indices(n)[:2]) for s, n in zip(index, self.shape, strict=True))
 
     @property
     def nbytes(self) -> int:
@@ -89,15 +105,34 @@ def tiles(shape: Sequence[int], tile: Sequence[int]) -> Iterator[Box]:
 
 
 def in_c_order(values: np.ndarray) -> np.ndarray:
-    """Copies in strips, since NumPy's own transposing copy misses the cache on every value."""
     values = np.asarray(values)
-    if values.flags.c_contiguous or values.strides[-1] == values.itemsize or values.itemsize > 8:
-        return np.asarray(values, order="C")
-    bits = values.view(f"u{values.itemsize}")
-    result = np.empty(values.shape, bits.dtype)
-    for start in range(0, values.shape[-1], _STRIP):
-        result[..., start : start + _STRIP] = bits[..., start : start + _STRIP]
-    return result.view(values.dtype)
+    if values.flags.c_contiguous:
+        return values
+    _copy(values, result := np.empty(values.shape, values.dtype))
+    return result
+
+
+def _copy(values: np.ndarray, result: np.ndarray) -> None:
+    """Transposes in pieces, since NumPy's own transposing copy misses the cache on every value."""
+    order = sorted(range(result.ndim), key=lambda a: (result.shape[a] > 1, -abs(result.strides[a])))
+    values, result = np.asarray(values, result.dtype).transpose(order), result.transpose(order)
+    if values.ndim < 2 or values.strides[-1] == values.itemsize or values.itemsize > 8:
+        result[...] = values
+        return
+    values, result = values.view(bits := f"u{values.itemsize}"), result.view(bits)
+    rows, columns = values.shape[-2:]
+    if values.strides[-1] % 1024 or min(rows, columns) < _TILE:
+        for start in range(0, columns, _STRIP):
+            result[..., start : start + _STRIP] = values[..., start : start + _STRIP]
+        return
+    # Rows that lie a power of two apart share a few cache lines, so tiles first go to padded rows.
+    padded = np.empty((_TILE, _TILE + 32), bits).T
+    for outer, tile in itertools.product(
+        np.ndindex(values.shape[:-2]), tiles((rows, columns), (_TILE, _TILE))
+    ):
+        staged = padded[whole(shape_of(tile))]
+        staged[...] = values[(*outer, *tile)]
+        result[(*outer, *tile)] = staged
 
 
 def raw_bytes(values: np.ndarray) -> memoryview:
@@ -114,7 +149,7 @@ def same_bits(one: Lazy, other: Lazy) -> bool:
 
 def bytes_in_order(tensor: Lazy) -> Iterator[memoryview]:
     for box in tiles(tensor.shape, box_shape(tensor, range(len(tensor.shape)))):
-        yield raw_bytes(tensor.read_box(box))
+        yield raw_bytes(tensor.read_in_order(box))
 
 
 def read_strided(

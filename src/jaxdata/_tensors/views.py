@@ -7,7 +7,7 @@ import bisect
 import itertools
 import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -36,15 +36,18 @@ class View(Lazy):
 class Transposed(View):
     def __init__(self, base: Lazy, axes: Sequence[int]) -> None:
         super().__init__(base, [base.shape[axis] for axis in axes])
-        self._axes = list(axes)
+        self._axes, self._back = list(axes), np.argsort(axes).tolist()
+        self.is_joined = base.is_joined
 
     def read_box(self, box: Box) -> np.ndarray:
-        inner = tuple(box[self._axes.index(axis)] for axis in range(len(box)))
-        return self.base.read_box(inner).transpose(self._axes)
+        return self.base.read_box(tuple(box[axis] for axis in self._back)).transpose(self._axes)
+
+    def read_into(self, box: Box, result: np.ndarray) -> None:
+        self.base.read_into(tuple(box[axis] for axis in self._back), result.transpose(self._back))
 
     @property
     def slow_axes(self) -> Sequence[int]:
-        return [self._axes.index(axis) for axis in self.base.slow_axes]
+        return [self._back[axis] for axis in self.base.slow_axes]
 
 
 class Flipped(View):
@@ -83,6 +86,8 @@ class _OfSeveral(View):
 class Joined(_OfSeveral):
     """Tensors one after another along an axis, in a dtype that holds them all."""
 
+    is_joined = True
+
     def __init__(self, bases: Sequence[Lazy], axis: int) -> None:
         self._axis = axis
         self._starts = [0, *itertools.accumulate(base.shape[axis] for base in bases)]
@@ -91,14 +96,26 @@ class Joined(_OfSeveral):
         super().__init__(bases, shape, bases[0].dtype if len(dtypes) == 1 else wide(*dtypes))
 
     def read_box(self, box: Box) -> np.ndarray:
-        along, starts, pieces = box[self._axis], self._starts, []
+        pieces = [
+            base.read_box(inner).astype(self.dtype, copy=False)
+            for base, inner, _ in self._pieces(box)
+        ]
+        return pieces[0] if len(pieces) == 1 else _namespace(pieces).concat(pieces, axis=self._axis)
+
+    def read_into(self, box: Box, result: np.ndarray) -> None:
+        for base, inner, place in self._pieces(box):
+            base.read_into(inner, result[replaced(whole(result.shape), self._axis, place)])
+
+    def _pieces(self, box: Box) -> Iterator[tuple[Lazy, Box, slice]]:
+        """Each base that the box touches, its part of the box, and where in the box that lies."""
+        along, starts = box[self._axis], self._starts
         first, end = bisect.bisect(starts, along.start) - 1, bisect.bisect_left(starts, along.stop)
         for number in range(first, end):
-            start, stop = starts[number : number + 2]
-            inner = slice(max(along.start, start) - start, min(along.stop, stop) - start)
-            values = self.bases[number].read(replaced(box, self._axis, inner))
-            pieces.append(values.astype(self.dtype, copy=False))
-        return pieces[0] if len(pieces) == 1 else _namespace(pieces).concat(pieces, axis=self._axis)
+            start, stop = max(along.start, starts[number]), min(along.stop, starts[number + 1])
+            if start < stop:
+                inner = slice(start - starts[number], stop - starts[number])
+                place = slice(start - along.start, stop - along.start)
+                yield self.bases[number], replaced(box, self._axis, inner), place
 
 
 class Elementwise(_OfSeveral):
@@ -145,6 +162,26 @@ class Reshaped(View):
     def __init__(self, base: Lazy, shape: Sequence[int]) -> None:
         super().__init__(base, shape)
         self._groups = _groups(base.shape, self.shape) if base.shape and self.shape else []
+        self.is_joined = base.is_joined
+
+    def read_into(self, box: Box, result: np.ndarray) -> None:
+        """Goes straight to the base where the box is one of the base too, as whole heads are."""
+        inner: list[slice] = []
+        for old, new, first in self._groups:
+            own = box[first : first + len(new)]
+            start, last = (
+                int(np.ravel_multi_index(corner, new))
+                for corner in zip(*((each.start, each.stop - 1) for each in own), strict=True)
+            )
+            inner += _cover(old, start, last + 1)[0]
+        try:
+            view = result.reshape(shape_of(tuple(inner)), copy=False) if inner else None
+        except ValueError:  # The base's box is larger, or the strides do not allow it.
+            view = None
+        if view is None:
+            super().read_into(box, result)
+        else:
+            self.base.read_into(tuple(inner), view)
 
     def read_box(self, box: Box) -> np.ndarray:
         if not self._groups:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_
 
 from jaxdata._tensors.checksums import checking, checks_of
 from jaxdata._tensors.given import Traced
-from jaxdata._tensors.lazy import Lazy, in_c_order
+from jaxdata._tensors.lazy import Lazy
 from jaxdata._tensors.views import cast
 from jaxdata._util.threads import map_ahead
 from jaxdata.checkpoints._matching.target import Leaf, Target
@@ -98,7 +98,7 @@ def _local_slices(tensor: Lazy, sharding: Any) -> Callable[[Any], np.ndarray]:
     indices = {
         str(at): at for at in sharding.addressable_devices_indices_map(tensor.shape).values()
     }
-    values = {text: in_c_order(tensor.read(index)) for text, index in indices.items()}
+    values = {text: tensor.read_in_order(index) for text, index in indices.items()}
     return lambda index: values[str(index)]
 
 

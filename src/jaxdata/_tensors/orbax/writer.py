@@ -6,6 +6,7 @@ without OCDBT. The tests restore it with stock Orbax.
 """
 
 import json
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,7 +18,7 @@ from jaxdata._files.destinations import Folder, new_folder
 from jaxdata._files.find import find_file
 from jaxdata._tensors.checksums import checking, checks_of
 from jaxdata._tensors.dtypes import DTYPES
-from jaxdata._tensors.lazy import Box, Lazy, box_shape, in_c_order, raw_bytes, tiles
+from jaxdata._tensors.lazy import Box, Lazy, box_shape, raw_bytes, shape_of, tiles, whole
 from jaxdata._tensors.orbax.reader import MARKER, STEP_MARKER, VERSION, chunk_name, plain_array
 from jaxdata._util.progress import Progress
 from jaxdata._util.threads import map_ahead
@@ -49,15 +50,16 @@ def _check_names(names: Mapping[str, object]) -> None:
 def _write_arrays(tensors: Mapping[str, Lazy], folder: Folder, done: Callable[[int], None]) -> None:
     def write_chunk(job: tuple[str, Box, tuple[int, ...]]) -> int:
         name, box, chunk = job
-        tensor, values = tensors[name], tensors[name].read_box(box)
+        tensor = tensors[name]
         if not any(each.start for each in box):
             folder.write(f"{name}/.zarray", _zarray(tensor, chunk))
-        stored = values
-        if values.shape != chunk:  # A last chunk is stored whole.
+        if shape_of(box) == chunk:
+            stored = tensor.read_in_order(box)
+        else:  # A last chunk is stored whole.
             stored = np.zeros(chunk, tensor.dtype)
-            stored[tuple(map(slice, values.shape))] = in_c_order(values)
+            tensor.read_into(box, stored[whole(shape_of(box))])
         folder.write(f"{name}/{chunk_name(box, chunk)}", raw_bytes(stored))
-        return values.nbytes
+        return math.prod(shape_of(box)) * tensor.dtype.itemsize
 
     chunks = {name: box_shape(tensor) for name, tensor in tensors.items()}
     jobs = (
