@@ -24,12 +24,12 @@ MODULES = {
     "jaxdata": "loading.md",
     "jaxdata.tokens": "tokens.md",
     "jaxdata.checkpoints": "checkpoints.md",
-    "jaxdata.models": "checkpoints.md#the-reference-decoder",
+    "jaxdata.models": "decoder.md",
     "jaxdata.weights": "weights.md",
     "jaxdata.calibration": "calibration.md",
     "jaxdata.pythia": "pythia.md",
 }
-BUILT_BY_USERS = {"Conventions", "Data", "Decoder", "DecoderConfig", "Layout"}
+BUILT_BY_USERS = {"Conventions", "Data", "Decoder", "DecoderConfig", "Layout", "Rules"}
 MEMBERS = {
     "Source": "fingerprint read",
     "Loader": "__len__ steps_per_epoch epoch at indices",
@@ -40,7 +40,8 @@ MEMBERS = {
     "Zoo": "paths",
     "Stats": "documents tokens capacity fill split truncated dropped lost_tokens without_targets",
     "Tokenized": "folder kind records tokens targets shards skipped",
-    "Checkpoint": "tensors format layout path config",
+    "Checkpoint": "tensors format layout path config key",
+    "Rules": "ignore keep to_json save",
     "Step": "source target transform",
     "Decoder": "config __call__",
     "Tokenizer": "num_tokens token_size granularity mask coordinates fingerprint encode decode "

@@ -53,6 +53,7 @@ def write_files(folder):
     chat = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "mat"}]
     files = {"texts.jsonl": texts, "chats.jsonl": json.dumps({"messages": chat})}
     files["tasks.jsonl"] = '{"instruction": "cat", "instances": [{"input": "", "output": "a"}]}'
+    files["rules.json"] = '{"head": "fc"}'
     for name, text in (files | {"qa.csv": "question,answer\ncat,mat", "my_net.py": NET}).items():
         (folder / name).write_text(text)
     (folder / "crawl/0.jsonl.zst").write_bytes(zstandard.compress(texts.encode()))

@@ -1,4 +1,4 @@
-"""Loads timm's ResNet-18 into a Flax ResNet with nothing but rename rules.
+"""Loads timm's ResNet-18 into a Flax ResNet with four rules.
 
 python scripts/examples/resnet.py --output resnet18   # also writes it as an Orbax checkpoint
 """
@@ -11,16 +11,12 @@ from flax import nnx
 
 from jaxdata import checkpoints
 
-RENAME = [
-    (r"^conv1$", "stem.conv"),
-    (r"^bn1$", "stem.norm"),
-    (r"^layer(\d)", r"stages.\1"),
-    (r"conv(\d)$", r"unit\1.conv"),
-    (r"bn(\d)$", r"unit\1.norm"),
-    (r"downsample\.0", "shortcut.conv"),
-    (r"downsample\.1", "shortcut.norm"),
-    (r"^fc$", "head"),
-]
+RULES = {
+    "stem.{conv,norm}": "{conv,bn}1",
+    "stages.{s}.layers.{b}.unit{u}.{conv,norm}": "layer{s}.{b}.{conv,bn}{u}",
+    "stages.{s}.layers.{b}.shortcut.{conv,norm}": "layer{s}.{b}.downsample.{0,1}",
+    "head": "fc",
+}
 
 
 class ConvNorm(nnx.Module):
@@ -72,8 +68,8 @@ def main() -> None:
 
     like = nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0)))
     if options.output:
-        checkpoints.convert(options.source, options.output, like=like, rename=RENAME, verify=True)
-    model = checkpoints.restore(options.output or options.source, like, rename=RENAME)
+        checkpoints.convert(options.source, options.output, like=like, rules=RULES, verify=True)
+    model = checkpoints.restore(options.output or options.source, like, rules=RULES)
     images = np.random.default_rng(0).normal(size=(1, 224, 224, 3)).astype(np.float32)
     print("likeliest ImageNet classes of noise:", np.argsort(-model(images)[0])[:5].tolist())
 

@@ -60,7 +60,7 @@ def random_state(width):
 def assert_agrees(path, state, width, size):
     images = np.random.default_rng(0).normal(size=(1, size, size, 3)).astype(np.float32)
     like = nnx.eval_shape(lambda: EXAMPLE["ResNet18"](nnx.Rngs(0), width))
-    model = checkpoints.restore(path, like, rename=EXAMPLE["RENAME"])
+    model = checkpoints.restore(path, like, rules=EXAMPLE["RULES"])
     expected = torch_resnet(state, images)
     actual = nnx.jit(lambda model: model(images))(model)
     np.testing.assert_allclose(actual, expected, atol=1e-5 * np.abs(expected).max())

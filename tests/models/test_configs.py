@@ -108,7 +108,6 @@ def test_the_usual_name_of_a_size_wins_over_that_of_gpt2(tmp_path):
         ("qwen2", {"auto_map": {"AutoModel": "own.Model"}}),
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}),
         ("llama", {"configuration_files": ["config.4.0.0.json"]}),
-        ("llama", {"transformers_weights": "other.safetensors"}),
         ("llama", {"hidden_act": "relu2"}),
         ("llama", {"rms_norm_eps": None}),
         ("llama", {"tie_word_embeddings": "false"}),

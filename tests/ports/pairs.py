@@ -11,9 +11,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 import transformers
-from flax import nnx
+from flax import linen, nnx
 
 from tests.helpers import from_hub
 from tests.optional import torch
@@ -215,3 +216,28 @@ REAL: dict[str, Callable[[], Pair]] = {
     "t5": lambda: real(t5_pair, "T5ForConditionalGeneration", "google-t5/t5-small"),
     "gpt2": lambda: real(gpt2_pair, "GPT2LMHeadModel", "distilbert/distilgpt2"),
 }
+
+
+def like_of(pair):
+    """The Flax model as `restore` takes it, with no weight initialized."""
+    made = []
+    jax.eval_shape(lambda: made.append(pair.make()))
+    return (made[0], *pair.inputs) if isinstance(made[0], linen.Module) else pair.make
+
+
+def outputs(pair, like, restored):
+    """What the Flax model and torch each return."""
+    if isinstance(like, tuple):
+        ours = jax.jit(lambda variables: like[0].apply(variables, *pair.inputs))(restored)
+    else:
+        leaves, structure = jax.tree.flatten(restored)
+        arrays = [each if isinstance(each, jax.Array) else None for each in leaves]
+
+        def call(arrays):
+            both = zip(leaves, arrays, strict=True)
+            return structure.unflatten([x if a is None else a for x, a in both])(*pair.inputs)
+
+        ours = jax.jit(call)(arrays)
+    with torch.no_grad():
+        theirs = pair.output(pair.torch_model(*pair.args, **pair.kwargs))
+    return np.asarray(jax.tree.leaves(ours)[0]), theirs

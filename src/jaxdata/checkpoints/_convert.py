@@ -17,7 +17,7 @@ from jaxdata._tensors.views import cast
 from jaxdata._util.progress import Progress
 from jaxdata.checkpoints._layers.layouts import LayerRule
 from jaxdata.checkpoints._matching.offer import Offer
-from jaxdata.checkpoints._published.derived import without_codes
+from jaxdata.checkpoints._published.derived import dequantized
 from jaxdata.checkpoints._rules.conventions import Conventions
 from jaxdata.checkpoints._rules.names import Rename
 from jaxdata.checkpoints._rules.table import GivenRules
@@ -152,12 +152,10 @@ def _as_they_are(
     if needs := [name for name in ("rules", "layouts", "keep") if getattr(conventions, name)]:
         raise DataError(f"{needs[0]} needs a model to apply to. Give one as like.")
     # Stored forms stay, unless codes would be cast or an adapter be merged into them.
-    is_plain = floats is not None or weights.adapter is not None
-    direct = (
-        without_codes(weights.tensors, weights.config, weights.path)
-        if is_plain
-        else weights.tensors
-    )
+    direct = weights.tensors
+    if floats is not None or weights.adapter:
+        plain = dequantized(weights.tensors, weights.config, weights.path)
+        direct = {name: tensor for name, tensor in direct.items() if plain.get(name) is tensor}
     offer = Offer(weights, conventions, Conventions(), direct, counters=True)
     return (
         [Step(name, new, "", offer.tensors[name]) for name, new in offer.expected.items()],

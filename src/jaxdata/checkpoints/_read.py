@@ -1,5 +1,6 @@
 """Opens a checkpoint of any format as one mapping."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -155,5 +156,8 @@ def layout_by_names(names: Iterable[str]) -> str:
     return "flax" if is_flax else "torch"
 
 
-def opened(source: PathLike | Checkpoint, **options: Any) -> Checkpoint:
-    return source if isinstance(source, Checkpoint) else read(source, **options)
+def model_config(checkpoint: Checkpoint | None) -> dict[str, Any] | None:
+    """A `config.json` that cannot be read is no model's, and is of no concern to the weights."""
+    with contextlib.suppress(DataError):
+        return checkpoint.config if checkpoint else None
+    return None

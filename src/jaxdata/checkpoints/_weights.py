@@ -1,6 +1,5 @@
 """The tensors that a restore starts from, whether they are in files or in memory."""
 
-import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeAlias
@@ -10,7 +9,7 @@ from jaxdata._tensors.given import is_tensor, lazy_tree
 from jaxdata._tensors.lazy import Lazy
 from jaxdata._tensors.state_dict import state_dict_in
 from jaxdata.checkpoints._published.lora import Adapter, adapter_beside, read_adapter
-from jaxdata.checkpoints._read import Checkpoint, read
+from jaxdata.checkpoints._read import Checkpoint, model_config, read
 from jaxdata.errors import DataError
 
 WeightsLike: TypeAlias = PathLike | Mapping[Any, Any]
@@ -46,10 +45,7 @@ def weights_of(
             raise DataError("The source is a torch module. Give its state_dict().")
         if not isinstance(source, Checkpoint):
             source = read(source, key=key, storage_options=storage_options)
-        config = None
-        with contextlib.suppress(DataError):  # A config.json that is no model's is of no concern.
-            config = source.config
-        weights = Weights(source.tensors, source.path, source.layout, config, source)
+        weights = Weights(source.tensors, source.path, source.layout, model_config(source), source)
         adapter = adapter_beside(source.file) if adapter is None else adapter
     if adapter is True:
         raise DataError("adapter must be a PEFT folder or hub id, or False for none.")

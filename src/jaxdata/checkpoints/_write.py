@@ -13,11 +13,13 @@ from jaxdata._files.paths import PathLike, as_path
 from jaxdata._tensors.checksums import checking, checks_of
 from jaxdata._tensors.dtypes import DTYPES, float_dtype, is_float
 from jaxdata._tensors.formats import format_named_by
+from jaxdata._tensors.given import from_torch, is_tensor
 from jaxdata._tensors.lazy import InMemory, Lazy
 from jaxdata._tensors.orbax.writer import write_orbax
 from jaxdata._tensors.views import cast
 from jaxdata._util.progress import Progress
-from jaxdata.checkpoints._read import Checkpoint, layout_by_names
+from jaxdata.checkpoints._published.derived import dequantized
+from jaxdata.checkpoints._read import Checkpoint, layout_by_names, model_config
 from jaxdata.errors import DataError
 
 
@@ -32,13 +34,15 @@ def write(
 ) -> None:
     """Writes arrays by name, with nested dicts joined by dots. `dtype` casts only floats.
 
-    The format follows the name: `.safetensors`; `.pt`, `.pth`, `.bin` or `.ckpt` for
-    `torch.load`; `.npz`; and otherwise an Orbax folder, whose bytes `progress` is told of.
+    Quantized weights are dequantized before such a cast. The format follows the name:
+    `.safetensors`; `.pt`, `.pth`, `.bin` or `.ckpt` for `torch.load`; `.npz`; and otherwise an
+    Orbax folder, whose bytes `progress` is told of.
     """
     source = tensors if isinstance(tensors, Checkpoint) else None
     lazy = source.tensors if source else as_lazy(tensors)
     if dtype is not None:
         floats = float_dtype(dtype)
+        lazy = dequantized(lazy, model_config(source), source.path if source else "The dict")
         lazy = {
             n: cast(each, floats, n) if is_float(each.dtype) else each for n, each in lazy.items()
         }
@@ -79,6 +83,7 @@ def as_lazy(tree: Mapping[Any, Any], prefix: str = "") -> dict[str, Lazy]:
 def _as_array(name: str, value: Any) -> Any:
     """A JAX array stays on its device until it is written."""
     try:
+        value = from_torch(value) if is_tensor(value) else value
         return value if isinstance(getattr(value, "dtype", None), np.dtype) else np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise DataError(

@@ -116,7 +116,6 @@ _NOT_FOLLOWED: dict[str, tuple[Any, ...]] = {
     "per_layer_config": (None, {}),
     "pruned_heads": (None, {}),
     "configuration_files": (),
-    "transformers_weights": (None, "model.safetensors"),
 }
 _NOT_FOLLOWED_IN_GPT2: dict[str, tuple[Any, ...]] = {
     "scale_attn_weights": (True,),

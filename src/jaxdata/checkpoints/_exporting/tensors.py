@@ -17,7 +17,7 @@ from jaxdata.checkpoints._matching.inverse import tied_but_different, unmake
 from jaxdata.checkpoints._matching.match import (
     Match,
     checked,
-    is_in_flax_layout,
+    has_flax_names,
     match,
     try_to_match,
 )
@@ -58,7 +58,7 @@ def in_torch_form(
 ) -> TorchForm:
     if original is None:
         return _without_original(target, values, given, vocab_size)
-    if is_in_flax_layout(original, target):
+    if original.layout == "flax" or (original.layout is None and has_flax_names(original)):
         raise DataError(f"{original.path} is in Flax's layout. like is the torch checkpoint.")
     matched = try_to_match(original, target, given, ExportOffer)
     vocabulary = new_vocabulary(original, matched, values, vocab_size)

@@ -81,7 +81,7 @@ def _assembled(step: Recipe, parts: list[_Known]) -> Lazy:
 
 def tied_but_different(tensor: str, *parameters: str) -> DataError:
     return DataError(
-        f"{tensor} is one tensor in torch, but {' and '.join(dict.fromkeys(parameters))} now "
+        f"{tensor} is one tensor in torch, but {' and '.join(sorted(set(parameters)))} now "
         "differ. Tie them in Flax too. Or export with no like, under names of their own, and load "
         "that into a torch model in which they are not tied."
     )

@@ -41,12 +41,21 @@ class Match:
         return {name: recipe.make(self.offer.tensors) for name, recipe in self.recipes.items()}
 
 
+def _last_names(weights: Weights) -> set[str]:
+    return {name.rpartition(".")[2] for name in weights.tensors}
+
+
+def has_flax_names(weights: Weights) -> bool:
+    return "weight" not in (last := _last_names(weights)) and bool(last & {"kernel", "embedding"})
+
+
 def is_in_flax_layout(weights: Weights, target: Target) -> bool:
-    if weights.layout is not None:
-        return weights.layout == "flax"
-    last = {name.rpartition(".")[2] for name in weights.tensors}
-    is_named_so = bool(last & {"kernel", "embedding"}) and "weight" not in last
-    return is_named_so or target.leaves.keys() <= weights.tensors.keys()
+    if weights.layout is not None or has_flax_names(weights):
+        return weights.layout != "torch"
+    # Equinox has torch's names but not all its layouts, so the names alone do not tell.
+    is_orbax = weights.checkpoint is not None and weights.checkpoint.format == "orbax"
+    may_be_own = is_orbax or "weight" not in _last_names(weights)
+    return may_be_own and target.leaves.keys() <= weights.tensors.keys()
 
 
 def match(weights: Weights, target: Target, given: Conventions, keeps: bool = True) -> Match:

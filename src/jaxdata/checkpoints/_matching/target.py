@@ -113,6 +113,8 @@ def _made_target(make: Callable[[], Any]) -> Target:
     def traced() -> nnx.Module | None:
         model = make()
         if isinstance(model, nnx.Module):
+            for module, name in _holders(model):
+                setattr(module, name, nnx.data(getattr(module, name)))
             return model
         made.append(jax.tree.map(_abstract, model))
         return None
@@ -162,39 +164,40 @@ def _nnx_target(model: nnx.Module) -> Target:
     return Target(model, leaves, layers, build, extras)
 
 
-def _with_loose_arrays_as_data(model: nnx.Module) -> tuple[nnx.Module, dict[int, Any]]:
-    """NNX takes an abstract array outside any variable for a constant, and would never fill it.
+def _is_node(value: Any) -> bool:
+    return isinstance(value, nnx.Pytree | nnx.Variable)
 
-    Returns a model with an empty array in place of each, and what each of those stands for.
-    """
+
+def _is_loose(value: Any) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer)
+
+
+def _holders(model: nnx.Module) -> list[tuple[Any, str]]:
+    """The attributes with an abstract array outside any variable. NNX takes those for constants."""
+    return [
+        (module, name)
+        for _, module in nnx.iter_modules(model)
+        for name, value in vars(module).items()
+        if any(map(_is_loose, jax.tree.leaves(value, is_leaf=_is_node)))
+    ]
+
+
+def _with_loose_arrays_as_data(model: nnx.Module) -> tuple[nnx.Module, dict[int, Any]]:
+    """A model with an empty array in place of each such one, and what each of those stands for."""
     loose: dict[int, Any] = {}
 
-    def is_node(value: Any) -> bool:
-        return isinstance(value, nnx.Pytree | nnx.Variable)
-
-    def is_loose(value: Any) -> bool:
-        return isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer)
-
-    def holders(root: nnx.Module) -> list[tuple[Any, str]]:
-        return [
-            (module, name)
-            for _, module in nnx.iter_modules(root)
-            for name, value in vars(module).items()
-            if any(map(is_loose, jax.tree.leaves(value, is_leaf=is_node)))
-        ]
-
     def stand_in(value: Any) -> Any:
-        if not is_loose(value):
+        if not _is_loose(value):
             return value
         loose[id(array := np.empty(0))] = _abstract(value) if is_abstract else value
         return array
 
-    if not holders(model):
+    if not _holders(model):
         return model, loose
     # `nnx.eval_shape` lets the tracers of such arrays escape.
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(model))
-    for module, name in holders(model := nnx.clone(model)):
-        value = jax.tree.map(stand_in, getattr(module, name), is_leaf=is_node)
+    for module, name in _holders(model := nnx.clone(model)):
+        value = jax.tree.map(stand_in, getattr(module, name), is_leaf=_is_node)
         setattr(module, name, nnx.data(value))
     return model, loose
 

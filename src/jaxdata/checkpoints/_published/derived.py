@@ -13,10 +13,10 @@ from jaxdata.checkpoints._published.schemes import quantization_in
 
 __all__ = [
     "DerivedWeight",
+    "dequantized",
     "derived_weights",
     "refuse_codes",
     "refuse_other_schemes",
-    "without_codes",
 ]
 
 
@@ -31,14 +31,15 @@ def derived_weights(
     return {name: each for name, each in found if name in each.stored or name not in tensors}
 
 
-def without_codes(
+def dequantized(
     tensors: Mapping[str, Lazy], config: Mapping[str, Any] | None, path: str
-) -> set[str]:
-    """The tensors that are no part of a quantized weight. Codes that cannot be read are refused."""
+) -> dict[str, Lazy]:
+    """Plain weights in place of codes and scales, for a cast. Other schemes are refused."""
     refuse_other_schemes(tensors, config, path)
-    found = dequantized_weights(tensors, quantization_in(config), path)
-    plain = tensors.keys() - {part for _, each in found for part in each.stored}
-    for name in plain:
-        if tensors[name].dtype.name.startswith(("float8", "float4")):
+    found = dict(dequantized_weights(tensors, quantization_in(config), path))
+    parts = {part for each in found.values() for part in each.stored}
+    plain = {name: tensor for name, tensor in tensors.items() if name not in parts}
+    for name, tensor in plain.items():
+        if tensor.dtype.name.startswith(("float8", "float4")):
             refuse_codes(name, tensors, config, path)
-    return plain
+    return plain | {name: each.tensor for name, each in found.items()}

@@ -70,6 +70,8 @@ def other_readings(name: str, rename: Renamer) -> Iterator[str]:
         (path[:-1], join(*path[-1:], leaf)),
         ([*path, leaf], ""),
     ]  # `out_proj`; `cls_token`.
+    if joined := re.fullmatch(r"(.+)_(weight|bias)", leaf):  # `in_proj_weight`.
+        readings.append(([*path, joined[1]], joined[2]))
     if stacked := _RECURRENT.fullmatch(leaf):  # Each layer of an LSTM or GRU is a Flax cell.
         readings = [([*path, stacked[2]], stacked[1])]
         readings += [([*path, stacked[2]], f"cell.{stacked[1]}")]
