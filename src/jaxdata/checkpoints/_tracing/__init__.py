@@ -1,0 +1,1 @@
+"""Traces: what each layer of a torch model was given and returned, to check a port against."""
