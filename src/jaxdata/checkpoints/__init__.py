@@ -1,6 +1,8 @@
 """Torch checkpoints to Orbax and into Flax models, and back."""
 
 from jaxdata._tensors.formats import FILE_SUFFIXES
+from jaxdata.checkpoints._comparing.compare import compare
+from jaxdata.checkpoints._comparing.report import Comparison
 from jaxdata.checkpoints._convert import Step, convert, plan
 from jaxdata.checkpoints._exporting.export import export
 from jaxdata.checkpoints._layers.layouts import Layout
@@ -24,16 +26,23 @@ from jaxdata.checkpoints._rules.expressions import (
     zeros,
 )
 from jaxdata.checkpoints._rules.table import Rules, load_rules
+from jaxdata.checkpoints._suggesting.suggest import UndecidedError, suggest
+from jaxdata.checkpoints._tracing.record import record
+from jaxdata.checkpoints._tracing.trace import Trace, load_trace
 from jaxdata.checkpoints._write import write
 
 __all__ = [
     "FILE_SUFFIXES",
     "Checkpoint",
+    "Comparison",
     "Conventions",
     "Layout",
     "Rules",
     "Step",
+    "Trace",
+    "UndecidedError",
     "apply",
+    "compare",
     "concat",
     "convert",
     "export",
@@ -41,9 +50,11 @@ __all__ = [
     "interleaved",
     "is_checkpoint",
     "load_rules",
+    "load_trace",
     "part",
     "plan",
     "read",
+    "record",
     "register",
     "reshaped",
     "resized",
@@ -51,6 +62,7 @@ __all__ = [
     "scaled",
     "shifted",
     "stacked",
+    "suggest",
     "tied",
     "transpose",
     "write",

@@ -132,7 +132,7 @@ def _for_model(
 ) -> tuple[list[Step], Offer, dict[str, str]]:
     # These import JAX and Flax, which converting without a model never needs.
     from jaxdata.checkpoints._matching.match import match
-    from jaxdata.checkpoints._matching.target import target_of
+    from jaxdata.checkpoints._matching.models import target_of
     from jaxdata.checkpoints._placing import initial_values
 
     matched = match(weights, target := target_of(like), conventions)

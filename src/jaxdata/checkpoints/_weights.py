@@ -10,10 +10,11 @@ from jaxdata._tensors.lazy import Lazy
 from jaxdata._tensors.state_dict import state_dict_in
 from jaxdata.checkpoints._published.lora import Adapter, adapter_beside, read_adapter
 from jaxdata.checkpoints._read import Checkpoint, model_config, read
+from jaxdata.checkpoints._tracing.trace import Trace, is_trace, load_trace
 from jaxdata.errors import DataError
 
-WeightsLike: TypeAlias = PathLike | Mapping[Any, Any]
-"""What `read` takes or returns, or a mapping of arrays such as a `state_dict()`."""
+WeightsLike: TypeAlias = PathLike | Mapping[Any, Any] | Trace
+"""What `read` takes or returns, a trace, or a mapping of arrays such as a `state_dict()`."""
 AdapterLike: TypeAlias = PathLike | bool | None
 
 
@@ -26,6 +27,7 @@ class Weights:
     config: dict[str, Any] | None = None
     checkpoint: Checkpoint | None = None
     adapter: Adapter | None = None
+    trace: Trace | None = None
 
 
 def weights_of(
@@ -36,7 +38,9 @@ def weights_of(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Weights:
     """With `adapter=None`, one that lies beside the weights is taken, as transformers does."""
-    if isinstance(source, Mapping) and not isinstance(source, Checkpoint):
+    if isinstance(source, Trace):
+        weights = Weights(source.tensors, source.path, "torch", trace=source)
+    elif isinstance(source, Mapping) and not isinstance(source, Checkpoint):
         tensors = state_dict_in(lazy_tree(source), "The state dict", key or "")
         layout = "torch" if any(map(is_tensor, source.values())) else None
         weights = Weights(tensors, "The state dict", layout)
@@ -45,6 +49,9 @@ def weights_of(
             raise DataError("The source is a torch module. Give its state_dict().")
         if not isinstance(source, Checkpoint):
             source = read(source, key=key, storage_options=storage_options)
+            if source.format == "safetensors" and not source.shards and is_trace(source.file):
+                trace = load_trace(source.file.path, storage_options=storage_options)
+                return weights_of(trace, adapter=adapter, storage_options=storage_options)
         weights = Weights(source.tensors, source.path, source.layout, model_config(source), source)
         adapter = adapter_beside(source.file) if adapter is None else adapter
     if adapter is True:

@@ -68,7 +68,7 @@ def export(
     import jax
 
     from jaxdata.checkpoints._exporting import adapters, tensors
-    from jaxdata.checkpoints._matching.target import target_of
+    from jaxdata.checkpoints._matching.models import target_of
 
     target, path, access = target_of(model), as_path(destination), access_with(storage_options)
     is_folder = format_named_by(path) is None

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import linen, nnx, traverse_util
+from flax import linen, nnx
 from jax.experimental.multihost_utils import process_allgather
 
 from jaxdata._tensors import views
@@ -21,6 +21,7 @@ from jaxdata.checkpoints._matching.match import (
     match,
     try_to_match,
 )
+from jaxdata.checkpoints._matching.models import arrays_of
 from jaxdata.checkpoints._matching.offer import ExportOffer, OpenOffer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules.conventions import Conventions, conventions_of
@@ -32,20 +33,10 @@ from jaxdata.errors import DataError
 def values_of(target: Target, variables: Any, conventions: Conventions) -> dict[str, Lazy]:
     if isinstance(variables, Weights):
         return match(variables, target, conventions, keeps=False).tensors()
-    given = {name: leaf.value for name, leaf in target.leaves.items()}
-    if variables is not None:
-        given = traverse_util.flatten_dict(linen.meta.unbox(variables), sep=".")
     values: dict[str, Lazy] = {}
-    for name, leaf in target.leaves.items():
-        array = given.get(name)
-        if not isinstance(array, jax.Array | np.ndarray) or array.shape != leaf.shape:
-            raise DataError(
-                f"{name} has no values of shape {leaf.shape}. Give a real NNX model, or "
-                "its variables or checkpoint as variables."
-            )
-        if isinstance(array, jax.Array) and not array.is_fully_addressable:
-            array = process_allgather(array, tiled=True)
-        values[name] = InMemory(array)
+    for name, array in arrays_of(target, variables).items():
+        is_spread = isinstance(array, jax.Array) and not array.is_fully_addressable
+        values[name] = InMemory(process_allgather(array, tiled=True) if is_spread else array)
     return values
 
 

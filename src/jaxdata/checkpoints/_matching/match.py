@@ -89,7 +89,7 @@ def try_to_match(
     keeps: bool = True,
 ) -> Match:
     own = conventions_of(target.model)
-    kept = _kept(target, given.keep, own.keep) if keeps else set()
+    kept = kept_by(target, given.keep, own.keep) if keeps else set()
     if kind is Offer and is_in_flax_layout(weights, target):
         # What `convert` wrote is already in the model's form, so the same rules have nothing to do.
         wanted = [*target.leaves, *(".".join(leaf.place) for leaf in target.leaves.values())]
@@ -107,7 +107,7 @@ def try_to_match(
     return matched
 
 
-def _kept(target: Target, given: Collection[str], own: Collection[str]) -> set[str]:
+def kept_by(target: Target, given: Collection[str], own: Collection[str]) -> set[str]:
     def matching(glob: str) -> set[str]:
         return {
             name

@@ -127,9 +127,12 @@ class Join(Recipe):
             parts.append(views.Sliced(value, replaced(whole(self.shape), self.axis, along)))
         return parts
 
+    @property
+    def is_stack(self) -> bool:
+        return all(each.shape[self.axis] == 1 for each in self.inputs)
+
     def describe(self) -> str:
-        is_stack = all(each.shape[self.axis] == 1 for each in self.inputs)
-        return f"{'stack' if is_stack else 'join'} {len(self.inputs)}"
+        return f"{'stack' if self.is_stack else 'join'} {len(self.inputs)}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Proves a port layer by layer against a trace, and names the cause where it differs."""

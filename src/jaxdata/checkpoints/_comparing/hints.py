@@ -1,0 +1,98 @@
+"""Says in words why the first check failed."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from jaxdata.checkpoints._comparing.causes import Cause, Suspects
+from jaxdata.checkpoints._comparing.checks import RESULT, Check
+from jaxdata.checkpoints._comparing.judging import Judge
+from jaxdata.checkpoints._matching.match import Match
+from jaxdata.checkpoints._matching.target import Target
+from jaxdata.checkpoints._tracing.alignment import relative_error
+
+
+def best_cause(suspects: Suspects, causes: Iterable[Cause], limit: float) -> Cause | None:
+    """The change that brings the error lowest, if that is under `limit`."""
+    tried = ((suspects.error_with(cause), cause) for cause in causes)
+    error, cause = min(tried, key=lambda each: each[0], default=(limit, None))
+    return cause if error < limit else None
+
+
+def explain(
+    judge: Judge,
+    check: Check,
+    suspects: Suspects,
+    cause: Cause | None,
+    target: Target,
+    matched: Match,
+) -> tuple[str, str]:
+    """The layer at fault, and the hint."""
+    layer = check.layer
+    if cause and cause.layer is not None:
+        index = layer[layer.index("[") :] if "[" in layer else ""
+        return cause.layer + index, cause.hint
+    if check.side == "output" and layer != RESULT:
+        where = f"{layer or 'The model'} has torch's input, and gives another output than {check.twin.path or 'torch'}."
+    else:
+        before = ", ".join(dict.fromkeys(each.layer for each in suspects.feeding)) or "the input"
+        after = "the output" if layer == RESULT else layer
+        where = f"The layers agree, and the code between {before} and {after} does not."
+    why = cause.hint if cause else _training_mode(judge, check, suspects, target)
+    why = why or _other_weights(judge, suspects, matched) or _where_to_look(judge, check, suspects)
+    return layer, f"{where} {why}".strip()
+
+
+def _training_mode(judge: Judge, check: Check, suspects: Suspects, target: Target) -> str | None:
+    if suspects.uses("random_bits", "threefry2x32"):
+        return "It draws random numbers, so Dropout is in training mode. Call model.eval(), or pass deterministic=True."
+    for name in suspects.parameters:
+        statistics = [
+            n
+            for key, n in target.inside[target.leaves[name].place[:-1]].items()
+            if key in ("mean", "var")
+        ]
+        if check.side == "output" and set(statistics) - set(suspects.parameters):
+            return "This BatchNorm is in training mode. Call model.eval(), or set use_running_average=True."
+    for call in [check.twin, *_between(judge, check, suspects.feeding)]:
+        is_random = "Dropout" in call.kind and call.settings.get("p")
+        if call.settings.get("training") and (is_random or "BatchNorm" in call.kind):
+            return f"torch's {call.path} was in training mode. Call eval() on the torch model, and record again."
+    return None
+
+
+def _other_weights(judge: Judge, suspects: Suspects, matched: Match) -> str | None:
+    values = {name: value for value, name in judge.program.leaves.items()}
+    for name in suspects.parameters:
+        if recipe := matched.recipes.get(name):
+            expected = recipe.make(matched.offer.tensors).read()
+            if (
+                relative_error(np.asarray(judge.known[values[name]]), expected)
+                > judge.least_tolerance
+            ):
+                return f"{name} does not have the values that the rules give it from {recipe.names[0]}."
+    return None
+
+
+def _between(judge: Judge, check: Check, feeding: Sequence[Check]) -> list:
+    """torch's innermost calls after those that feed a check, and before its own."""
+    calls = judge.trace.calls
+    places = {id(call): at for at, call in enumerate(calls)}
+    start = max((places[id(each.twin)] for each in feeding), default=0) + 1
+    stop = len(calls) if check.layer == RESULT else places[id(check.twin)]
+    paths = [*(call.path for call in calls[1:]), ""]
+    return [
+        calls[at] for at in range(start, stop) if not paths[at].startswith(f"{calls[at].path}.")
+    ]
+
+
+def _where_to_look(judge: Judge, check: Check, suspects: Suspects) -> str:
+    if suspects.uses("sin", "cos"):
+        return "Look at the rotary embedding: its base, the positions, and halves against pairs (interleaved)."
+    if check.side == "output" and check.layer != RESULT:
+        settings = ", ".join(
+            f"{k}={v!r}" for k, v in check.twin.settings.items() if k != "training"
+        )
+        return f"torch's is {check.twin.kind}({settings:.300})."
+    kinds = [call.kind for call in _between(judge, check, suspects.feeding)]
+    return f"There torch runs {', '.join(kinds[:8])}." if kinds else ""

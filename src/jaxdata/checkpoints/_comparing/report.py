@@ -1,0 +1,73 @@
+"""What `compare` returns."""
+
+import dataclasses
+
+_MOST_ROWS = 40
+
+
+@dataclasses.dataclass
+class LayerResult:
+    """Errors are the norm of the difference over the norm of torch's values, or None if unknown."""
+
+    path: str
+    torch_path: str
+    input_error: float | None = None
+    output_error: float | None = None
+    ok: bool = True
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Comparison:
+    """It prints as a table, and is true if the models agree.
+
+    Attributes:
+        first: The Flax path of the first layer that differs, or None. Where code between layers
+            is at fault, it is the layer after that code, or `(output)`.
+        hint: The cause, or where to look for it. It is empty if the models agree.
+        layers: For each call of a layer: `path`, `torch_path`, `input_error`, `output_error`, `ok`.
+        error: That of the outputs, when the model runs on its own from start to end.
+    """
+
+    first: str | None
+    hint: str
+    layers: list[LayerResult]
+    error: float | None
+
+    @property
+    def ok(self) -> bool:
+        return self.first is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        start = next((at for at, each in enumerate(self.layers) if not each.ok), 0)
+        start = max(min(start - _MOST_ROWS // 2, len(self.layers) - _MOST_ROWS), 0)
+        shown = self.layers[start : start + _MOST_ROWS]
+        rows = [("layer", "torch", "input", "output", "")] + [
+            (
+                x.path,
+                x.torch_path,
+                _text(x.input_error),
+                _text(x.output_error),
+                "" if x.ok else "differs",
+            )
+            for x in shown
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if hidden := len(self.layers) - len(shown):
+            lines.append(f"and {hidden:,} more in .layers")
+        whole = f"The whole model's output differs by {_text(self.error)}." * (
+            self.error is not None
+        )
+        verdict = (
+            "The models agree."
+            if self.ok
+            else f"The first to differ is {self.first or 'the model'}."
+        )
+        return "\n".join(filter(None, [*lines, f"{verdict} {whole}".strip(), self.hint]))
+
+
+def _text(error: float | None) -> str:
+    return "-" if error is None else f"{error:.1e}"

@@ -1,0 +1,301 @@
+"""Chooses rules by running the model against a trace: a beam search, in the order of execution.
+
+The model stops at each module's input and output. Before a stop, each candidate is extended by
+the options of the parameters that the stop needs. If some candidates then give a value that torch
+recorded, the others are dropped. So q and k, whose own outputs are right either way round, are
+settled at the attention's output.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdata.checkpoints._suggesting.activations import Activations
+from jaxdata.checkpoints._suggesting.by_names import Claims, Decision
+from jaxdata.checkpoints._suggesting.families import Family
+from jaxdata.checkpoints._suggesting.options import Option, Options, Reshapes
+from jaxdata.checkpoints._suggesting.priors import cost_of, pattern_of
+from jaxdata.checkpoints._suggesting.units import Unit
+from jaxdata.checkpoints._tracing.program import Program, Value
+from jaxdata.checkpoints._tracing.trace import Trace
+
+_ROUNDING = 2e-6
+_AS_GOOD = 5  # Candidates within this many times the least error go on.
+_PATIENCE = (
+    12  # Units that may be chosen with no value found in the trace, before the beam shrinks.
+)
+_REPEAT = 1.0
+
+
+@dataclasses.dataclass(eq=False)
+class _Reached:
+    """A value at a stop. Candidates that agree on all that leads to it share one."""
+
+    array: Any
+    distances: dict[Hashable, float]
+
+
+@dataclasses.dataclass
+class _Candidate:
+    chosen: dict[Unit, Option]
+    cost: float
+    reached: dict[Value, _Reached]
+
+
+class Search:
+    def __init__(
+        self,
+        program: Program,
+        trace: Trace,
+        units: list[Unit],
+        options: Options,
+        fixed: Mapping[str, Any],
+    ) -> None:
+        """`fixed` has the values of the parameters that are in no unit."""
+        self._program, self._options, self._activations = program, options, Activations(trace)
+        self._units = {name: unit for unit in units for name in unit.leaves}
+        self._fixed = program.constants | {
+            v: fixed[n] for v, n in program.leaves.items() if n in fixed
+        }
+        self._called = {call.path for call in trace.calls}
+        self._inputs, stops = _stops(program, self._units)
+        self._segments = {stop: program.segment([stop], stops - {stop}) for stop in sorted(stops)}
+        self._takes = {
+            stop: list(
+                dict.fromkeys(
+                    v
+                    for each in operations
+                    for v in each.inputs
+                    if v in stops or v in program.leaves
+                )
+            )
+            for stop, operations in self._segments.items()
+        }
+        self._last = {value: stop for stop, values in self._takes.items() for value in values}
+        for (
+            unit,
+            inputs,
+        ) in self._inputs.items():  # A module's input is needed until its units are chosen.
+            first = next(
+                (s for s, values in self._takes.items() if unit in map(self._unit_of, values)), 0
+            )
+            self._last |= {value: max(first, self._last.get(value, 0)) for value in inputs}
+        used = dict.fromkeys(
+            filter(None, (self._unit_of(v) for each in self._takes.values() for v in each))
+        )
+        self.our_order = {unit: at / len(used) for at, unit in enumerate(used)}
+        self._their_order = _order_of_use(trace)
+        self._arrays = functools.lru_cache(64)(self._make_arrays)
+
+    def _unit_of(self, value: Value) -> Unit | None:
+        return self._units.get(self._program.leaves.get(value, ""))
+
+    def run(self, reshapes: Reshapes, width: int, is_thorough: bool) -> Decision:
+        beam, decision, unseen = [_Candidate({}, 0, {})], Decision(), 0
+        for stop, values in self._takes.items():
+            for unit in dict.fromkeys(filter(None, map(self._unit_of, values))):
+                if unit not in beam[0].chosen:
+                    unseen += 1
+                    extended = list(self._extended(beam, unit, reshapes, is_thorough))
+                    if not extended:
+                        return Decision(beam[0].chosen, open={unit: []})
+                    beam = sorted(extended, key=lambda each: each.cost)[
+                        : width if unseen < _PATIENCE else 1
+                    ]
+            self._advance(beam, stop)
+            errors = [min(each.reached[stop].distances.values(), default=np.inf) for each in beam]
+            if values and min(errors) < np.inf:
+                limit, unseen = max(_AS_GOOD * min(errors), _ROUNDING), 0
+                beam = [each for each, error in zip(beam, errors, strict=True) if error <= limit]
+            for each in beam:
+                each.reached = {
+                    v: x
+                    for v, x in each.reached.items()
+                    if self._last.get(v, v) > stop or v == stop
+                }
+            beam = _distinct(beam, decision)
+        for other in beam[1:]:
+            _note_tie(beam[0], other, decision)
+        decision.chosen = beam[0].chosen
+        return decision
+
+    def _extended(
+        self, beam: list[_Candidate], unit: Unit, reshapes: Reshapes, is_thorough: bool
+    ) -> Iterator[_Candidate]:
+        @functools.cache
+        def options(
+            takers: frozenset[str] | None, may_be_below: bool
+        ) -> list[tuple[Option, float]]:
+            found = self._options.of(
+                unit, reshapes, takers and functools.partial(self._is_given, takers, may_be_below)
+            )
+            return [(each, cost_of(each, self.our_order, self._their_order)) for each in found]
+
+        for candidate in beam:
+            claims, habits = (
+                Claims(candidate.chosen.values()),
+                set(map(pattern_of, candidate.chosen.values())),
+            )
+            takers = self._takers(candidate, unit)
+            tiers = (
+                [(takers, False), (takers, True)][is_thorough or unit.source is None :]
+                if takers
+                else []
+            )
+            for tier in *tiers, (None, False):
+                if free := [(x, cost) for x, cost in options(*tier) if not claims.against(x)]:
+                    break
+            # Once a layer is settled, its repeats need not try each arrangement of the values again.
+            steps = {x.form.steps for x, _ in free if pattern_of(x) in habits}
+            for option, cost in free:
+                if is_thorough or not steps or option.form.steps in steps or not option.form.steps:
+                    total = candidate.cost + cost - _REPEAT * (pattern_of(option) in habits)
+                    yield _Candidate(
+                        candidate.chosen | {unit: option}, total, dict(candidate.reached)
+                    )
+
+    def _takers(self, candidate: _Candidate, unit: Unit) -> frozenset[str]:
+        """The torch modules that were given what this unit is given."""
+        takers: set[str] = set()
+        for value in self._inputs.get(unit, ()):
+            if value in candidate.reached and (distances := candidate.reached[value].distances):
+                limit = max(_AS_GOOD * min(distances.values()), _ROUNDING)
+                takers.update(
+                    *(
+                        self._activations.takers[x]
+                        for x, error in distances.items()
+                        if error <= limit
+                    )
+                )
+        return frozenset(takers)
+
+    def _is_given(self, takers: frozenset[str], may_be_below: bool, family: Family) -> bool:
+        path = self._options.offer.short[family.tensors[0]]
+        while path:
+            path = path.rpartition(".")[0]
+            if path in takers or (path in self._called and not may_be_below):
+                break
+        return path in takers
+
+    def _advance(self, beam: list[_Candidate], stop: Value) -> None:
+        shared: dict[tuple[Any, ...], _Reached] = {}
+        values = self._takes[stop]
+        for candidate in beam:
+            sources = tuple(
+                candidate.chosen[unit] if (unit := self._unit_of(v)) else candidate.reached.get(v)
+                for v in values
+            )
+            if sources not in shared:
+                known = {
+                    v: self._arrays(x)[self._program.leaves[v]]
+                    if isinstance(x, Option)
+                    else x.array
+                    for v, x in zip(values, sources, strict=True)
+                    if x is not None
+                }
+
+                def read(value: Value, known: dict[Value, Any] = known) -> Any:
+                    return known[value] if value in known else self._fixed[value]
+
+                array = (
+                    self._program.run(self._segments[stop], read)[stop]
+                    if self._segments[stop]
+                    else read(stop)
+                )
+                shared[sources] = _Reached(array, self._activations.distances(np.asarray(array)))
+            candidate.reached[stop] = shared[sources]
+
+    def _make_arrays(self, option: Option) -> dict[str, Any]:
+        types = {name: self._program.types[value] for value, name in self._program.leaves.items()}
+        return {
+            name: jnp.asarray(
+                link.recipe.make(self._options.offer.tensors)
+                .read_in_order()
+                .astype(types[name].dtype, copy=False)
+            )
+            for name, link in self._options.links(option.rules, option.unit.leaves).items()
+            if link.recipe
+        }
+
+
+def _stops(
+    program: Program, units: Mapping[str, Unit]
+) -> tuple[dict[Unit, list[Value]], set[Value]]:
+    """What each unit is first given, and all values that torch may have recorded."""
+    inputs: dict[Unit, list[Value]] = {}
+    stops = {value for call in program.calls for value in call.inputs + call.outputs} | {
+        *program.results
+    }
+    for operation in program.operations:
+        data = [v for v in operation.inputs if v not in program.origins and program.types[v].ndim]
+        for value in operation.inputs if operation.outputs[0] not in program.origins else ():
+            if unit := units.get(program.origins.get(value, "")):
+                given = operation.call.inputs[:1] if operation.call else []
+                if unit.source is None and data:  # A bare parameter has no call of its own.
+                    stops.update(data, operation.outputs)
+                    given = [*given, *data]
+                inputs.setdefault(unit, given)
+    return inputs, {
+        v
+        for v in stops
+        if program.is_live(v)
+        and v not in program.origins
+        and v not in program.leaves
+        and program.types[v].size > 1
+        or v in program.results
+        and v not in program.leaves
+    }
+
+
+def _order_of_use(trace: Trace) -> dict[str, float]:
+    first: dict[str, int] = {}
+    for at, call in enumerate(trace.calls):
+        first.setdefault(call.path, at)
+
+    def place(name: str) -> int:
+        return first[name] if name in first else place(name.rpartition(".")[0]) if name else 0
+
+    weights = sorted(
+        (name for name in trace.tensors if not name.endswith(("bias", "running_mean", "tracked"))),
+        key=place,
+    )
+    return {name: at / len(weights) for at, name in enumerate(weights)}
+
+
+def _distinct(beam: list[_Candidate], decision: Decision) -> list[_Candidate]:
+    """Of candidates that have come to the same values, only the likeliest goes on."""
+    kept: list[_Candidate] = []
+
+    @functools.cache
+    def sample(reached: _Reached) -> np.ndarray:
+        flat = np.asarray(reached.array).ravel()
+        return flat[:: max(flat.size // 1021, 1) | 1].astype(np.float32)
+
+    @functools.cache
+    def is_same(one: _Reached, other: _Reached) -> bool:
+        return one is other or bool(
+            np.linalg.norm(sample(one) - sample(other)) <= _ROUNDING * np.linalg.norm(sample(one))
+        )
+
+    for candidate in beam:
+        is_found = any(x.distances for x in list(candidate.reached.values())[-1:])
+        same = (
+            each
+            for each in kept
+            if all(is_same(x, each.reached[v]) for v, x in reversed(candidate.reached.items()))
+        )
+        if is_found and (first := next(same, None)):
+            _note_tie(first, candidate, decision)
+        else:
+            kept.append(candidate)
+    return kept
+
+
+def _note_tie(one: _Candidate, other: _Candidate, decision: Decision) -> None:
+    for unit, option in one.chosen.items():
+        if [*option.tensors] != [*other.chosen[unit].tensors] and unit not in decision.unproved:
+            decision.unproved.append(unit)

@@ -1,0 +1,173 @@
+"""Finds, shortens and proves the rules of one model."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Collection
+from typing import Any
+
+from jaxdata.checkpoints._comparing.report import Comparison
+from jaxdata.checkpoints._comparing.running import compare_program
+from jaxdata.checkpoints._matching.match import checked, try_to_match
+from jaxdata.checkpoints._matching.offer import Offer
+from jaxdata.checkpoints._matching.target import Target
+from jaxdata.checkpoints._placing import initial_values
+from jaxdata.checkpoints._rules.conventions import Conventions
+from jaxdata.checkpoints._rules.table import Rules
+from jaxdata.checkpoints._suggesting.by_names import Decision, by_names
+from jaxdata.checkpoints._suggesting.by_trace import Search
+from jaxdata.checkpoints._suggesting.folding import globs_for, open_choices, table_of
+from jaxdata.checkpoints._suggesting.options import Options, Reshapes
+from jaxdata.checkpoints._suggesting.units import units_of
+from jaxdata.checkpoints._tracing.program import Program
+from jaxdata.checkpoints._tracing.trace import Trace
+from jaxdata.checkpoints._weights import Weights
+
+_NARROW, _WIDE = 96, 512
+_CLOSE = 1e-4
+
+
+@dataclasses.dataclass
+class Outcome:
+    rules: Rules
+    unproved: list[str]
+    """Rules that rest on names alone."""
+    open: list[str]
+    """A line for each choice that is not made."""
+    comparison: Comparison | None = None
+
+    @property
+    def is_close(self) -> bool:
+        """The model agrees, or a known small cause such as an epsilon is all that differs."""
+        report = self.comparison
+        return report is not None and (
+            report.ok or (report.error is not None and report.error < _CLOSE)
+        )
+
+
+class Porter:
+    def __init__(
+        self, weights: Weights, target: Target, program: Program | None, keep: Collection[str]
+    ) -> None:
+        """`keep` names the parameters that take no tensor."""
+        self._weights, self._target, self._program = weights, target, program
+        offer = Offer(weights, Conventions(), Conventions())
+        self._options = Options(target, offer, offer.expected)
+        self._units = units_of(target, offer, (name for name in target.leaves if name not in keep))
+        self._keep = list(keep)
+        self._reshapes = _reshapes(program) if program else Reshapes()
+        used = (
+            dict.fromkeys(
+                n for x in program.operations for v in x.inputs if (n := program.leaves.get(v))
+            )
+            if program
+            else {}
+        )
+        ranks = {name: at for at, name in enumerate(used)}
+        self._units.sort(key=lambda unit: min(ranks.get(name, len(ranks)) for name in unit.leaves))
+        self._order = (
+            {unit: at / len(self._units) for at, unit in enumerate(self._units)} if program else {}
+        )
+
+    def by_names(self) -> Outcome:
+        names = list(self._weights.tensors)
+        # safetensors keeps its names sorted, and that order says nothing.
+        theirs = {} if names == sorted(names) else self._options.families.order
+        reshapes = Reshapes(images=self._reshapes.images)
+        return self._outcome(by_names(self._units, self._options, reshapes, self._order, theirs))
+
+    def by_trace(self, trace: Trace) -> Outcome:
+        """A narrow search is quick, and usually enough. A wide one follows if it is not."""
+        assert self._program is not None
+        fixed = initial_values(self._target, self._keep)
+        search = Search(self._program, trace, self._units, self._options, fixed)
+        has_waves = any(each.name == "sin" for each in self._program.operations)
+        outcomes = []
+        for width, is_thorough in (_NARROW, False), (_WIDE, True):
+            reshapes = dataclasses.replace(
+                self._reshapes, tries_shifts=True, tries_rotary=has_waves or is_thorough
+            )
+            outcome = self._outcome(self._with_the_rest(search.run(reshapes, width, is_thorough)))
+            if not outcome.open:
+                outcome.comparison = self._compare(trace, outcome.rules, fixed)
+                if outcome.is_close:
+                    return outcome
+            outcomes.append(outcome)
+        return max(outcomes, key=_progress)
+
+    def _with_the_rest(self, decision: Decision) -> Decision:
+        """Parameters on which no output depends can only be chosen by their names."""
+        rest = [unit for unit in self._units if unit not in decision.chosen]
+        if rest and not decision.open:
+            offer = self._options.offer
+            taken = {name for option in decision.chosen.values() for name in option.tensors}
+            options = Options(self._target, offer, offer.expected.keys() - taken)
+            more = by_names(rest, options, Reshapes(), {}, {})
+            return Decision(
+                decision.chosen | more.chosen, [*decision.unproved, *more.chosen], more.open
+            )
+        return decision
+
+    def _outcome(self, decision: Decision) -> Outcome:
+        chosen = [decision.chosen[unit] for unit in self._units if unit in decision.chosen]
+        rules = Rules(table_of(chosen, self._target, self._options), keep=self._keep)
+        if not decision.open:
+            mismatch = try_to_match(self._weights, self._target, Conventions(rules=rules)).mismatch
+            short = mismatch.offer.short
+            used = [short[name] for name in short.keys() - mismatch.unused.keys()]
+            rules.ignore = tuple(globs_for([short[name] for name in mismatch.unused], used))
+            if mismatch.uneven:
+                return Outcome(rules, [], mismatch.uneven)
+        unproved = table_of(
+            [decision.chosen[unit] for unit in decision.unproved],
+            self._target,
+            self._options,
+            hoists=False,
+        )
+        return Outcome(rules, list(unproved), open_choices(decision))
+
+    def _compare(self, trace: Trace, rules: Rules, fixed: dict[str, Any]) -> Comparison:
+        assert self._program is not None
+        weights, target = self._weights, self._target
+        matched = checked(try_to_match(weights, target, Conventions(rules=rules)), weights, target)
+        dtypes = {
+            name: self._program.types[value].dtype for value, name in self._program.leaves.items()
+        }
+        arrays = {
+            n: x.read_in_order().astype(dtypes[n], copy=False) for n, x in matched.tensors().items()
+        }
+        return compare_program(self._program, trace, target, matched, arrays | fixed)
+
+
+def _progress(outcome: Outcome) -> int:
+    """How many layers agree before the first that does not."""
+    layers = outcome.comparison.layers if outcome.comparison else None
+    return (
+        -1 if layers is None else next((at for at, x in enumerate(layers) if not x.ok), len(layers))
+    )
+
+
+def _reshapes(program: Program) -> Reshapes:
+    heads, images = collections.defaultdict(set), collections.defaultdict(set)
+    for operation in program.operations:
+        if (
+            operation.name not in ("reshape", "dot_general")
+            or operation.inputs[0] in program.origins
+        ):
+            continue
+        old, new = (program.types[each[0]].shape for each in (operation.inputs, operation.outputs))
+        for count in range(2, min(len(new), 5)):
+            width, sizes = math.prod(new[-count:]), new[-count:]
+            if operation.name == "dot_general" and count == 2 or old[-1:] == (width,):
+                heads[width].update(size for size in sizes[:-1] if size > 1)
+                images[-width].update([(sizes[-1], *sizes[:-1])] if count > 2 else [])
+        if (
+            operation.name == "reshape"
+            and len(old) > len(new) > 1
+            and old[: len(new) - 1] == new[:-1]
+        ):
+            if min(old[-1], new[-1] // old[-1]) > 1 and len(new) == 2:
+                images[new[-1]].add((old[-1], *old[len(new) - 1 : -1]))
+    return Reshapes(
+        {k: sorted(v) for k, v in heads.items()}, {k: sorted(v) for k, v in images.items()}
+    )

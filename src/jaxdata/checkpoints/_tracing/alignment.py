@@ -1,0 +1,104 @@
+"""Measures a JAX activation against torch's, whichever way each has its axes."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from jaxdata._tensors.dtypes import is_float
+from jaxdata.checkpoints._rules.recipes import only_splits
+from jaxdata.checkpoints._tracing.trace import Trace
+
+_SAMPLE = 512
+_MOST_AXES = 5
+
+
+class Aligned(NamedTuple):
+    values: np.ndarray
+    """torch's, in the shape of ours."""
+    error: float
+    """The norm of the difference, as a share of the norm of torch's values."""
+
+
+def tolerance_of(*dtypes: Any) -> float:
+    """What rounding may add in one layer, at the coarsest of these dtypes."""
+    epsilons = [
+        float(ml_dtypes.finfo(each).eps) for each in map(np.dtype, dtypes) if is_float(each)
+    ]
+    return max(5e-5, 4 * max(epsilons, default=0))
+
+
+def real_tokens(trace: Trace) -> np.ndarray | None:
+    """Where the inputs are no padding, if they have some. Models differ there, to no effect."""
+    for key, is_real in ("attention_mask", True), ("src_key_padding_mask", False):
+        mask = trace.kwargs.get(key)
+        if isinstance(mask, np.ndarray) and mask.ndim == 2:
+            real = (mask != 0) == is_real
+            return real if real.any() and not real.all() else None
+    return None
+
+
+def align(ours: np.ndarray, theirs: np.ndarray, real: np.ndarray | None = None) -> Aligned | None:
+    """The arrangement of torch's values that is nearest to ours; None if their sizes differ."""
+    if not ours.size or not theirs.size:
+        return None
+    spots = np.unravel_index(
+        np.linspace(0, ours.size - 1, min(_SAMPLE, ours.size)).astype(int), ours.shape or (1,)
+    )
+    sample = np.atleast_1d(ours)[spots].astype(np.float64)
+
+    def distance(view: np.ndarray) -> float:
+        # The median, so that padding does not decide.
+        with np.errstate(invalid="ignore"):
+            gaps = np.nan_to_num(np.abs(np.atleast_1d(view)[spots].astype(np.float64) - sample))
+        return float(np.median(gaps) + gaps.mean() / 100)
+
+    best = min(_arrangements(theirs, ours.shape), key=distance, default=None)
+    if best is None:
+        return None
+    rows = real if real is not None and ours.shape[:2] == real.shape else ...
+    return Aligned(best, relative_error(ours[rows], best[rows]))
+
+
+def relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
+    wide = np.result_type(np.float32, *(x.dtype for x in (ours, theirs) if x.dtype.itemsize > 2))
+    ours, theirs = (np.asarray(each, wide).ravel() for each in (ours, theirs))
+    with np.errstate(all="ignore"):
+        if not np.abs(theirs).max() < 1e15:  # Such as masked logits, which must be masked alike.
+            usual = (
+                (np.abs(theirs) < 1e15) | (np.abs(ours) < 1e15) | (np.sign(ours) != np.sign(theirs))
+            )
+            ours, theirs = ours[usual], theirs[usual]
+        difference, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
+        error = float(difference / size) if size else float(difference)
+    return math.inf if math.isnan(error) else error
+
+
+def _arrangements(theirs: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
+    """Axes may be permuted, split and merged, and one side may repeat the other over a batch."""
+    size, theirs = math.prod(shape), theirs.squeeze()
+    if theirs.ndim and theirs.size == size * len(theirs) and (theirs == theirs[:1]).all():
+        theirs = theirs[0]
+    if theirs.size != size:
+        if (
+            len(shape) > 1
+            and theirs.size * shape[0] == size
+            and only_splits(theirs.shape, shape[1:])
+        ):
+            yield np.broadcast_to(theirs.reshape(shape[1:]), shape)
+        return
+    yield theirs.reshape(shape)
+    own = tuple(size for size in shape if size > 1)
+    for axes in itertools.islice(
+        itertools.permutations(range(min(theirs.ndim, _MOST_AXES))), 1, None
+    ):
+        moved = theirs.transpose(*axes, *range(len(axes), theirs.ndim))
+        if only_splits(moved.shape, own) or only_splits(own, moved.shape):
+            yield moved.reshape(shape)
+    if theirs.ndim < len(own) <= _MOST_AXES:  # Such as heads that only we have moved forward.
+        for axes in itertools.permutations(range(len(own))):
+            if only_splits(theirs.shape, split := tuple(own[axis] for axis in axes)):
+                yield theirs.reshape(split).transpose(np.argsort(axes)).reshape(shape)
