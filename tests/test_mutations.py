@@ -21,10 +21,12 @@ import jaxdata
 from jaxdata import calibration, checkpoints, tokens, weights
 from jaxdata._files.decoding import parse_json
 from jaxdata._files.find import find_file
+from jaxdata._tensors import safetensors
 from jaxdata._tensors.torch.rewriter import replace_tensors
 from jaxdata._text.records.opening import open_records
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.parsing import parsing
+from jaxdata.checkpoints._tracing.trace import load_trace
 from jaxdata.cli import weights as weights_command
 from jaxdata.models._families import decoder_config
 from tests.helpers import DATA, Numbers, documents_of, every_row, random_documents, write_megatron
@@ -263,6 +265,30 @@ def calibration_set(folder):
     return path, lambda: every_row(calibration.load(path))
 
 
+def read_trace(path):
+    found = load_trace(path)
+    tensors = [each for c in found.calls for each in (*c.inputs.values(), *c.outputs.values())]
+    return repr(found), dict(found.state_dict), [each.read() for each in tensors]
+
+
+def trace(folder):
+    path = shutil.copy(DATA / "trace_v1.safetensors", folder / "a")
+    return path, partial(read_trace, path)
+
+
+def trace_index(folder):
+    """The JSON inside a trace's header, in a file that is otherwise sound."""
+    tensors, notes = safetensors.read_with_notes(find_file(str(DATA / "trace_v1.safetensors")), "")
+    (path := folder / "index.json").write_text(notes["index"])
+
+    def read():
+        with open(folder / "a", "wb") as stream:
+            safetensors.write(tensors, stream, notes | {"index": path.read_text("latin-1")})
+        read_trace(folder / "a")
+
+    return path, read
+
+
 def recipe(folder):
     content = calibration.load(DATA / "calibration_v1.safetensors").recipe
     (folder / "a.txt").write_text(TEXTS["txt"] * 9)
@@ -371,6 +397,7 @@ JSON_CASES = {
     ".zarray": partial(orbax, "layer.weight/.zarray"),
     "weight tokenizer": tokenizer_json,
     "recipe": recipe,
+    "trace index": trace_index,
     "loader state": loader_state,
 }
 PACKED = ("a.txt.gz", "a.jsonl.zst", "a.csv.bz2", "a.json.xz")
@@ -413,6 +440,7 @@ CASES = {
     "rpg": partial(stored, "rpg/structure.cache", read_tokenizer, token_size=16, granularity=1),
     "tokens to decode": tokens_to_decode,
     "calibration set": calibration_set,
+    "trace": trace,
     "cache entry": cache_entry,
     **{name: partial(records, name) for name in (*map("a.{}".format, TEXTS), "a.parquet", *PACKED)},
     **{name: partial(data_set, name, pattern) for name, pattern in DATA_SETS.items()},

@@ -85,8 +85,8 @@ def _layer_by_layer(root: Any) -> Iterator[None]:
     for module in list(root.modules()):
         if isinstance(module, torch.nn.DataParallel):
             module.device_ids = module.device_ids[:1]
-        for name, child in list(module.named_children()):
-            if "_orig_mod" in child._modules:
+        for name, child in module._modules.items():
+            if child is not None and "_orig_mod" in child._modules:
                 module._modules[name] = child._orig_mod
     with contextlib.ExitStack() as stack:
         attention = torch.backends.mha

@@ -1,7 +1,6 @@
 """Puts a torch module back as it was, whatever a call did to it."""
 
 import contextlib
-import copy
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -18,20 +17,19 @@ from jaxdata.checkpoints._tracing.values import is_dense, to_torch
 def undoing_changes(root: Any, copies: Copies) -> Iterator[None]:
     """Restores attributes, hooks, parameters, buffers and torch's random state afterwards."""
     torch = sys.modules["torch"]
-    tensors = [each for each in (*root.parameters(), *root.buffers()) if is_dense(each)]
+    # torch keeps hooks, children, parameters and buffers in dicts among the attributes.
+    owned = [each for module in root.modules() for each in (vars(module), *vars(module).values())]
+    tensors = list(filter(is_dense, (*root.parameters(), *root.buffers(), *owned)))
     with contextlib.ExitStack() as undo:
         undo.enter_context(torch.random.fork_rng([]))
         for device in {each.device for each in tensors if not each.is_cpu}:
             undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
         for tensor in tensors:
-            undo.callback(
-                _restore_values, tensor, tensor.data, copies.of_weight(lazy_tree(tensor.data))
-            )
-        for module in root.modules():
-            # torch keeps hooks, children, parameters and buffers in dicts among the attributes.
-            for each in (vars(module), *vars(module).values()):
-                if isinstance(each, dict | list | set):
-                    undo.callback(_refill, each, copy.copy(each))
+            before = copies.of_weight(lazy_tree(tensor.data))
+            undo.callback(_restore_values, tensor, tensor.data, before)
+        for each in owned:
+            if isinstance(each, dict | list | set):
+                undo.callback(_refill, each, dict(each) if isinstance(each, dict) else list(each))
         yield
 
 

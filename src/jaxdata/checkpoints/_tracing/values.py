@@ -68,8 +68,8 @@ def copied_for_torch(inputs: Any, root: Any, *, move: bool) -> Any:
         return copy.deepcopy(inputs, replacements)
     except (TypeError, RuntimeError) as error:
         raise DataError(
-            f"An input cannot be copied, and the call might change it: {error!s:.200}. Give tensors "
-            "and plain values, and make any cache under torch.no_grad()."
+            f"An input cannot be copied, and the call might change it: {error!s:.200}. Give "
+            "tensors and plain values, and make any cache under torch.no_grad()."
         ) from error
 
 
