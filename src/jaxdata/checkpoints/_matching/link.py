@@ -11,7 +11,7 @@ from jaxdata.checkpoints._matching.choices import Choice, with_stack_first
 from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules import patterns, recipes
-from jaxdata.checkpoints._rules.expressions import Expression, Source, Wanted, paths_in
+from jaxdata.checkpoints._rules.expressions import Expression, Source, Demand, paths_in
 from jaxdata.checkpoints._rules.names import join
 from jaxdata.checkpoints._rules.recipes import Load, Misfit, Recipe
 from jaxdata.checkpoints._rules.table import Applied
@@ -136,7 +136,7 @@ class Attempt:
         def load(path: str, own: Shape | None) -> Recipe:
             return self._offer.load(self._find(path, source, index)[1] or "", own)
 
-        wanted = Wanted(load, shape, self._bias_axes())
+        wanted = Demand(load, shape, self._bias_axes())
         return self._fitted(wanted.get(self._expression(source), shape), shape)
 
     def _expression(self, source: str) -> Source:

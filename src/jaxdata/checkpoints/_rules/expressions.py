@@ -14,7 +14,7 @@ from jaxdata.checkpoints._rules.recipes import Misfit, Recipe
 from jaxdata.errors import DataError, whole_number
 
 P = ParamSpec("P")
-Builder: TypeAlias = Callable[["Wanted"], Recipe]
+Builder: TypeAlias = Callable[["Demand"], Recipe]
 EXPRESSIONS: dict[str, Callable[..., "Expression"]] = {}
 
 
@@ -45,7 +45,7 @@ def paths_in(source: Source) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Wanted:
+class Demand:
     """One tensor that is wanted of an expression."""
 
     load: Callable[[str, Shape | None], Recipe]
@@ -158,7 +158,7 @@ def concat(
     def size_of(number: int, total: int) -> int:
         return given[number] if given else total // len(paths)
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         if wanted.misses(axis):
             terms = tuple(wanted.get(path, wanted.shape) for path in paths)
             return recipes.Affine(terms, recipes.stack(terms).shape[1:])
@@ -190,7 +190,7 @@ def part(
         raise DataError(f"There is no part {i} of {len(shares)}. Parts count from 0.")
     whole_number("groups", groups)
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         if wanted.misses(axis):
             return wanted.get(path, wanted.shape)
         fused = wanted.get(path, wanted.shape_with(axis, lambda n: n * sum(shares) // shares[i]))
@@ -220,7 +220,7 @@ def transpose(path: Source, axes: Sequence[int] | None = None) -> Builder:
             return list(range(rank))
         return [*range(rank - 2), rank - 1, rank - 2] if axes is None else list(axes)
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         def before(items: Sequence[Any]) -> Any:
             own = order(len(items))
             return (
@@ -251,7 +251,7 @@ def flattened(path: Source, shape: Sequence[int], axis: int = 1) -> Builder:
     """
     channels, *spatial = sizes = _sizes("The shape of flattened", shape)
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)
         if wanted.misses(axis):
             return recipe
@@ -271,7 +271,7 @@ def interleaved(path: Source, heads: int, axis: int = 0, *, inverse: bool = Fals
     """
     sizes = (whole_number("heads", heads), *((-1, 2) if inverse else (2, -1)))
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)
         if wanted.misses(axis):
             return recipe
@@ -286,7 +286,7 @@ def reshaped(path: Source, shape: Sequence[int]) -> Builder:
     """Gives a tensor another shape, in C order. A module's bias stays as it is."""
     sizes = _sizes("The shape of reshaped", shape)
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         if wanted.bias_axes:
             return wanted.get(path, wanted.shape)
         if math.prod((recipe := wanted.get(path, None)).shape) != math.prod(sizes):
@@ -303,7 +303,7 @@ def _affine(path: Source, factor: float, offset: float) -> Builder:
     ):
         raise DataError("shifted takes a finite number, and scaled one that is not zero.")
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)
         return recipes.Affine((recipe,), recipe.shape, float(factor), float(offset))
 
@@ -328,7 +328,7 @@ def resized(path: Source, size: int | None = None, axis: int = 0) -> Builder:
     if size is not None:
         whole_number("size", size)
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)
         if wanted.misses(axis):
             return recipe
@@ -345,7 +345,7 @@ def resized(path: Source, size: int | None = None, axis: int = 0) -> Builder:
 def tied(path: Source) -> Builder:
     """Takes a tensor that another parameter takes too. Embeddings may be shared without it."""
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)
         return recipes.Share((recipe,), recipe.shape)
 
@@ -356,7 +356,7 @@ def tied(path: Source) -> Builder:
 def zeros() -> Builder:
     """Stands for a bias that torch's layer lacks. `export` refuses once it is no longer zero."""
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         if wanted.shape is None:
             raise Misfit("the shape of the zeros does not follow from the parameter's")
         return recipes.Constant((), wanted.shape)
@@ -369,7 +369,7 @@ def stacked(path: Source, axis: int) -> Builder:
     """Stacks the first `{name}` along this axis of the parameter, and not the leading one."""
     whole_number("The axis of stacked", axis, 0)
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         raise Misfit("stacked must be the outermost expression")
 
     return build
@@ -389,7 +389,7 @@ def apply(
         raise DataError("apply takes a path, a function, and perhaps that function's inverse.")
     sources = [path] if isinstance(path, str | Expression) else path
 
-    def build(wanted: Wanted) -> Recipe:
+    def build(wanted: Demand) -> Recipe:
         inputs = tuple(wanted.get(each, None) for each in sources)
         shape = inputs[0].shape if wanted.shape is None else wanted.shape
         return recipes.Call(inputs, shape, forward, backward)
