@@ -26,7 +26,8 @@ from jaxdata.checkpoints._rules.expressions import (
     zeros,
 )
 from jaxdata.checkpoints._rules.table import Rules, load_rules
-from jaxdata.checkpoints._suggesting.suggest import UndecidedError, suggest
+from jaxdata.checkpoints._suggesting.outcome import UndecidedError
+from jaxdata.checkpoints._suggesting.suggest import suggest
 from jaxdata.checkpoints._tracing.record import record
 from jaxdata.checkpoints._tracing.trace import Trace, load_trace
 from jaxdata.checkpoints._write import write

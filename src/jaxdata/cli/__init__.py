@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import jaxdata
-from jaxdata.cli import calibration, convert, demo, export, inspect, pythia, tokenize, weights
+from jaxdata.cli import calibration, convert, demo, export, inspect, port, pythia, tokenize, weights
 from jaxdata.cli.output import complain
 from jaxdata.errors import DataError
 
@@ -22,6 +22,7 @@ app.command()(convert.convert)
 app.command()(demo.demo)
 app.command()(export.export)
 app.command()(inspect.inspect)
+app.command()(port.port)
 app.command()(tokenize.tokenize)
 app.add_typer(calibration.app, name="calibration")
 app.add_typer(pythia.app, name="pythia")

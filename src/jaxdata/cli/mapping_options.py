@@ -24,7 +24,8 @@ Keep = Annotated[
 RulesFile = Annotated[
     str | None, typer.Option(metavar="FILE", help="JSON that maps Flax paths to torch's.")
 ]
-MODEL_HELP = "auto for the reference decoder; or MODULE:FUNCTION, which returns your model."
+FUNCTION_HELP = "MODULE:FUNCTION, which returns your model."
+MODEL_HELP = f"auto for the reference decoder; or {FUNCTION_HELP}"
 
 
 def mapping(
@@ -51,22 +52,24 @@ def _pairs(option: str, texts: list[str] | None) -> list[tuple[str, str]]:
 
 
 def model_named(name: str, checkpoint: Any) -> Any:
-    """The function that makes it. The library only traces that, so no weight takes memory."""
     from jaxdata import models
 
-    if name == "auto":
-        return models.abstract(checkpoint)
+    return models.abstract(checkpoint) if name == "auto" else function_named(name, MODEL_HELP)
+
+
+def function_named(name: str, advice: str = FUNCTION_HELP) -> Any:
+    """The function that makes a model. The library only traces it, so no weight takes memory."""
     sys.path.append("")
     try:
         make = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise DataError(
-            f"The model {name!r} cannot be found: {error}. Give {MODEL_HELP}"
+            f"The model {name!r} cannot be found: {error}. Give {advice}"
         ) from error
     try:
         inspect.signature(make.__init__ if inspect.isclass(make) else make).bind(
             *[None] * inspect.isclass(make)
         )
     except (TypeError, ValueError):
-        raise DataError(f"{name!r} cannot be called with no arguments. Give {MODEL_HELP}") from None
+        raise DataError(f"{name!r} cannot be called with no arguments. Give {advice}") from None
     return make

@@ -38,6 +38,15 @@ class _Reached:
     array: Any
     distances: dict[Hashable, float]
 
+    @functools.cached_property
+    def sample(self) -> np.ndarray:
+        flat = np.asarray(self.array).ravel()
+        return flat[:: max(flat.size // 1021, 1) | 1].astype(np.float32)
+
+    def is_same(self, other: "_Reached") -> bool:
+        limit = _ROUNDING * np.linalg.norm(self.sample)
+        return self is other or bool(np.linalg.norm(self.sample - other.sample) <= limit)
+
 
 @dataclasses.dataclass
 class _Candidate:
@@ -52,6 +61,7 @@ class Search:
         program: Program,
         trace: Trace,
         units: list[Unit],
+        order: Mapping[Unit, float],
         options: Options,
         fixed: Mapping[str, Any],
     ) -> None:
@@ -84,10 +94,8 @@ class Search:
                 (s for s, values in self._takes.items() if unit in map(self._unit_of, values)), 0
             )
             self._last |= {value: max(first, self._last.get(value, 0)) for value in inputs}
-        used = dict.fromkeys(
-            filter(None, (self._unit_of(v) for each in self._takes.values() for v in each))
-        )
-        self.our_order = {unit: at / len(used) for at, unit in enumerate(used)}
+        self._last_use = {u: stop for v, stop in self._last.items() if (u := self._unit_of(v))}
+        self._our_order = order
         self._their_order = _order_of_use(trace)
         self._arrays = functools.lru_cache(64)(self._make_arrays)
 
@@ -117,9 +125,9 @@ class Search:
                     for v, x in each.reached.items()
                     if self._last.get(v, v) > stop or v == stop
                 }
-            beam = _distinct(beam, decision)
+            beam = self._distinct(beam, stop, decision)
         for other in beam[1:]:
-            _note_tie(beam[0], other, decision)
+            _note_tie(self._differences(beam[0], other), decision)
         decision.chosen = beam[0].chosen
         return decision
 
@@ -133,7 +141,7 @@ class Search:
             found = self._options.of(
                 unit, reshapes, takers and functools.partial(self._is_given, takers, may_be_below)
             )
-            return [(each, cost_of(each, self.our_order, self._their_order)) for each in found]
+            return [(each, cost_of(each, self._our_order, self._their_order)) for each in found]
 
         for candidate in beam:
             claims, habits = (
@@ -209,6 +217,35 @@ class Search:
                 shared[sources] = _Reached(array, self._activations.distances(np.asarray(array)))
             candidate.reached[stop] = shared[sources]
 
+    def _distinct(self, beam: list[_Candidate], stop: Value, decision: Decision) -> list[_Candidate]:
+        """Of candidates that have come to the same values, only the likeliest goes on."""
+        kept: list[_Candidate] = []
+        for candidate in beam:
+            reached = candidate.reached.items()
+            for other in kept if candidate.reached[stop].distances else ():
+                if all(x.is_same(other.reached[value]) for value, x in reversed(reached)):
+                    # Two stacks may begin alike.
+                    units = self._differences(other, candidate)
+                    if all(self._last_use[unit] <= stop for unit in units):
+                        _note_tie(units, decision)
+                        break
+            else:
+                kept.append(candidate)
+        return kept
+
+    def _differences(self, one: _Candidate, other: _Candidate) -> list[Unit]:
+        """The units that take other values. Two names of one tensor are no difference."""
+
+        def values(option: Option) -> tuple[Hashable, ...]:
+            tensors = self._options.offer.tensors
+            return option.form.steps, *(tensors[name].identity for name in option.tensors)
+
+        return [
+            unit
+            for unit, option in one.chosen.items()
+            if option is not other.chosen[unit] and values(option) != values(other.chosen[unit])
+        ]
+
     def _make_arrays(self, option: Option) -> dict[str, Any]:
         types = {name: self._program.types[value] for value, name in self._program.leaves.items()}
         return {
@@ -266,36 +303,5 @@ def _order_of_use(trace: Trace) -> dict[str, float]:
     return {name: at / len(weights) for at, name in enumerate(weights)}
 
 
-def _distinct(beam: list[_Candidate], decision: Decision) -> list[_Candidate]:
-    """Of candidates that have come to the same values, only the likeliest goes on."""
-    kept: list[_Candidate] = []
-
-    @functools.cache
-    def sample(reached: _Reached) -> np.ndarray:
-        flat = np.asarray(reached.array).ravel()
-        return flat[:: max(flat.size // 1021, 1) | 1].astype(np.float32)
-
-    @functools.cache
-    def is_same(one: _Reached, other: _Reached) -> bool:
-        return one is other or bool(
-            np.linalg.norm(sample(one) - sample(other)) <= _ROUNDING * np.linalg.norm(sample(one))
-        )
-
-    for candidate in beam:
-        is_found = any(x.distances for x in list(candidate.reached.values())[-1:])
-        same = (
-            each
-            for each in kept
-            if all(is_same(x, each.reached[v]) for v, x in reversed(candidate.reached.items()))
-        )
-        if is_found and (first := next(same, None)):
-            _note_tie(first, candidate, decision)
-        else:
-            kept.append(candidate)
-    return kept
-
-
-def _note_tie(one: _Candidate, other: _Candidate, decision: Decision) -> None:
-    for unit, option in one.chosen.items():
-        if [*option.tensors] != [*other.chosen[unit].tensors] and unit not in decision.unproved:
-            decision.unproved.append(unit)
+def _note_tie(units: list[Unit], decision: Decision) -> None:
+    decision.unproved += [unit for unit in units if unit not in decision.unproved]

@@ -2,18 +2,23 @@
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Any
 
 from jaxdata.checkpoints._comparing.report import Comparison
 from jaxdata.checkpoints._comparing.running import compare_program
-from jaxdata.checkpoints._matching.match import checked, try_to_match
+from jaxdata.checkpoints._matching.match import checked, is_in_flax_layout, kept_by, try_to_match
+from jaxdata.checkpoints._matching.models import target_of
+from jaxdata.checkpoints._suggesting.outcome import Outcome
+from jaxdata.checkpoints._tracing.calling import traced_model
+from jaxdata.errors import DataError
 from jaxdata.checkpoints._matching.offer import Offer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._placing import initial_values
 from jaxdata.checkpoints._rules.conventions import Conventions
-from jaxdata.checkpoints._rules.table import Rules
+from jaxdata.checkpoints._rules.table import Rules, globs
 from jaxdata.checkpoints._suggesting.by_names import Decision, by_names
 from jaxdata.checkpoints._suggesting.by_trace import Search
 from jaxdata.checkpoints._suggesting.folding import globs_for, open_choices, table_of
@@ -24,50 +29,42 @@ from jaxdata.checkpoints._tracing.trace import Trace
 from jaxdata.checkpoints._weights import Weights
 
 _NARROW, _WIDE = 96, 512
-_CLOSE = 1e-4
 
 
-@dataclasses.dataclass
-class Outcome:
-    rules: Rules
-    unproved: list[str]
-    """Rules that rest on names alone."""
-    open: list[str]
-    """A line for each choice that is not made."""
-    comparison: Comparison | None = None
-
-    @property
-    def is_close(self) -> bool:
-        """The model agrees, or a known small cause such as an epsilon is all that differs."""
-        report = self.comparison
-        return report is not None and (
-            report.ok or (report.error is not None and report.error < _CLOSE)
+def porter_for(
+    weights: Weights, like: Any, inputs: tuple[Any, ...], keep: Sequence[str]
+) -> "Porter":
+    if (trace := weights.trace) or inputs:
+        in_eval_mode = trace is not None and not trace.calls[0].settings.get("training")
+        target, program = traced_model(like, trace, inputs, in_eval_mode=in_eval_mode)
+    else:
+        target, program = target_of(like), None
+    if not trace and is_in_flax_layout(weights, target):
+        raise DataError(
+            f"{weights.path} is in Flax's layout. suggest needs torch's checkpoint, or a trace."
         )
+    return Porter(weights, target, program, globs("keep", keep))
 
 
 class Porter:
     def __init__(
-        self, weights: Weights, target: Target, program: Program | None, keep: Collection[str]
+        self, weights: Weights, target: Target, program: Program | None, keep: tuple[str, ...]
     ) -> None:
-        """`keep` names the parameters that take no tensor."""
-        self._weights, self._target, self._program = weights, target, program
-        offer = Offer(weights, Conventions(), Conventions())
+        self._weights, self._target, self._program, self._keep = weights, target, program, keep
+        offer, kept = Offer(weights, Conventions(), Conventions()), kept_by(target, keep, ())
         self._options = Options(target, offer, offer.expected)
-        self._units = units_of(target, offer, (name for name in target.leaves if name not in keep))
-        self._keep = list(keep)
+        self._kept = [name for name in target.leaves if name in kept]
+        self._units = units_of(target, offer, (name for name in target.leaves if name not in kept))
         self._reshapes = _reshapes(program) if program else Reshapes()
-        used = (
-            dict.fromkeys(
-                n for x in program.operations for v in x.inputs if (n := program.leaves.get(v))
-            )
-            if program
-            else {}
-        )
-        ranks = {name: at for at, name in enumerate(used)}
-        self._units.sort(key=lambda unit: min(ranks.get(name, len(ranks)) for name in unit.leaves))
-        self._order = (
-            {unit: at / len(self._units) for at, unit in enumerate(self._units)} if program else {}
-        )
+        self._order: dict[Unit, float] = {}
+        if program:
+            ranks = {name: at for at, name in enumerate(program.leaves_in_order)}
+            self._units.sort(key=lambda unit: min(ranks.get(x, len(ranks)) for x in unit.leaves))
+            self._order = {unit: at / len(self._units) for at, unit in enumerate(self._units)}
+
+    @functools.cached_property
+    def _fixed(self) -> dict[str, Any]:
+        return initial_values(self._target, self._kept)
 
     def by_names(self) -> Outcome:
         names = list(self._weights.tensors)
@@ -79,8 +76,7 @@ class Porter:
     def by_trace(self, trace: Trace) -> Outcome:
         """A narrow search is quick, and usually enough. A wide one follows if it is not."""
         assert self._program is not None
-        fixed = initial_values(self._target, self._keep)
-        search = Search(self._program, trace, self._units, self._options, fixed)
+        search = Search(self._program, trace, self._units, self._order, self._options, self._fixed)
         has_waves = any(each.name == "sin" for each in self._program.operations)
         outcomes = []
         for width, is_thorough in (_NARROW, False), (_WIDE, True):
@@ -89,7 +85,7 @@ class Porter:
             )
             outcome = self._outcome(self._with_the_rest(search.run(reshapes, width, is_thorough)))
             if not outcome.open:
-                outcome.comparison = self._compare(trace, outcome.rules, fixed)
+                outcome.comparison = self.prove(trace, outcome.rules).comparison
                 if outcome.is_close:
                     return outcome
             outcomes.append(outcome)
@@ -126,9 +122,10 @@ class Porter:
         )
         return Outcome(rules, list(unproved), open_choices(decision))
 
-    def _compare(self, trace: Trace, rules: Rules, fixed: dict[str, Any]) -> Comparison:
+    def prove(self, trace: Trace, rules: Rules) -> Outcome:
         assert self._program is not None
         weights, target = self._weights, self._target
+        rules = Rules(rules, ignore=rules.ignore, keep=self._keep)
         matched = checked(try_to_match(weights, target, Conventions(rules=rules)), weights, target)
         dtypes = {
             name: self._program.types[value].dtype for value, name in self._program.leaves.items()
@@ -136,7 +133,8 @@ class Porter:
         arrays = {
             n: x.read_in_order().astype(dtypes[n], copy=False) for n, x in matched.tensors().items()
         }
-        return compare_program(self._program, trace, target, matched, arrays | fixed)
+        report = compare_program(self._program, trace, target, matched, arrays | self._fixed)
+        return Outcome(rules, comparison=report)
 
 
 def _progress(outcome: Outcome) -> int:

@@ -129,6 +129,13 @@ class Program:
         uses = {value: at for at, each in enumerate(self.operations) for value in each.inputs}
         return uses | dict.fromkeys(self.results, len(self.operations))
 
+    @functools.cached_property
+    def leaves_in_order(self) -> list[str]:
+        """Those that a result depends on, by their first use. To slice a stack is not to use it."""
+        uses = (each for each in self.operations if each.outputs[0] not in self.origins)
+        names = (self.origins.get(value) for each in uses for value in each.inputs)
+        return list(dict.fromkeys(filter(None, names)))
+
     def is_live(self, value: Value) -> bool:
         return value in self.last_use
 
