@@ -1,15 +1,19 @@
-"""Chooses rules by shapes and names, and says how sure each choice is."""
+"""Chooses rules by shapes, names and order, and says how sure each choice is."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterator, Mapping
 
 from jaxdata.checkpoints._rules.patterns import opened
+from jaxdata.checkpoints._suggesting.assignment import Claims, cheapest
 from jaxdata.checkpoints._suggesting.options import Option, Options, Reshapes
-from jaxdata.checkpoints._suggesting.priors import cost_of, pattern_of
+from jaxdata.checkpoints._suggesting.priors import cost_of, out_of_order, pattern_of
 from jaxdata.checkpoints._suggesting.units import Unit
 
 _CLEAR = 0.08  # A rival must be at least this much less likely.
-_HABIT = 0.3
+_HABIT, _CROSSING = 0.3, 0.15
+_MANY_TENSORS = 60
+_PASSES = 5
 
 
 @dataclasses.dataclass
@@ -23,23 +27,6 @@ class Decision:
     """Those that are not decided, with the options that are left, if any."""
 
 
-class Claims:
-    """Which options hold each tensor."""
-
-    def __init__(self, options: Iterable[Option] = ()) -> None:
-        self._holders: dict[str, tuple[Option, ...]] = {}
-        for option in options:
-            self.add(option)
-
-    def add(self, option: Option) -> None:
-        for name in option.tensors:
-            self._holders[name] = (*self._holders.get(name, ()), option)
-
-    def against(self, option: Option) -> set[Option]:
-        held = {other for name in option.tensors for other in self._holders.get(name, ())}
-        return {other for other in held if other.unit is not option.unit and option.excludes(other)}
-
-
 def by_names(
     units: list[Unit],
     options: Options,
@@ -47,96 +34,108 @@ def by_names(
     ours: Mapping[Unit, float],
     theirs: Mapping[str, float],
 ) -> Decision:
+    """`ours` and `theirs` are as for `cost_of`."""
     found = {unit: _options(unit, options, reshapes) for unit in units}
     costs = {each: cost_of(each, ours, theirs) for own in found.values() for each in own}
-    costs = _with_habits(found, costs, _cheapest(costs))
-    chosen = _cheapest(costs)
-    decision, claims = Decision(), Claims(chosen.values())
+    costs = _with_habits(found, costs, cheapest(costs))
+    rivalry, decision = _Rivalry(found, costs, ours, theirs), Decision()
+    rivalry.uncross()
     for unit in units:
-        if (option := chosen.get(unit)) is None:
+        if (option := rivalry.chosen.get(unit)) is None:
             decision.open[unit] = []
             continue
-        rivals = {
-            each: _margin(option, each, claims, found, costs)
-            for each in found[unit]
-            if each is not option
-        }
-        if close := [each for each, margin in rivals.items() if margin < _CLEAR]:
-            decision.open[unit] = [option, *sorted(close, key=costs.__getitem__)]
+        rivals = sorted(rivalry.changes(unit), key=lambda each: each[0])
+        if close := [rival for margin, (rival, *_) in rivals if margin < _CLEAR]:
+            decision.open[unit] = [option, *close]
             continue
         decision.chosen[unit] = option
-        if any(margin < 10 and pattern_of(x) != pattern_of(option) for x, margin in rivals.items()):
+        if any(pattern_of(rival) != pattern_of(option) for _, (rival, *_) in rivals):
             decision.unproved.append(unit)
     return decision
 
 
 def _options(unit: Unit, options: Options, reshapes: Reshapes) -> list[Option]:
-    """A layer of a list is first looked for under its own number, which keeps large models quick."""
-    number = next((int(key) for key in unit.place if key.isdigit()), None)
-    near = (
-        []
-        if number is None
-        else options.of(unit, reshapes, lambda x: opened(x.path)[1][:1] == (number,))
-    )
-    repeats = any(not each.form.steps for each in near) or len(options.offer.tensors) > 500
-    return (
-        near
-        if near and repeats and len(options.offer.tensors) > 200
-        else options.of(unit, reshapes)
-    )
-
-
-def _cheapest(costs: Mapping[Option, float]) -> dict[Unit, Option]:
-    chosen, claims = {}, Claims()
-    for option in sorted(costs, key=costs.__getitem__):
-        if option.unit not in chosen and not claims.against(option):
-            claims.add(option)
-            chosen[option.unit] = option
-    return chosen
-
-
-def _is_turned(option: Option) -> bool:
-    return any(isinstance(step, tuple) and step[0] == "transpose" for step in option.form.steps)
+    """In a large model a layer of a list is first looked for under its own number, for speed."""
+    number = opened(unit.key)[1][:1]
+    if number and len(options.offer.tensors) > _MANY_TENSORS:
+        near = options.of(unit, reshapes, lambda each: opened(each.path)[1][:1] == number)
+        if near and options.is_numbered_alike(unit):
+            return near
+    return options.of(unit, reshapes)
 
 
 def _with_habits(
     found: Mapping[Unit, list[Option]], costs: Mapping[Option, float], chosen: Mapping[Unit, Option]
 ) -> dict[Option, float]:
     """A square matrix is most likely kept as the model's other matrices of its kind are."""
-    votes = {True: 0, False: 0}
-    for unit, option in chosen.items():
-        both = {
-            _is_turned(each) for each in found[unit] if each.form.families == option.form.families
-        }
-        if (
-            len(both) == 1
-            and len(option.form.families[0].shape) == 2
-            and any(opened(option.form.families[0].path)[1:])
-            | ("{" in option.form.families[0].path)
-        ):
-            votes[unit.source is None] += 1 if _is_turned(option) else -1
+    is_turned = {False: False, True: True}  # For layers, and for bare parameters.
+    for is_bare in is_turned:
+        votes = [
+            1 if option.form.has("transpose") else -1
+            for unit, option in chosen.items()
+            if (unit.source is None) == is_bare and _shows_habit(option, found[unit])
+        ]
+        is_turned[is_bare] = sum(votes) > 0 if votes else is_bare
     return {
-        option: cost
-        - _HABIT * (_is_turned(option) and votes[option.unit.source is None] > 0)
-        - _HABIT / 2 * (_is_turned(option) and option.unit.source is None and not votes[True])
-        for option, cost in costs.items()
+        x: cost - _HABIT * (x.form.has("transpose") and is_turned[x.unit.source is None])
+        for x, cost in costs.items()
     }
 
 
-def _margin(
-    option: Option,
-    rival: Option,
-    claims: Claims,
-    found: Mapping[Unit, list[Option]],
-    costs: Mapping[Option, float],
-) -> float:
-    """How much worse it is to take the rival, and to give this option to whoever holds that."""
-    margin = costs[rival] - costs[option]
-    for holder in claims.against(rival):
-        swaps = [
-            x
-            for x in found[holder.unit]
-            if x.form.families == option.form.families and x.form.part == option.form.part
-        ]
-        margin += min(map(costs.__getitem__, swaps), default=float("inf")) - costs[holder]
-    return margin
+def _shows_habit(option: Option, others: list[Option]) -> bool:
+    """A matrix in a block that fits one way only. Embeddings, which are in none, never turn."""
+    family = option.form.families[0]
+    ways = {x.form.has("transpose") for x in others if x.form.families == option.form.families}
+    is_in_block = "{" in family.path or bool(opened(family.path)[1])
+    return len(ways) == 1 and len(family.shape) > 1 and is_in_block
+
+
+class _Rivalry:
+    """The cheapest options, and what it would cost to exchange one of them."""
+
+    def __init__(
+        self,
+        found: Mapping[Unit, list[Option]],
+        costs: Mapping[Option, float],
+        ours: Mapping[Unit, float],
+        theirs: Mapping[str, float],
+    ) -> None:
+        self._found, self._costs, self._orders = found, costs, (ours, theirs)
+        self._by_source = {
+            (x.unit, x.form.families, x.form.part): x for x in sorted(costs, key=lambda x: -costs[x])
+        }
+        self.chosen = cheapest(costs)
+        self._claims = Claims(self.chosen.values())
+
+    def uncross(self) -> None:
+        """The order of two layers is no cost of either, so it is seen to afterwards."""
+        for _ in range(_PASSES):
+            before = dict(self.chosen)
+            for unit in before:
+                swaps = (each for each in self.changes(unit) if len(each[1]) == 2)
+                margin, options = min(swaps, key=lambda each: each[0], default=(0, []))
+                if margin < -1e-9:
+                    self.chosen |= {each.unit: each for each in options}
+                    self._claims = Claims(self.chosen.values())
+            if self.chosen == before:
+                return
+
+    def changes(self, unit: Unit) -> Iterator[tuple[float, list[Option]]]:
+        """Each rival option with what its holders would get instead, and how much worse that is."""
+        option = self.chosen[unit]
+        for rival in self._found[unit]:
+            holders = self._claims.against(rival)
+            if rival is option or (rival.form.part and not holders and not option.form.part):
+                continue  # Nothing would take the other parts.
+            new, margin = [rival], self._costs[rival] - self._costs[option]
+            for old in holders:
+                swap = self._by_source.get((old.unit, option.form.families, option.form.part))
+                if swap is None:
+                    margin = math.inf
+                    break
+                crossings = out_of_order(rival, swap, *self._orders)
+                crossings -= out_of_order(option, old, *self._orders)
+                margin += self._costs[swap] - self._costs[old] + _CROSSING * crossings
+                new.append(swap)
+            if margin < math.inf:
+                yield margin, new

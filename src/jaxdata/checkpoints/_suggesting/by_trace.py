@@ -15,20 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.checkpoints._suggesting.activations import Activations
-from jaxdata.checkpoints._suggesting.by_names import Claims, Decision
+from jaxdata.checkpoints._suggesting.by_names import Decision
+from jaxdata.checkpoints._suggesting.assignment import Claims
 from jaxdata.checkpoints._suggesting.families import Family
 from jaxdata.checkpoints._suggesting.options import Option, Options, Reshapes
-from jaxdata.checkpoints._suggesting.priors import cost_of, pattern_of
+from jaxdata.checkpoints._suggesting.priors import cost_of, layers_of, pattern_of
 from jaxdata.checkpoints._suggesting.units import Unit
 from jaxdata.checkpoints._tracing.program import Program, Value
 from jaxdata.checkpoints._tracing.trace import Trace
 
 _ROUNDING = 2e-6
 _AS_GOOD = 5  # Candidates within this many times the least error go on.
-_PATIENCE = (
-    12  # Units that may be chosen with no value found in the trace, before the beam shrinks.
-)
-_REPEAT = 1.0
+_PATIENCE = 12  # The beam shrinks after so many units with no value found in the trace.
+_REPEAT, _ALIAS = 1.0, 3.0  # In the units of `cost_of`.
 
 
 @dataclasses.dataclass(eq=False)
@@ -102,6 +101,7 @@ class Search:
     def _unit_of(self, value: Value) -> Unit | None:
         return self._units.get(self._program.leaves.get(value, ""))
 
+    @np.errstate(all="ignore")  # Wrong candidates overflow.
     def run(self, reshapes: Reshapes, width: int, is_thorough: bool) -> Decision:
         beam, decision, unseen = [_Candidate({}, 0, {})], Decision(), 0
         for stop, values in self._takes.items():
@@ -127,7 +127,7 @@ class Search:
                 }
             beam = self._distinct(beam, stop, decision)
         for other in beam[1:]:
-            _note_tie(self._differences(beam[0], other), decision)
+            self._note_tie(beam[0], other, decision)
         decision.chosen = beam[0].chosen
         return decision
 
@@ -141,13 +141,12 @@ class Search:
             found = self._options.of(
                 unit, reshapes, takers and functools.partial(self._is_given, takers, may_be_below)
             )
-            return [(each, cost_of(each, self._our_order, self._their_order)) for each in found]
+            return [(each, self._cost(each)) for each in found]
 
         for candidate in beam:
-            claims, habits = (
-                Claims(candidate.chosen.values()),
-                set(map(pattern_of, candidate.chosen.values())),
-            )
+            chosen = candidate.chosen.values()
+            claims, habits = Claims(chosen), set(map(pattern_of, chosen))
+            blocks = set(map(layers_of, chosen)) - {None}
             takers = self._takers(candidate, unit)
             tiers = (
                 [(takers, False), (takers, True)][is_thorough or unit.source is None :]
@@ -161,10 +160,17 @@ class Search:
             steps = {x.form.steps for x, _ in free if pattern_of(x) in habits}
             for option, cost in free:
                 if is_thorough or not steps or option.form.steps in steps or not option.form.steps:
-                    total = candidate.cost + cost - _REPEAT * (pattern_of(option) in habits)
+                    repeats = (pattern_of(option) in habits) + (layers_of(option) in blocks)
+                    total = candidate.cost + cost - _REPEAT * repeats
                     yield _Candidate(
                         candidate.chosen | {unit: option}, total, dict(candidate.reached)
                     )
+
+    def _cost(self, option: Option) -> float:
+        """Of tied tensors a saved checkpoint often has only the first, so rules should name that."""
+        first = next(option.tensors)
+        is_alias = option.unit.is_embedding and self._options.twins(first)[0] != first
+        return cost_of(option, self._our_order, self._their_order) + _ALIAS * is_alias
 
     def _takers(self, candidate: _Candidate, unit: Unit) -> frozenset[str]:
         """The torch modules that were given what this unit is given."""
@@ -182,12 +188,13 @@ class Search:
         return frozenset(takers)
 
     def _is_given(self, takers: frozenset[str], may_be_below: bool, family: Family) -> bool:
-        path = self._options.offer.short[family.tensors[0]]
-        while path:
-            path = path.rpartition(".")[0]
-            if path in takers or (path in self._called and not may_be_below):
-                break
-        return path in takers
+        for name in self._options.twins(family.tensors[0]):
+            path = self._options.offer.short[name].rpartition(".")[0]
+            while path and path not in takers and (may_be_below or path not in self._called):
+                path = path.rpartition(".")[0]
+            if path in takers:
+                return True
+        return False
 
     def _advance(self, beam: list[_Candidate], stop: Value) -> None:
         shared: dict[tuple[Any, ...], _Reached] = {}
@@ -225,26 +232,28 @@ class Search:
             for other in kept if candidate.reached[stop].distances else ():
                 if all(x.is_same(other.reached[value]) for value, x in reversed(reached)):
                     # Two stacks may begin alike.
-                    units = self._differences(other, candidate)
-                    if all(self._last_use[unit] <= stop for unit in units):
-                        _note_tie(units, decision)
+                    if all(self._last_use[x] <= stop for x in self._differences(other, candidate)):
+                        self._note_tie(other, candidate, decision)
                         break
             else:
                 kept.append(candidate)
         return kept
 
-    def _differences(self, one: _Candidate, other: _Candidate) -> list[Unit]:
+    def _differences(self, one: _Candidate, other: _Candidate) -> Iterator[Unit]:
         """The units that take other values. Two names of one tensor are no difference."""
+        for unit, ours in one.chosen.items():
+            theirs = other.chosen[unit]
+            if ours.form.steps != theirs.form.steps or self._takes_others(ours, theirs):
+                yield unit
 
-        def values(option: Option) -> tuple[Hashable, ...]:
-            tensors = self._options.offer.tensors
-            return option.form.steps, *(tensors[name].identity for name in option.tensors)
+    def _takes_others(self, one: Option, other: Option) -> bool:
+        twins = self._options.twins
+        return one is not other and [*map(twins, one.tensors)] != [*map(twins, other.tensors)]
 
-        return [
-            unit
-            for unit, option in one.chosen.items()
-            if option is not other.chosen[unit] and values(option) != values(other.chosen[unit])
-        ]
+    def _note_tie(self, one: _Candidate, other: _Candidate, decision: Decision) -> None:
+        for unit, option in one.chosen.items():
+            if self._takes_others(option, other.chosen[unit]) and unit not in decision.unproved:
+                decision.unproved.append(unit)
 
     def _make_arrays(self, option: Option) -> dict[str, Any]:
         types = {name: self._program.types[value] for value, name in self._program.leaves.items()}
@@ -301,7 +310,3 @@ def _order_of_use(trace: Trace) -> dict[str, float]:
         key=place,
     )
     return {name: at / len(weights) for at, name in enumerate(weights)}
-
-
-def _note_tie(units: list[Unit], decision: Decision) -> None:
-    decision.unproved += [unit for unit in units if unit not in decision.unproved]

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from flax import linen
+
 from jaxdata.checkpoints._comparing.report import Comparison
 from jaxdata.checkpoints._comparing.running import compare_program
 from jaxdata.checkpoints._matching.match import checked, is_in_flax_layout, kept_by, try_to_match
@@ -34,7 +36,8 @@ _NARROW, _WIDE = 96, 512
 def porter_for(
     weights: Weights, like: Any, inputs: tuple[Any, ...], keep: Sequence[str]
 ) -> "Porter":
-    if (trace := weights.trace) or inputs:
+    is_linen = isinstance(like, tuple) and any(isinstance(x, linen.Module) for x in like[:1])
+    if (trace := weights.trace) or inputs or is_linen:
         in_eval_mode = trace is not None and not trace.calls[0].settings.get("training")
         target, program = traced_model(like, trace, inputs, in_eval_mode=in_eval_mode)
     else:

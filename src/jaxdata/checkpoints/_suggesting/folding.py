@@ -1,19 +1,25 @@
 """Turns a rule for each unit into the short table that a person would write."""
 
 import collections
+import functools
+import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from typing import TypeAlias
 
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules import names
 from jaxdata.checkpoints._rules.expressions import EXPRESSIONS, Source, paths_in
-from jaxdata.checkpoints._rules.patterns import FIELD_NAMES, fields, opened, with_fields
+from jaxdata.checkpoints._rules.patterns import FIELD_NAMES, fields, numbers_in, opened, with_fields
 from jaxdata.checkpoints._suggesting.by_names import Decision
 from jaxdata.checkpoints._suggesting.families import field_text
 from jaxdata.checkpoints._suggesting.options import Option, Options
 
 Table: TypeAlias = dict[str, Source]
+Column: TypeAlias = tuple[int, ...]
+"""The number at one place in each of several paths."""
+_LAST_NAME = re.compile(r"(.+)\.\w+")
+_LONGEST_LIST = 5
 _NUMBER = re.compile(r"(\{.*?\})|([0-9]+)")
 
 
@@ -46,8 +52,9 @@ def table_of(
             del rules[key]
     order = {key: leaves.index(below[key][0]) for key in rules}
     rules = dict(sorted(rules.items(), key=lambda item: (order[item[0]], len(item[0]))))
-    folded = _folded(rules)
-    return folded if holds(folded, [""]) else rules
+    for shorten in _folded, _listed:
+        rules = shorter if holds(shorter := shorten(rules), [""]) else rules
+    return rules
 
 
 def _is_under(key: str, module: str) -> bool:
@@ -63,11 +70,9 @@ def _hoisted(rules: Table, module: str, holds: Callable[[Table, Iterable[str]], 
     parents: dict[Source, list[str]] = collections.defaultdict(list)
     for key in outermost:
         for count in 1, 2:
-            parents[
-                _with_paths(inner[key], lambda path, n=count: ".".join(path.split(".")[:-n]))
-            ].append(key)  # type: ignore[misc]
-        if not isinstance(inner[key], str) and inner[key].name == "part":  # type: ignore[union-attr]
-            parents[paths_in(inner[key])[0].rpartition(".")[0]].append(key)
+            parents[_with_paths(inner[key], functools.partial(_above, count))].append(key)
+        if getattr(inner[key], "name", None) == "part":
+            parents[_above(1, paths_in(inner[key])[0])].append(key)
     best: list[str] = []
     for parent, keys in parents.items():
         if len(keys) > max(len(best), 1):
@@ -80,6 +85,10 @@ def _hoisted(rules: Table, module: str, holds: Callable[[Table, Iterable[str]], 
         if best
         else rules
     )
+
+
+def _above(count: int, path: str) -> str:
+    return ".".join(path.split(".")[:-count])
 
 
 def _with_paths(source: Source, change: Callable[[str], str]) -> Source:
@@ -103,39 +112,79 @@ def _folded(rules: Table) -> Table:
     for key, source in rules.items():
         groups[_open(key), str(_with_paths(source, _open))].append(key)
     table: Table = {}
+    modules = {key[: end.start()] for key in rules for end in re.finditer(r"\.|$", key)}
     for keys in groups.values():
         for key, source, members in _with_fields(keys, rules):
-            table |= {each: rules[each] for each in members} if key in table else {key: source}
+            # `layers.{i}` for two of ten layers would hold, but mislead a reader.
+            covered = {path for path in modules if numbers_in(path, key) is not None}
+            is_apt = key not in table and 2 * len(members) > len(covered)
+            table |= {key: source} if is_apt else {each: rules[each] for each in members}
     return table
 
 
+def _listed(rules: Table) -> Table:
+    """Siblings that come from siblings, as one rule such as `attn.{q,k}` for `sa.{query,key}`."""
+    groups: dict[Hashable, list[tuple[str, Source]]] = collections.defaultdict(list)
+    for key, source in rules.items():
+        ends = [_LAST_NAME.fullmatch(path) for path in (key, source) if isinstance(path, str)]
+        parents = tuple(each[1] for each in ends if each)
+        groups[parents if len(parents) == 2 else key].append((key, source))
+    table: Table = {}
+    for members in groups.values():
+        if 1 < len(members) <= _LONGEST_LIST:
+            key, source = map(_as_list, zip(*members, strict=True))
+            members = [(key, source)]
+        table |= members
+    return table
+
+
+def _as_list(paths: tuple[str, ...]) -> str:
+    names = ",".join(path.rpartition(".")[2] for path in paths)
+    return f"{paths[0].rpartition('.')[0]}.{{{names}}}"
+
+
 def _with_fields(keys: list[str], rules: Table) -> Iterator[tuple[str, Source, list[str]]]:
-    """One rule for all these keys if torch's numbers follow from ours, and else one for each group."""
-    source = rules[keys[0]]
+    """One rule for all these keys if torch's numbers follow from ours, and else one for a group."""
     ours = list(zip(*map(_numbers, keys), strict=True))
-    theirs = list(zip(*(_numbers(*paths_in(rules[key])) for key in keys), strict=True))
-    free = (name for name in FIELD_NAMES if name not in fields(*paths_in(source)))
-    varying = {column: next(free) for column in ours if len(set(column)) > 1}
-    texts = [
-        column[0] if len(set(column)) == 1 else _following(column, varying) for column in theirs
-    ]
-    if None not in texts:
-        remaining = iter(texts)
-        key = with_fields(
-            _open(keys[0]), (f"{{{varying[c]}}}" if c in varying else c[0] for c in ours)
-        )
-        yield key, _with_paths(source, lambda path: with_fields(_open(path), remaining)), keys
-        return
+    varying = list(dict.fromkeys(column for column in ours if len(set(column)) > 1))
+    # Any two points lie on a line, which says little if several numbers change.
+    for counts in (varying, map(_counted, varying)) if len(keys) > len(varying) else ():
+        if rule := _in_terms_of(counts, keys, rules):
+            yield *rule, keys
+            return
     parts = collections.defaultdict(list)
-    for key, number in zip(keys, [*varying][-1], strict=True):
+    for key, number in zip(keys, varying[-1], strict=True):
         parts[number].append(key)
     for each in parts.values():
         yield from _with_fields(each, rules)
 
 
-def _following(column: tuple[int, ...], varying: Mapping[tuple[int, ...], str]) -> str | None:
+def _counted(column: Column) -> Column:
+    """1, 3 and 5 as 0, 1 and 2."""
+    step = math.gcd(*(number - column[0] for number in column))
+    return tuple(number // step for number in column)
+
+
+def _in_terms_of(
+    counts: Iterable[Column], keys: list[str], rules: Table
+) -> tuple[str, Source] | None:
+    source = rules[keys[0]]
+    free = (name for name in FIELD_NAMES if name not in fields(*paths_in(source)))
+    named = dict(zip(counts, free, strict=False))
+    rows = (_numbers(key, *paths_in(rules[key])) for key in keys)
+    texts = [_following(column, named) for column in zip(*rows, strict=True)]
+    if None in texts:
+        return None
+    remaining = iter(texts)
+    key = with_fields(_open(keys[0]), remaining)
+    return key, _with_paths(source, lambda path: with_fields(_open(path), remaining))
+
+
+def _following(column: Column, varying: Mapping[Column, str]) -> str | None:
     """The field, such as `{2*i+1}`, that gives these numbers."""
-    for ours, name in varying.items():
+    if len(set(column)) == 1:
+        return str(column[0])
+    for ours, name in sorted(varying.items(), key=lambda item: item[0] != column):
         other = next(at for at, number in enumerate(ours) if number != ours[0])
         factor = (column[other] - column[0]) // (ours[other] - ours[0])
         offset = column[0] - factor * ours[0]

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxdata._tensors.lazy import Shape
@@ -16,10 +16,16 @@ from jaxdata.checkpoints._rules import expressions as x
 from jaxdata.checkpoints._rules.conventions import Conventions
 from jaxdata.checkpoints._rules.expressions import Source
 from jaxdata.checkpoints._rules.names import join
+from jaxdata.checkpoints._rules.patterns import opened
 from jaxdata.checkpoints._suggesting.families import Families, Family
 from jaxdata.checkpoints._suggesting.units import Unit
 
 _MOST_SIBLINGS = 8
+
+
+class FormStep(NamedTuple):
+    name: str
+    arguments: tuple[Any, ...] = ()
 
 
 class Form(NamedTuple):
@@ -27,16 +33,19 @@ class Form(NamedTuple):
 
     source: Source
     families: tuple[Family, ...]
-    steps: tuple[Hashable, ...] = ()
+    steps: tuple[FormStep, ...] = ()
     """What is done to them. It is equal for expressions that differ only in their paths."""
-    part: tuple[int, Hashable] | None = None
-    """Which part it takes, of which way to split."""
+    part: tuple[int, tuple[Any, int, int]] | None = None
+    """Which part it takes; and the sizes, axis and groups of the split."""
 
     def then(self, function: Any, *arguments: Any, **options: Any) -> "Form":
-        step = function.__name__, arguments, tuple(options.items())
+        step = FormStep(function.__name__, (*arguments, *options.items()))
         return self._replace(
             source=function(self.source, *arguments, **options), steps=(*self.steps, step)
         )
+
+    def has(self, name: str) -> bool:
+        return any(step.name == name for step in self.steps)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,6 +86,19 @@ class Options:
         self._target, self.offer = target, offer
         self.families = Families(offer, available)
         self._fits: dict[Hashable, list[str] | None] = {}
+        self._our_lengths = _list_lengths(".".join(each.place) for each in target.leaves.values())
+        self._their_lengths = set(_list_lengths(offer.for_rules).values())
+        self._names: dict[Hashable, list[str]] = {}
+        for name, tensor in offer.tensors.items():
+            self._names.setdefault(tensor.identity, []).append(name)
+
+    def twins(self, name: str) -> list[str]:
+        """All names of this tensor."""
+        return self._names[self.offer.tensors[name].identity]
+
+    def is_numbered_alike(self, unit: Unit) -> bool:
+        """Whether the list that holds this unit is as long as some list of torch's."""
+        return self._our_lengths[_list_of(unit.key)[0]] in self._their_lengths
 
     def links(self, rules: Mapping[str, Source], leaves: Collection[str]) -> dict[str, Link]:
         linker = Linker(self._target, self.offer, Conventions(rules=rules), Conventions())
@@ -88,7 +110,8 @@ class Options:
             len(unit.shape) - 1 if unit.stacked is None else unit.stacked + (unit.kind == "Einsum")
         )
         for depth in range(min(max(most, 0), 2) + 1):
-            yield unit.shape[:depth], 0, self.families(unit.source, unit.shape[:depth])
+            if unit.stacked or 1 not in unit.shape[:depth]:
+                yield unit.shape[:depth], 0, self.families(unit.source, unit.shape[:depth])
         if unit.stacked == 1 and len(unit.shape) > 1:
             yield unit.shape[1:2], 1, self.families(unit.source, unit.shape[1:2])
 
@@ -96,8 +119,6 @@ class Options:
         """`is_allowed` chooses among the families."""
         options: list[Option] = []
         for counts, axis, families in self.stackings(unit):
-            if axis and options:
-                break
             size = unit.size // max(math.prod(counts), 1)
             chosen = list(filter(is_allowed, families))
             for plain in _forms(unit, size, chosen, reshapes):
@@ -139,6 +160,16 @@ class Options:
                 [".".join(leaf.place[len(unit.place) :]) for leaf, _ in failed] if fits else None
             )
         return self._fits[key]
+
+
+def _list_of(path: str) -> tuple[str, int]:
+    """What comes before the first number, and that number."""
+    template, numbers = opened(path)
+    return template.partition("{}")[0], numbers[0] if numbers else -1
+
+
+def _list_lengths(paths: Iterable[str]) -> dict[str, int]:
+    return {start: number + 1 for start, number in sorted(map(_list_of, paths))}
 
 
 def _forms(unit: Unit, size: int, families: list[Family], reshapes: Reshapes) -> Iterator[Form]:
@@ -205,12 +236,13 @@ def _fused(members: tuple[Family, ...], reshapes: Reshapes) -> Iterator[Form]:
         for groups in 1, *(each for each in heads if not any(size % each for size in sizes)):
             options = {"axis": axis} if axis else {}
             options |= {"groups": groups} if groups > 1 else {}
-            yield Form(x.concat(*paths, **options), members, (("concat", axis, groups),))
+            yield Form(x.concat(*paths, **options), members, (FormStep("concat", (axis, groups)),))
         if reshapes.tries_rotary and len(members) == 3 and not axis:
             for count in reshapes.heads.get(sizes[0], ()):
                 if (keys := count * sizes[1] // sizes[0]) > 0:
                     rotated = x.interleaved(paths[0], count), x.interleaved(paths[1], keys)
-                    yield Form(x.concat(*rotated, paths[2]), members, (("concat", count), "rotary"))
+                    steps = FormStep("concat"), FormStep("interleaved", (count,))
+                    yield Form(x.concat(*rotated, paths[2]), members, steps)
 
 
 def _variants(unit: Unit, size: int, form: Form, reshapes: Reshapes) -> Iterator[Form]:
@@ -242,6 +274,8 @@ def _variants(unit: Unit, size: int, form: Form, reshapes: Reshapes) -> Iterator
                     form.then(x.interleaved, heads, inverse=True),
                 ]
     yield from forms
+    if sum(length > 1 for length in shape) < 2:  # No order of its axes would change anything.
+        return
     if (is_linear or unit.source is None) and len(shape) in (2, 3) and not unit.is_embedding:
         yield from (
             each.then(x.transpose) for each in (forms if unit.source is None else forms[:1])

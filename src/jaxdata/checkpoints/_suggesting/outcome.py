@@ -51,7 +51,7 @@ class Outcome:
             )
         elif (report := self.comparison) is not None and not self.is_close:
             problem = (
-                f"Under the best rules found, the model differs from {path}, first at "
+                f"Under the best rules found, the model differs from torch's, first at "
                 f"{report.first}. {report.hint}\nFix the model, or the rule for that layer. This "
                 "error's .comparison shows each layer."
             )

@@ -9,6 +9,7 @@ from jaxdata.checkpoints._suggesting.options import Option
 from jaxdata.checkpoints._suggesting.units import Unit
 
 _PARTS = {2: ("gate", "up"), 3: ("query", "key", "value")}
+_BLOCK = re.compile(r"[^{]*?[0-9]+(?=\.)")
 _STEP, _OTHER_LAYER, _OTHER_ORDER, _OTHER_PLACE = 0.15, 0.4, 0.2, 0.5
 
 
@@ -19,7 +20,8 @@ def cost_of(option: Option, ours: Mapping[Unit, float], theirs: Mapping[str, flo
     own = re.sub(r"\.(w|kernel|scale|weight)$", "", unit.key)
     path, cost = paths[0], _STEP * len(form.steps) + _STEP * (len(option.rules) - 1)
     if form.part:
-        number, (sizes, *_) = form.part  # type: ignore[misc]
+        number, (sizes, _, groups) = form.part
+        cost += _STEP * (groups > 1)
         words = _PARTS.get(sizes if isinstance(sizes, int) else 3)
         path += f".{words[number] if words else number}"
     if words := _PARTS.get(len(paths)):
@@ -30,10 +32,11 @@ def cost_of(option: Option, ours: Mapping[Unit, float], theirs: Mapping[str, flo
             * sum(likeness(w, end) < 0.5 for w, end in zip(words, ends, strict=True))
             / 2
         )
-    numbers = opened(unit.key)[1], opened(form.families[0].path)[1]
-    if all(numbers) and numbers[0][0] != numbers[1][0]:
+    if (blocks := layers_of(option)) and len({re.split("[^0-9]", x)[-1] for x in blocks}) > 1:
         cost += _OTHER_LAYER
-    if unit in ours and (first := form.families[0].tensors[0]) in theirs:
+    if unit.source and form.has("flattened") and len(form.steps[0].arguments[0]) > 2:
+        cost -= 2 * _STEP  # The model flattens an image, and torch has its channels first.
+    if unit in ours and (first := next(option.tensors)) in theirs:
         cost += _OTHER_PLACE * abs(ours[unit] - theirs[first])
     if unit.source is None and own.endswith(("bias", ".b")) != path.endswith("bias"):
         cost += _OTHER_ORDER
@@ -43,6 +46,33 @@ def cost_of(option: Option, ours: Mapping[Unit, float], theirs: Mapping[str, flo
         - likeness(unit.kind, path) / 4
         - _STEP * own.endswith(path.rpartition(".")[2])
     )
+
+
+def out_of_order(
+    one: Option, other: Option, ours: Mapping[Unit, float], theirs: Mapping[str, float]
+) -> bool:
+    """Whether the two are known to come in one order here, and in the other in torch."""
+    tensors = next(one.tensors), next(other.tensors)
+    here = _compared((one.unit.key, other.unit.key), ours.get(one.unit), ours.get(other.unit))
+    if tensors[0] == tensors[1] and one.form.part and other.form.part:
+        return here * (one.form.part[0] - other.form.part[0]) < 0
+    return here * _compared(tensors, *map(theirs.get, tensors)) < 0
+
+
+def _compared(names: tuple[str, str], one: float | None, other: float | None) -> float:
+    """Negative if the first comes first. With no places, only a number in the names can tell."""
+    if one is not None and other is not None:
+        return one - other
+    for first, second in zip(*(re.split("([0-9]+)", name) for name in names), strict=False):
+        if first != second:
+            return int(first) - int(second) if first.isdigit() else 0
+    return 0
+
+
+def layers_of(option: Option) -> tuple[str, str] | None:
+    """The numbered blocks that it pairs, such as `blocks.3` and `h.1`."""
+    ours, theirs = map(_BLOCK.match, (option.unit.key, option.form.families[0].path))
+    return (ours[0], theirs[0]) if ours and theirs else None
 
 
 def pattern_of(option: Option) -> tuple[object, ...]:
