@@ -7,8 +7,8 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NotRequired, TypedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from jaxdata._tensors.state_dict import Saved
 from jaxdata._tensors.torch.reader import TORCH, checked_dtype, load_torch
 from jaxdata._util.limits import checked_shape
 from jaxdata._util.parsing import Damaged, Unsupported, expect, parsing, validated
+from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError
 
 PARTS = re.compile(r"__\d+\.metadata|shard-\d+-model-\d+-of-\d+\.safetensors")
@@ -64,6 +65,10 @@ class _Offsets(TypedDict):
     saved_offsets: tuple[int, ...]
 
 
+_Values: TypeAlias = dict[tuple[str | int, ...], tuple[File, _Place]]
+"""Where each value that is no tensor lies, by its path in the tree."""
+
+
 def _state_of(pickled: object, schema: Any) -> Any:
     if not isinstance(pickled, Placeholder):
         raise Damaged("it lacks an object that torch writes")
@@ -91,21 +96,28 @@ class _Sharded:
             expect(first == box, "two shards overlap")
 
 
-def read(start: File) -> Saved:
-    """The saved tree, with its tensors only."""
+def read(start: File, *, with_values: bool = False) -> Saved:
+    """The saved tree. Values that are no tensors cost a read each, so they must be asked for."""
     refuse_lfs_pointer(start)
     tensors: dict[str, _Sharded] = {}
+    values: _Values = {}
     has_metadata = start.name.endswith(".metadata")
     files = list(_metadata_files(start) if has_metadata else _safetensors_files(start))
     for file in files:
         with parsing(file.path, _KIND):
-            (_add_metadata if has_metadata else _add_safetensors)(file, tensors)
+            if has_metadata:
+                _add_metadata(file, tensors, values if with_values else None)
+            else:
+                _add_safetensors(file, tensors)
     tree: dict[Any, Any] = {}
     with parsing(start.path, _KIND):
         for name, tensor in tensors.items():
             pieces = list(tensor.shards.values())
             _check_cover(name, tensor.shape, [box for box, _ in pieces])
             _insert(tree, tensor.path, Pieced(tensor.shape, tensor.dtype, pieces))
+        loaded = map_waiting(_value, list(values.values()), remote=start.is_remote)
+        for path, value in zip(values, loaded, strict=True):
+            _insert(tree, path, value)
     return Saved(tree, parts=tuple(file.path for file in files))
 
 
@@ -131,7 +143,7 @@ def _safetensors_files(start: File) -> Iterator[File]:
             yield _shard(start, name)
 
 
-def _add_metadata(metadata: File, tensors: dict[str, _Sharded]) -> None:
+def _add_metadata(metadata: File, tensors: dict[str, _Sharded], values: _Values | None) -> None:
     stream = io.BytesIO(metadata.read())
     saved = _state_of(Unpickler(stream, metadata.path, TORCH, tolerant=True).load(), _Metadata)
     shard, opened = (
@@ -146,11 +158,15 @@ def _add_metadata(metadata: File, tensors: dict[str, _Sharded]) -> None:
     paths = paths if isinstance(paths, dict) else {}
     for name, entry in saved["state_dict_metadata"].items():
         expect(isinstance(entry, Placeholder), f"{name!r} has no description")
+        path = validated(paths.get(name, [name]), list[str | int])
         if not entry.name.endswith(".TensorStorageMetadata"):
+            if values is not None:
+                expect((name, None) in places, f"{name!r} is in no file")
+                place = places[name, None]
+                values[tuple(path)] = shard(os.path.basename(place["relative_path"])), place
             continue
         about = _state_of(entry, _TensorMetadata)
         shape, dtype = checked_shape(about["size"]), _dtype(about["properties"])
-        path = validated(paths.get(name, [name]), list[str | int])
         tensor = tensors.setdefault(name, _Sharded(shape, dtype, path))
         expect((tensor.shape, tensor.dtype) == (shape, dtype), f"its ranks disagree on {name!r}")
         for chunk in (_state_of(each, _StoredChunk) for each in about["chunks"]):
@@ -183,12 +199,12 @@ def _add_safetensors(file: File, tensors: dict[str, _Sharded]) -> None:
         tensor.shape = checked_shape([max(end, at + size) for end, at, size in ends])
 
 
-def _insert(tree: dict[Any, Any], path: list[str | int], tensor: Lazy) -> None:
+def _insert(tree: dict[Any, Any], path: Sequence[str | int], value: object) -> None:
     expect(path, "a tensor has no name")
     for key in path[:-1]:
         tree = tree.setdefault(key, {})
         expect(isinstance(tree, dict), f"{key!r} is a tensor, and also holds others")
-    tree[path[-1]] = tensor
+    tree[path[-1]] = value
 
 
 def _check_cover(name: str, shape: tuple[int, ...], boxes: list[Box]) -> None:
@@ -217,8 +233,7 @@ def _piece(
 ) -> Lazy:
     """A torch file within `file`; or a tensor of the safetensors file with which that ends."""
     with parsing(file.path, _KIND):
-        if place.get("transform_descriptors"):
-            raise Unsupported("compressed or encrypted shards", "Save it without extensions.")
+        _refuse_extensions(place)
         if place["length"] == math.prod(shape) * dtype.itemsize:  # A torch file would be longer.
             tensor: object = opened(file, place["offset"]).get(name)
         else:
@@ -226,6 +241,19 @@ def _piece(
         if not isinstance(tensor, Lazy) or (tensor.shape, tensor.dtype) != (shape, dtype):
             raise Damaged("a shard is not what .metadata says")
     return tensor
+
+
+def _value(stored: tuple[File, _Place]) -> object:
+    """Each is a small torch file of its own."""
+    file, place = stored
+    with parsing(file.path, _KIND):
+        _refuse_extensions(place)
+        return load_torch(file.part(place["offset"], place["length"]), tolerant=True)
+
+
+def _refuse_extensions(place: _Place) -> None:
+    if place.get("transform_descriptors"):
+        raise Unsupported("compressed or encrypted shards", "Save it without extensions.")
 
 
 def _safetensors_at(file: File, offset: int) -> dict[str, Lazy]:

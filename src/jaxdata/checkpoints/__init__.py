@@ -9,6 +9,8 @@ from jaxdata.checkpoints._layers.layouts import Layout
 from jaxdata.checkpoints._layers.registry import register
 from jaxdata.checkpoints._read import Checkpoint, is_checkpoint, read
 from jaxdata.checkpoints._restore import restore
+from jaxdata.checkpoints._resuming.metadata import metadata
+from jaxdata.checkpoints._resuming.restore import restore_optimizer
 from jaxdata.checkpoints._rules.conventions import Conventions
 from jaxdata.checkpoints._rules.expressions import (
     apply,
@@ -52,6 +54,7 @@ __all__ = [
     "is_checkpoint",
     "load_rules",
     "load_trace",
+    "metadata",
     "part",
     "plan",
     "read",
@@ -60,6 +63,7 @@ __all__ = [
     "reshaped",
     "resized",
     "restore",
+    "restore_optimizer",
     "scaled",
     "shifted",
     "stacked",

@@ -1,0 +1,84 @@
+"""Fills an Optax state from a torch optimizer's, each device's slice straight from the files."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from jaxdata._files.paths import PathLike
+from jaxdata.checkpoints._layers.layouts import LayerRule
+from jaxdata.checkpoints._resuming.naming import Named, Names
+from jaxdata.checkpoints._resuming.saved_run import open_run
+from jaxdata.checkpoints._resuming.steps import adam_step, schedule_step
+from jaxdata.checkpoints._resuming.torch_optimizer import ADAM, PLAIN, chosen_optimizer
+from jaxdata.checkpoints._rules.conventions import Conventions
+from jaxdata.checkpoints._rules.names import Rename
+from jaxdata.checkpoints._rules.recipes import Recipe
+from jaxdata.checkpoints._rules.table import GivenRules
+from jaxdata.checkpoints._weights import WeightsLike, weights_of
+from jaxdata.errors import whole_number
+
+if TYPE_CHECKING:
+    import jax
+
+
+def restore_optimizer(
+    path: PathLike,
+    optimizer: Any,
+    model: Any,
+    *,
+    rules: GivenRules | None = None,
+    names: Names | None = None,
+    step: int | None = None,
+    weights: WeightsLike | None = None,
+    optimizer_key: str | None = None,
+    rename: Rename | None = None,
+    layouts: Mapping[str, str | LayerRule] | None = None,
+    ignore: Sequence[str] = (),
+    keep: Sequence[str] = (),
+    mesh: "jax.sharding.Mesh | None" = None,
+    key: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Any:
+    """A new `nnx.Optimizer` or Optax state, with the moments and step of Adam, AdamW or SGD.
+
+    Moments follow the rules of their weights. They take the optimizer's dtypes, and its shardings
+    or else the model's. A host reads only the slices that its devices hold.
+
+    Args:
+        path: A torch or Lightning file, a Trainer's checkpoint folder, or a
+            `torch.distributed.checkpoint` folder.
+        optimizer: An `nnx.Optimizer` or an Optax state, real or abstract; or an Optax
+            transformation, for which the result is its state for the model's parameters.
+        model: What `restore` takes as `like`.
+        names: torch's names of the optimizer's parameters in its order: one list, or a list for
+            each group. Needed if the file has none, and its order leaves any doubt.
+        step: The count from which schedules continue. By default it is the checkpoint's.
+        weights: What `restore` takes as `path`, if the weights are not beside the optimizer.
+        optimizer_key: Chooses among several optimizers, such as `"optimizer_states.1"`.
+        keep: Globs of parameters or modules whose moments start at zero, such as a new head.
+        rules, rename, layouts, ignore, mesh, key, storage_options: As for `restore`.
+    """
+    from jaxdata.checkpoints._matching.target import target_of
+    from jaxdata.checkpoints._resuming import settings
+    from jaxdata.checkpoints._resuming.moments import moment_recipes
+    from jaxdata.checkpoints._resuming.optax_state import OptaxState
+
+    step = None if step is None else whole_number("step", step, 0)
+    run = open_run(path, storage_options)
+    torch = chosen_optimizer(run, optimizer_key)
+    target = target_of(model)
+    state = OptaxState(optimizer, target)
+    recipes: dict[str, Recipe] = {}
+    stepped: Named = {}
+    if torch.kind != PLAIN and (trained := state.trained):
+        source = run.path if weights is None and run.has_weights else weights
+        found = None
+        if source is not None:
+            found = weights_of(source, key=key, adapter=None, storage_options=storage_options)
+        given = Conventions(rename, layouts, ignore, rules, keep)
+        recipes, stepped = moment_recipes(run, torch, names, found, target, given, trained)
+    settings.refuse_other_kinds(torch, state, recipes)
+    counted = adam_step(run, stepped) if torch.kind == ADAM else None
+    if step is None:
+        step = schedule_step(run, counted, bool(state.schedules), state.has_step)
+    settings.warn_of_other_settings(torch, state)
+    return state.build(state.read(recipes, stepped, mesh), recipes, counted or 0, step)
