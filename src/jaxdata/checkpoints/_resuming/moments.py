@@ -9,7 +9,7 @@ from jaxdata.checkpoints._matching.match import Match, match
 from jaxdata.checkpoints._matching.offer import FlaxOffer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._resuming import naming
-from jaxdata.checkpoints._resuming.saved_run import SavedRun
+from jaxdata.checkpoints._resuming.saved_run import SavedTraining
 from jaxdata.checkpoints._resuming.torch_optimizer import TorchOptimizer
 from jaxdata.checkpoints._rules import recipes
 from jaxdata.checkpoints._rules.conventions import Conventions
@@ -24,7 +24,7 @@ _ONLY_MOVE = (
 
 
 def moment_recipes(
-    run: SavedRun,
+    run: SavedTraining,
     torch: TorchOptimizer,
     names: naming.Names | None,
     weights: Weights | None,

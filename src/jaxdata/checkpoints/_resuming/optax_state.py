@@ -11,7 +11,8 @@ from flax import linen, nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxdata.checkpoints import _placing
-from jaxdata.checkpoints._matching.target import Leaf, Place, Target, target_of
+from jaxdata.checkpoints._matching.models import target_of
+from jaxdata.checkpoints._matching.target import Leaf, Place, Target
 from jaxdata.checkpoints._resuming.naming import Named
 from jaxdata.checkpoints._resuming.torch_optimizer import ADAM, MOMENTUM
 from jaxdata.checkpoints._rules.recipes import Constant, Recipe

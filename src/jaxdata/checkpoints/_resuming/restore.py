@@ -57,7 +57,7 @@ def restore_optimizer(
         keep: Globs of parameters or modules whose moments start at zero, such as a new head.
         rules, rename, layouts, ignore, mesh, key, storage_options: As for `restore`.
     """
-    from jaxdata.checkpoints._matching.target import target_of
+    from jaxdata.checkpoints._matching.models import target_of
     from jaxdata.checkpoints._resuming import settings
     from jaxdata.checkpoints._resuming.moments import moment_recipes
     from jaxdata.checkpoints._resuming.optax_state import OptaxState

@@ -37,7 +37,7 @@ _STEPS = ("global_step", "step", "iteration", "iter_num")
 
 
 @dataclasses.dataclass(frozen=True)
-class SavedRun:
+class SavedTraining:
     path: str
     access: Access
     tree: dict[Any, Any]
@@ -94,7 +94,7 @@ class SavedRun:
         return search({k: v for k, v in self.tree.items() if k != self.arguments_key}, is_wanted)
 
 
-def open_run(path: PathLike, storage_options: Mapping[str, Any] | None) -> SavedRun:
+def open_run(path: PathLike, storage_options: Mapping[str, Any] | None) -> SavedTraining:
     path, access = as_path(path), access_with(storage_options)
     if is_hub_id(path):
         raise DataError(
@@ -106,14 +106,14 @@ def open_run(path: PathLike, storage_options: Mapping[str, Any] | None) -> Saved
     if file is None or _BESIDE_WEIGHTS.get(file.name) == "optimizer":
         tree = _files_in(folder, access, needs_trainer=file is not None)
         if tree.keys() - {"arguments"}:
-            return SavedRun(folder, access, tree, "arguments", is_folder=True)
+            return SavedTraining(folder, access, tree, "arguments", is_folder=True)
     saved = _load(file := file or locate(path, access))
     tree = _plain(saved, file)
     tree = tree if isinstance(tree, dict) else {}
     objects = saved.items() if isinstance(saved, dict) else ()
     namespaces = [k for k, v in objects if isinstance(v, Placeholder) and "Namespace" in v.name]
     key = next((k for k in (*_ARGUMENTS, *namespaces) if isinstance(tree.get(k), dict)), None)
-    return SavedRun(path, access, tree, key)
+    return SavedTraining(path, access, tree, key)
 
 
 def _files_in(folder: str, access: Access, needs_trainer: bool) -> dict[str, Any]:

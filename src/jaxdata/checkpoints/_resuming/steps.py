@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from jaxdata._files.access import is_url
 from jaxdata._util.parsing import expect, parsing
-from jaxdata.checkpoints._resuming.saved_run import SavedRun, whole
+from jaxdata.checkpoints._resuming.saved_run import SavedTraining, whole
 from jaxdata.checkpoints._resuming.torch_optimizer import TorchParameter, steps_of
 from jaxdata.errors import DataError, warn
 
 
-def adam_step(run: SavedRun, parameters: Mapping[str, TorchParameter]) -> int | None:
+def adam_step(run: SavedTraining, parameters: Mapping[str, TorchParameter]) -> int | None:
     """The one step of these parameters, which bias correction reads. None if there are none."""
     steps = steps_of(parameters.values(), is_url(run.path))
     with parsing(run.path, "a checkpoint of Adam"):
@@ -26,7 +26,9 @@ def adam_step(run: SavedRun, parameters: Mapping[str, TorchParameter]) -> int | 
     return next(iter(first), None)
 
 
-def schedule_step(run: SavedRun, counted: int | None, has_schedule: bool, has_step: bool) -> int:
+def schedule_step(
+    run: SavedTraining, counted: int | None, has_schedule: bool, has_step: bool
+) -> int:
     """The step from which schedules continue. `counted` is the optimizer's own, if it has one."""
     step, why = recorded_step(run) if counted is None else (counted, "")
     if step is None:
@@ -45,7 +47,7 @@ def schedule_step(run: SavedRun, counted: int | None, has_schedule: bool, has_st
     return step
 
 
-def recorded_step(run: SavedRun) -> tuple[int | None, str]:
+def recorded_step(run: SavedTraining) -> tuple[int | None, str]:
     """For an optimizer that does not count: the step by the rest of the file, or why none."""
     steps, counts = run.steps, run.scheduler_counts
     if len(run.optimizers) > 1:

@@ -9,7 +9,7 @@ from jaxdata._tensors.dtypes import is_float
 from jaxdata._tensors.lazy import Lazy, Shape
 from jaxdata._util.parsing import Unsupported, expect, parsing, validated
 from jaxdata._util.threads import map_waiting
-from jaxdata.checkpoints._resuming.saved_run import SavedRun, number, whole
+from jaxdata.checkpoints._resuming.saved_run import SavedTraining, number, whole
 from jaxdata.errors import DataError
 
 ADAM, MOMENTUM, PLAIN = "Adam", "SGD with momentum", "SGD without momentum"
@@ -51,7 +51,7 @@ class TorchOptimizer:
             return _kind(self.groups, self.parameters)
 
 
-def chosen_optimizer(run: SavedRun, key: str | None) -> TorchOptimizer:
+def chosen_optimizer(run: SavedTraining, key: str | None) -> TorchOptimizer:
     keys = ", ".join(map(repr, run.optimizers))
     if not run.optimizers:
         raise DataError(
