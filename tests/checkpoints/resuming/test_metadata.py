@@ -25,6 +25,7 @@ def test_weights_alone(tmp_path):
         assert metadata(tmp_path / name) == dict.fromkeys(KEYS)
 
 
+@pytest.mark.slow
 def test_all_that_a_script_saves_is_read_with_neither_torch_nor_jax(tmp_path):
     options = argparse.Namespace(data=pathlib.Path("/data/train"), dtype=torch.bfloat16, step=9)
     path = (run := TorchRun()).save(
@@ -56,9 +57,38 @@ def test_all_that_a_script_saves_is_read_with_neither_torch_nor_jax(tmp_path):
 import json, sys
 from jaxdata import checkpoints
 print(json.dumps(checkpoints.metadata({str(path)!r})))
-assert not {{"torch", "jax"}} & sys.modules.keys()
+assert not {{"torch", "jax", "optax"}} & sys.modules.keys()
 """
     assert run_python(code).stdout.strip() == json.dumps(found)
+
+
+@pytest.mark.slow
+def test_moments_are_read_without_torch(tmp_path):
+    run = TorchRun(lambda m: torch.optim.Adam(m.named_parameters(), RATE))
+    from torch.distributed import checkpoint as dcp
+
+    saved = {"model": run.model.state_dict(), "optimizer": run.optimizer.state_dict()}
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save(saved, checkpoint_id=tmp_path / "dcp")
+    code = """
+import sys, optax
+from flax import nnx
+from jaxdata import checkpoints
+model = nnx.Dict({name: nnx.Linear(4, 4, rngs=nnx.Rngs(0)) for name in ("up", "down")})
+for path in sys.argv[1:]:
+    print(checkpoints.restore_optimizer(path, optax.adam(1.0), model)[0].count)
+assert "torch" not in sys.modules
+"""
+    assert run_python(code, run.save(tmp_path), tmp_path / "dcp").stdout.split() == ["5", "5"]
+
+
+def test_an_optimizer_that_was_pickled_whole_gives_only_its_settings(tmp_path):
+    torch.save(
+        {"optimizer": torch.optim.Adam(nn.Linear(4, 4).parameters(), RATE)}, tmp_path / "a.pt"
+    )
+    assert metadata(tmp_path / "a.pt")["learning_rate"] == RATE
+    with pytest.raises(DataError, match="a.pt.*pickled whole.*state_dict"):
+        restore_optimizer(tmp_path / "a.pt", optax.adam(RATE), Net)
 
 
 def test_nothing_in_a_file_runs(tmp_path):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -98,6 +98,19 @@ def test_linen_with_groups(tmp_path, given):
     assert_same(losses, run.train())
 
 
+def test_linen_on_a_mesh(tmp_path):
+    path = (run := TorchRun()).save(tmp_path)
+    mesh = jax.make_mesh((2, 4), ("a", "b"), axis_types=(AxisType.Auto,) * 2)
+    module = LinenNet(linen.with_partitioning(linen.initializers.zeros, ("a", "b")))
+    parameters = restore(path, (module, DATA[0, 0]), mesh=mesh)["params"]
+    state = restore_optimizer(path, ADAM, (module, DATA[0, 0]), mesh=mesh)
+    assert state[0].nu["up"]["kernel"].sharding == NamedSharding(mesh, P("a", "b"))
+    losses = twins.train_tree(
+        lambda p, x: LinenNet().apply({"params": p}, x), parameters, ADAM, state
+    )
+    assert_same(losses, run.train())
+
+
 def test_equinox(tmp_path):
     path = (run := TorchRun()).save(tmp_path)
     like = {name: eqx.nn.Linear(4, 4, key=jax.random.key(0)) for name in ("up", "down")}
@@ -132,6 +145,7 @@ class Stacked(nnx.Module):
         return x
 
 
+@pytest.mark.slow
 def test_stacked_and_fused_on_a_mesh(tmp_path):
     path = (run := TorchRun(model=gated_blocks())).save(tmp_path)
     rules = {"fused": concat("{i}.gate", "{i}.up")}

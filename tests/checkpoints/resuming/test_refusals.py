@@ -13,6 +13,7 @@ from tests.checkpoints.resuming.twins import BEFORE, RATE, Net, TorchRun, schedu
 from tests.optional import nn, torch
 
 ADAM, SGD = optax.adam(RATE), optax.sgd(schedule, 0.9)
+ADAMW, DECAY = optax.adamw(RATE, weight_decay=0.01), optax.add_decayed_weights(0.01)
 
 
 def run_of(kind, **settings):
@@ -55,13 +56,15 @@ def test_a_shift_changes_no_moment_but_does_change_decay(tmp_path):
     mu = restore_optimizer(run.save(tmp_path), ADAM, Net, rules=rules)[0].mu
     np.testing.assert_array_equal(mu["up"]["bias"][...], run.moment("up.bias"))
     with pytest.warns(DataWarning, match="decays up.bias before its shift"):
-        restore_optimizer(run_of("AdamW").save(tmp_path), ADAM, Net, rules=rules)
+        restore_optimizer(run_of("AdamW").save(tmp_path), ADAMW, Net, rules=rules)
 
 
 def test_padding_starts_at_zero(tmp_path):
     run = TorchRun(model=nn.Linear(4, 4, bias=False))
     rules = {"kernel": resized("weight"), "bias": zeros()}
-    nu = restore_optimizer(run.save(tmp_path), ADAM, linear(4, 6), rules=rules)[0].nu
+    with pytest.warns(DataWarning, match="such as bias: torch lacks them"):
+        nu = restore_optimizer(run.save(tmp_path), ADAM, linear(4, 6), rules=rules)[0].nu
+    restore_optimizer(run.save(tmp_path), ADAM, linear(4, 6), rules=rules, keep=["bias"])
     expected = np.pad(run.moment("weight", "exp_avg_sq").T, [(0, 0), (0, 2)])
     np.testing.assert_array_equal(nu["kernel"][...], expected)
     assert not nu["bias"][...].any()
@@ -119,6 +122,65 @@ def test_odd_states(tmp_path, change, message):
 def test_other_settings(tmp_path, optimizer, message):
     with pytest.warns(DataWarning, match=message):
         restore_optimizer(TorchRun().save(tmp_path), optimizer, Net)
+
+
+@pytest.mark.parametrize(
+    ("kind", "right", "wrong", "message"),
+    [
+        ("AdamW", ADAMW, ADAM, "weight_decay is 0 here and 0.01 there"),
+        ("AdamW", ADAMW, optax.inject_hyperparams(optax.adam)(RATE), "weight_decay is 0 here"),
+        ("AdamW", ADAMW, optax.chain(DECAY, ADAM), "use optax.adamw"),
+        ("Adam", optax.chain(DECAY, ADAM), ADAMW, "chain optax.add_decayed_weights before"),
+        ("SGD", optax.chain(DECAY, SGD), optax.chain(SGD, DECAY), "add_decayed_weights before"),
+    ],
+)
+def test_decay_that_is_missing_or_in_another_place(tmp_path, kind, right, wrong, message):
+    settings = {"momentum": 0.9} if kind == "SGD" else {}
+    path = run_of(kind, weight_decay=0.01, **settings).save(tmp_path)
+    restore_optimizer(path, right, Net)
+    with pytest.warns(DataWarning, match=message):
+        restore_optimizer(path, wrong, Net)
+
+
+def test_decay_with_no_mask_and_with_no_momentum(tmp_path):
+    run = TorchRun(lambda m: torch.optim.AdamW(twins.decay_groups(m), RATE))
+    path, names = run.save(tmp_path), ["up.weight", "down.weight", "up.bias", "down.bias"]
+    with pytest.warns(DataWarning, match="give it a mask"):
+        restore_optimizer(path, ADAMW, Net, names=names)
+    with pytest.warns(DataWarning, match="weight_decay is 0 here and 0.01 there"):
+        restore_optimizer(path, optax.adamw(RATE, weight_decay=0), Net, names=names)
+    path = run_of("SGD", weight_decay=0.01).save(tmp_path)
+    restore_optimizer(path, optax.chain(DECAY, optax.sgd(RATE)), Net)
+    with pytest.warns(DataWarning, match="weight_decay is 0 here and 0.01 there"):
+        restore_optimizer(path, optax.sgd(RATE), Net)
+
+
+@pytest.mark.parametrize("adam", [optax.adam, optax.inject_hyperparams(optax.adam)])
+def test_a_schedule_that_is_one_step_off(tmp_path, adam):
+    run, late = TorchRun(), adam(lambda step: schedule(step - 1))
+    with pytest.warns(DataWarning, match="rate of 0.0177147 at step 5.*gives 0.019683"):
+        restore_optimizer(run.save(tmp_path), late, Net)
+    restore_optimizer(run.save(tmp_path), late, Net, step=BEFORE)
+    # A loop with no scheduler saves the rate of the step that it has just taken.
+    early = adam(lambda step: schedule(step + 1))
+    restore_optimizer(run.save(tmp_path, scheduler=None), early, Net)
+
+
+def test_a_loop_whose_step_is_not_adams(tmp_path):
+    run, adam = TorchRun(), optax.adam(schedule)
+    restore_optimizer(run.save(tmp_path, scheduler=None, iter_num=BEFORE - 1), adam, Net)
+    with pytest.warns(DataWarning, match="taken 5 steps, but its iter_num is 900"):
+        restore_optimizer(run.save(tmp_path, scheduler=None, iter_num=900), adam, Net)
+
+
+def test_parameters_that_only_torch_trains(tmp_path):
+    path, optimizer = (
+        TorchRun().save(tmp_path),
+        nnx.Optimizer(Net(), ADAM, wrt=nnx.PathContains("up")),
+    )
+    with pytest.warns(DataWarning, match="2 parameters that have none.*down.bias"):
+        restore_optimizer(path, optimizer, Net)
+    restore_optimizer(path, optimizer, Net, keep=["down"])
 
 
 @pytest.mark.parametrize(

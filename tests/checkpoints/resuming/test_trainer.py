@@ -7,7 +7,7 @@ import optax
 import pytest
 from flax import nnx
 
-from jaxdata import DataError
+from jaxdata import DataError, DataWarning
 from jaxdata.checkpoints import metadata, read, restore, restore_optimizer
 from jaxdata.checkpoints._resuming.order import WORDS
 from tests.checkpoints.resuming import twins
@@ -15,6 +15,13 @@ from tests.checkpoints.resuming.twins import AFTER, BEFORE, DATA, RATE, Net
 from tests.optional import torch
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::(torch|transformers).*")]
+
+CLIP = 0.5
+
+
+def clipped_adamw(rate):
+    adamw = optax.adamw(rate, weight_decay=0.3, mask=twins.matrices)
+    return optax.chain(optax.clip_by_global_norm(CLIP), adamw)
 
 
 def trained(folder, model, rows, steps, **options):
@@ -25,7 +32,7 @@ def trained(folder, model, rows, steps, **options):
         max_steps=steps,
         learning_rate=RATE,
         weight_decay=0.3,
-        max_grad_norm=0,
+        max_grad_norm=CLIP,
         logging_steps=1,
         use_cpu=True,
         disable_tqdm=True,
@@ -56,9 +63,11 @@ def test_the_next_losses(tmp_path):
     assert len(found["log_history"]) == BEFORE
 
     schedule = optax.linear_schedule(RATE, 0, BEFORE + AFTER)
-    transformation = optax.adamw(schedule, weight_decay=0.3, mask=twins.matrices)
     flax = restore(path, Net)
-    optimizer = nnx.Optimizer(flax, transformation, wrt=nnx.Param)
+    unclipped = optax.adamw(schedule, weight_decay=0.3, mask=twins.matrices)
+    with pytest.warns(DataWarning, match=r"chain optax.clip_by_global_norm\(0.5\)"):
+        restore_optimizer(path, unclipped, flax, weights=model.state_dict())
+    optimizer = nnx.Optimizer(flax, clipped_adamw(schedule), wrt=nnx.Param)
     with pytest.raises(DataError, match="does not keep the model's order"):
         restore_optimizer(path, optimizer, flax)
     optimizer = restore_optimizer(path, optimizer, flax, weights=model.state_dict())
@@ -81,8 +90,7 @@ def test_common_models_need_no_names(tmp_path, model_type):
     # With torch's own names and layouts, so that only the pairing is tested.
     stored = read(tmp_path / "checkpoint-1")
     like = {name: stored[name] for name in stored}
-    transformation = optax.adamw(RATE, weight_decay=0.3)
-    moments = restore_optimizer(tmp_path / "checkpoint-1", transformation, like)[0].mu
+    moments = restore_optimizer(tmp_path / "checkpoint-1", clipped_adamw(RATE), like)[1][0].mu
     for name, moment in moments.items():
         renames = {".gamma": ".weight", ".beta": ".bias", "embed_out": "lm_head"}
         if name not in model.state_dict():

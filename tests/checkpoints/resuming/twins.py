@@ -43,9 +43,12 @@ class Net(nnx.Module):
 
 
 class LinenNet(linen.Module):
+    kernel_init: linen.initializers.Initializer = linen.initializers.zeros
+
     @linen.compact
     def __call__(self, x):
-        return linen.Dense(4, name="down")(jax.numpy.tanh(linen.Dense(4, name="up")(x)))
+        up, down = (linen.Dense(4, kernel_init=self.kernel_init, name=n) for n in ("up", "down"))
+        return down(jax.numpy.tanh(up(x)))
 
 
 def decay_groups(model):

@@ -82,6 +82,12 @@ def _match_moments(
         raise DataError(f"{lack} Its moments alone do not fit the model:\n{error}") from error
 
 
+def _is_new(recipe: Recipe) -> bool:
+    """Whether torch has no such parameter, although training it changes the model's outputs."""
+    constants = (each for each in recipe.steps() if isinstance(each, Constant))
+    return not recipe.names and any(each.matters for each in constants)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Carrier:
     path: str
@@ -102,11 +108,11 @@ class _Carrier:
         return made
 
     def warn_of_differences(self, trained: Collection[str]) -> None:
-        frozen, decayed = [], []
+        frozen, untrained, decayed = [], [], []
         for name, recipe in self.matched.recipes.items():
             if name not in trained:
-                continue
-            if not all(map(self._was_stepped, recipe.names)):
+                untrained += [name] * any(map(self._was_stepped, recipe.names))
+            elif _is_new(recipe) or not all(map(self._was_stepped, recipe.names)):
                 frozen.append(name)
             elif any(isinstance(step, Affine) and step.offset for step in recipe.steps()):
                 groups = (self.stepped[self.ties[each]].settings for each in recipe.names)
@@ -114,9 +120,15 @@ class _Carrier:
         if frozen:
             warn(
                 f"{self.path} has no moments for {len(frozen):,} parameters or parts of them, such "
-                f"as {frozen[0]}: torch froze them, or never stepped them. Theirs start at zero. "
-                "To freeze them here too, leave them out of the optimizer. To train them from "
-                "zero moments, name them in restore_optimizer's keep."
+                f"as {frozen[0]}: torch lacks them, froze them, or never stepped them. Theirs "
+                "start at zero. To freeze them here too, leave them out of the optimizer. To train "
+                "them from zero moments, name them in restore_optimizer's keep."
+            )
+        if untrained:
+            warn(
+                f"{self.path} has moments for {len(untrained):,} parameters that have none in the "
+                f"optimizer, such as {untrained[0]}. Let the optimizer train them as torch did. Or "
+                "to drop their moments, name them in restore_optimizer's keep."
             )
         if decayed:
             warn(

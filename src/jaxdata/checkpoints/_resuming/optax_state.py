@@ -200,7 +200,7 @@ def _opened(optimizer: Any, model: Target) -> tuple[Any, Any, Callable[[], Any] 
         if not isinstance(optimizer, tuple | list):
             raise DataError(
                 "optimizer must be an nnx.Optimizer, an Optax state or an Optax transformation, "
-                f"not {type(optimizer).__name__}."
+                f"not {type(optimizer).__name__}. Of a TrainState, give the tx or the opt_state."
             )
         return None, optimizer, None
 

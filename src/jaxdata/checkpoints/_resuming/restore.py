@@ -80,5 +80,6 @@ def restore_optimizer(
     counted = adam_step(run, stepped) if torch.kind == ADAM else None
     if step is None:
         step = schedule_step(run, counted, bool(state.schedules), state.has_step)
-    settings.warn_of_other_settings(torch, state)
+        settings.warn_of_other_rate(torch, state, step, may_lag=not run.schedulers)
+    settings.warn_of_other_settings(run, torch, state)
     return state.build(state.read(recipes, stepped, mesh), recipes, counted or 0, step)

@@ -3,7 +3,7 @@
 import inspect
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from jaxdata.checkpoints._resuming.optax_state import OptaxState
+from jaxdata.checkpoints._resuming.saved_run import SavedTraining
 from jaxdata.checkpoints._resuming.torch_optimizer import ADAM, MOMENTUM, PLAIN, TorchOptimizer
 from jaxdata.errors import DataError, warn
 
@@ -26,6 +27,13 @@ _SETTINGS = {
     "trace": ("decay", "nesterov"),
     "add_decayed_weights": ("weight_decay",),
 }
+_STAGES = {
+    **dict.fromkeys(("scale_by_adam", "trace", "adam", "sgd"), ("moments",)),
+    "adamw": ("moments", "decay"),
+    "add_decayed_weights": ("decay",),
+}
+"""`inject_hyperparams` shows only the function that makes its transformation, such as `adamw`."""
+_MAY_MASK = {"masked", "partition", "inject_hyperparams"}
 
 
 def refuse_other_kinds(torch: TorchOptimizer, state: OptaxState, stepped: Collection[str]) -> None:
@@ -43,7 +51,7 @@ def refuse_other_kinds(torch: TorchOptimizer, state: OptaxState, stepped: Collec
         )
 
 
-def warn_of_other_settings(torch: TorchOptimizer, state: OptaxState) -> None:
+def warn_of_other_settings(run: SavedTraining, torch: TorchOptimizer, state: OptaxState) -> None:
     theirs: dict[str, set[float]] = {}
     for group in torch.groups:
         for name, value in _in_optax_terms(group).items():
@@ -54,6 +62,7 @@ def warn_of_other_settings(torch: TorchOptimizer, state: OptaxState) -> None:
         for name, value in _visible_settings(state)
         if name in theirs and not any(math.isclose(value, x, rel_tol=1e-6) for x in theirs[name])
     }
+    differences |= {*_other_decay(torch, state), *_missing_clipping(run, state)}
     if differences:
         warn(
             f"The optimizer differs from that of {torch.path}, so the next steps will too: "
@@ -69,6 +78,63 @@ def warn_of_other_settings(torch: TorchOptimizer, state: OptaxState) -> None:
             "A schedule outside optax.MultiSteps counts batches, and is set to torch's count of "
             "updates. Move it inside."
         )
+
+
+def warn_of_other_rate(torch: TorchOptimizer, state: OptaxState, step: int, may_lag: bool) -> None:
+    """With `may_lag`, torch's rate may be that of the last step: a loop sets it before stepping."""
+    theirs = [group["lr"] for group in torch.groups if isinstance(group.get("lr"), int | float)]
+    steps = [step, max(step - 1, 0)] if may_lag else [step]
+    ours = [float(each(np.int32(at))) for each in _rate_schedules(state) for at in steps]
+    # Optax computes in float32, which is far from exact where a schedule nears zero.
+    slack = 1e-6 * max((group.get("initial_lr") or 0 for group in torch.groups), default=0)
+    agree = (math.isclose(a, b, rel_tol=1e-4, abs_tol=slack) for a in ours for b in theirs)
+    if ours and theirs and not any(agree):
+        warn(
+            f"{torch.path} has a learning rate of {theirs[0]:g} at step {step:,}, and the "
+            f"optimizer's schedule gives {ours[0]:g}. checkpoints.metadata gives torch's "
+            "settings. If the change is meant, give step to confirm it."
+        )
+
+
+def _rate_schedules(state: OptaxState) -> Iterator[Callable[[Any], Any]]:
+    for maker, variables in _closures(state.transformation):
+        injected = variables.get("sched_hps", {}).get("learning_rate")
+        if maker == "scale_by_learning_rate":
+            yield variables["learning_rate"]
+        elif isinstance(injected, optax.schedules.WrappedSchedule):
+            yield injected.schedule_fn
+
+
+def _other_decay(torch: TorchOptimizer, state: OptaxState) -> Iterator[str]:
+    """Decay before the moments enters them, as in Adam and SGD. AdamW's comes after them."""
+    groups = [each.settings for each in torch.parameters]
+    decayed = [group for group in groups if group.get("weight_decay")]
+    makers = [maker for maker, _ in _closures(state.transformation)]
+    stages = [stage for maker in makers for stage in _STAGES.get(maker, ())]
+    is_visible = "moments" in stages or (torch.kind == PLAIN and "identity" in makers)
+    if not decayed or not is_visible:
+        return
+    values = {value for name, value in _visible_settings(state) if name == "weight_decay"}
+    if "decay" not in stages or values == {0}:
+        yield f"weight_decay is 0 here and {decayed[0]['weight_decay']:g} there"
+        return
+    if len(decayed) < len(groups) and _MAY_MASK.isdisjoint(makers):
+        yield "it decays all parameters and torch only some, so give it a mask"
+    # Older versions of torch save the same for Adam as for AdamW, which leaves this None.
+    is_after = decayed[0].get("decoupled_weight_decay", None if torch.kind == ADAM else False)
+    if is_after and (stages[0], stages[-1]) == ("decay", "moments"):
+        yield "its decay enters the moments and torch's does not, so use optax.adamw"
+    elif is_after is False and (stages[0], stages[-1]) == ("moments", "decay"):
+        yield "torch's decay enters the moments, so chain optax.add_decayed_weights before them"
+
+
+def _missing_clipping(run: SavedTraining, state: OptaxState) -> Iterator[str]:
+    """A Trainer clips by default, outside its optimizer."""
+    arguments = run.tree.get("arguments") if run.is_trainer else None
+    norm = arguments.get("max_grad_norm") if isinstance(arguments, dict) else None
+    makers = {maker for maker, _ in _closures(state.transformation)}
+    if norm and makers and makers.isdisjoint(("clip_by_global_norm", "inject_hyperparams")):
+        yield f"the Trainer clips, so chain optax.clip_by_global_norm({norm}) first"
 
 
 def _in_optax_terms(group: dict[str, Any]) -> dict[str, Any]:
@@ -99,17 +165,19 @@ def _injected(node: Any) -> dict[str, Any]:
 
 
 def _closures(transformation: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Optax keeps settings only in closures. Gives each one's maker, and its variables."""
+    """Optax keeps settings only in closures. Gives their makers and variables, in order."""
     pending, seen = [transformation], dict[int, Any]()
     while pending:
         if id(value := pending.pop()) in seen:
             continue
         seen[id(value)] = value
-        if isinstance(value, tuple | list | dict):
-            pending += value.values() if isinstance(value, dict) else value
+        if isinstance(value, optax.GradientTransformation):
+            pending.append(value.update)
+        elif isinstance(value, tuple | list | dict):
+            pending += reversed(value.values() if isinstance(value, dict) else value)
         elif isinstance(owner := getattr(value, "__self__", value), optax.MultiSteps):
             pending.append(owner.inner_opt)
-        elif inspect.isfunction(value) and value.__module__.startswith("optax."):
+        elif inspect.isfunction(value) and str(value.__module__).startswith("optax."):
             variables = dict(inspect.getclosurevars(value).nonlocals)
             yield value.__qualname__.partition(".")[0], variables
             pending += variables.values()

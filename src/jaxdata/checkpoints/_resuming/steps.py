@@ -38,13 +38,23 @@ def schedule_step(
         if has_step:
             warn(f"{message} The new one counts from 0, unless you give step.")
         return 0
-    if has_schedule and (counts := run.scheduler_counts) and step not in counts:
+    if has_schedule and (other := _other_count(run, step)):
         warn(
-            f"{run.path} has taken {step:,} steps, but its scheduler has counted {max(counts):,}, "
-            f"perhaps epochs. Optax's schedules count steps, and continue from {step:,}. Give step "
-            "to confirm that, or to choose another."
+            f"{run.path} has taken {step:,} steps, but {other}. Optax's schedules count steps, and "
+            f"continue from {step:,}. Give step to confirm that, or to choose another."
         )
     return step
+
+
+def _other_count(run: SavedTraining, step: int) -> str | None:
+    """Says what torch's schedule may have read, if that is not `step`."""
+    if counts := run.scheduler_counts:
+        said = f"its scheduler has counted {max(counts):,}, perhaps epochs"
+        return None if step in counts else said
+    # A loop may save the index of its last step, which is one less than their count.
+    if (steps := run.steps) and {step, step - 1}.isdisjoint(steps.values()):
+        return " and ".join(f"its {key} is {saved:,}" for key, saved in steps.items())
+    return None
 
 
 def recorded_step(run: SavedTraining) -> tuple[int | None, str]:

@@ -61,7 +61,17 @@ def chosen_optimizer(run: SavedTraining, key: str | None) -> TorchOptimizer:
     if key not in run.optimizers and (key is not None or len(run.optimizers) > 1):
         raise DataError(f"{run.path} has optimizers at {keys}. Choose one with optimizer_key.")
     saved = next(iter(run.optimizers.values())) if key is None else run.optimizers[key]
+    if _is_pickled_whole(saved):
+        raise DataError(
+            f"{run.path} holds an optimizer that was pickled whole. Load it where torch is, and "
+            "save its state_dict() instead."
+        )
     return torch_optimizer(saved, run.path)
+
+
+def _is_pickled_whole(saved: dict[str, Any]) -> bool:
+    """Its groups then hold tensors in place of numbers, and only their settings can be read."""
+    return "defaults" in saved and "param_groups" in saved
 
 
 def torch_optimizer(saved: dict[str, Any], path: str) -> TorchOptimizer:
@@ -70,16 +80,18 @@ def torch_optimizer(saved: dict[str, Any], path: str) -> TorchOptimizer:
         groups = saved["param_groups"]
         if isinstance(groups, dict):  # torch.distributed.checkpoint stores a list item by item.
             groups = [each for _, each in sorted(validated(groups, dict[int, Any]).items())]
-        # It also turns the parameters' numbers into text.
+        groups = validated(groups, list[dict[str, Any]])
+        all_settings, parameters = list(map(_settings, groups)), []
+        if _is_pickled_whole(saved):
+            return TorchOptimizer(path, all_settings, [])
+        # torch.distributed.checkpoint turns the parameters' numbers into text.
         stored = validated(saved.get("state", {}), dict[Any, Any])
         states = {str(key): state for key, state in stored.items()}
-        all_settings, parameters = [], []
-        for at, group in enumerate(validated(groups, list[dict[str, Any]])):
+        for at, (group, settings) in enumerate(zip(groups, all_settings, strict=True)):
             keys = validated(group.get("params"), list[int | str])
             given = [key if isinstance(key, str) else None for key in keys]
             names = validated(group.get("param_names", given), list[str | None])
             expect(len(names) == len(keys), "a group has more or fewer names than parameters")
-            all_settings.append(settings := _settings(group))
             for key, own, name in zip(keys, given, names, strict=True):
                 state = validated(states.get(str(key), {}), dict[str, Any])
                 state = {field: each for field, each in state.items() if each is not None}
