@@ -63,9 +63,7 @@ def function_named(name: str, advice: str = FUNCTION_HELP) -> Any:
     try:
         make = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise DataError(
-            f"The model {name!r} cannot be found: {error}. Give {advice}"
-        ) from error
+        raise DataError(f"The model {name!r} cannot be found: {error}. Give {advice}") from error
     try:
         inspect.signature(make.__init__ if inspect.isclass(make) else make).bind(
             *[None] * inspect.isclass(make)

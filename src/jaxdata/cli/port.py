@@ -44,7 +44,9 @@ def port(
             raise DataError(f"{path} exists. Choose another --output, or give --overwrite.")
     recorded, make = checkpoints.load_trace(trace), shared.function_named(like)
     given = None if rules is None else checkpoints.load_rules(rules)
-    porter = porter_for(weights_of(recorded), make, (), [*(keep or ()), *(given.keep if given else ())])
+    porter = porter_for(
+        weights_of(recorded), make, (), [*(keep or ()), *(given.keep if given else ())]
+    )
     outcome = porter.by_trace(recorded) if given is None else porter.prove(recorded, given)
     print(printable(repr(outcome.rules)))
     if outcome.comparison is not None:

@@ -61,16 +61,13 @@ class Suspects:
             else set()
         )
         self._wide = program.segment([check.value], known.keys() - reopened)
-        self._leaves = {name: value for value, name in program.leaves.items()}
+        self._leaves = program.value_of
 
     def error_with(self, cause: Cause) -> float:
         is_wide = not cause.values.keys().isdisjoint(self._judge.program.leaves)
         try:
             ours = self._run(self._wide if is_wide else self._near, cause).get(self._check.value)
-        except (
-            TypeError,
-            ValueError,
-        ):  # Another padding gives shapes that do not fit what follows.
+        except (TypeError, ValueError):  # Another padding may give shapes that do not fit.
             return math.inf
         found = None if ours is None else self._judge.nearest(self._check, ours)
         return found.error if found else math.inf
@@ -107,9 +104,10 @@ class Suspects:
     def _scalars(self, low: float, high: float) -> dict[float, list[Value]]:
         constants, found = self._judge.program.constants, dict[float, list[Value]]()
         for value in (v for each in self._near for v in each.inputs if v in constants):
-            if np.size(constants[value]) == 1 and is_float(self._judge.program.types[value].dtype):
-                if low <= (number := float(np.reshape(constants[value], ()))) <= high:
-                    found.setdefault(number, []).append(value)
+            kind = self._judge.program.types[value]
+            is_scalar = kind.size == 1 and is_float(kind.dtype)
+            if is_scalar and low <= (number := float(np.reshape(constants[value], ()))) <= high:
+                found.setdefault(number, []).append(value)
         return found
 
     def _with_scalar(self, values: list[Value], number: float) -> dict[Value, Any]:
@@ -119,12 +117,11 @@ class Suspects:
     def _epsilons(self, guess: bool) -> Iterator[Cause]:
         settings = self._check.twin.settings if self._check.side == "output" else {}
         stated = [x for key, x in settings.items() if "eps" in key and isinstance(x, float)]
-        for ours, values in (
-            self._scalars(1e-20, 2e-2).items() if self.uses("rsqrt", "sqrt", "pow") else ()
-        ):
+        is_norm = self.uses("rsqrt", "sqrt", "pow")
+        for ours, values in self._scalars(1e-20, 2e-2).items() if is_norm else ():
             for theirs in stated or _EPSILONS * guess:
                 if not math.isclose(ours, theirs, rel_tol=1e-2):
-                    hint = f"The norm's epsilon is {ours:.3g} here, and {theirs:.3g} in torch. Set epsilon={theirs:.3g}."
+                    hint = f"The norm's epsilon is {ours:.3g} here, and {theirs:.3g} in torch."
                     yield Cause(hint, self._with_scalar(values, theirs))
 
     def _activations(self) -> Iterator[Cause]:
@@ -141,17 +138,16 @@ class Suspects:
         close = self._judge.tolerance(self._check) / 20
         for source, (name, function) in itertools.product(samples, _ACTIVATIONS.items()):
             expected = np.asarray(function(samples[source]))
+            limit = close * np.linalg.norm(expected)
             for operation in self._near:
                 made = operation.outputs[0]
-                if made > source and made in samples and kinds[made].shape == kinds[source].shape:
-                    if np.linalg.norm(samples[made] - expected) < close * np.linalg.norm(expected):
-                        for other in (each for each in _ACTIVATIONS if each != name):
-                            replaced = _returning(_ACTIVATIONS[other], floats[source])
-                            yield Cause(
-                                f"The activation is {name} here, and {other} in torch.",
-                                {},
-                                {operation: replaced},
-                            )
+                if made <= source or made not in samples or kinds[made].shape != kinds[source].shape:
+                    continue
+                if np.linalg.norm(samples[made] - expected) < limit:
+                    for other in (each for each in _ACTIVATIONS if each != name):
+                        hint = f"The activation is {name} here, and {other} in torch."
+                        replaced = _returning(_ACTIVATIONS[other], floats[source])
+                        yield Cause(hint, {}, {operation: replaced})
 
     def _paddings(self) -> Iterator[Cause]:
         stated = self._check.twin.settings.get("padding")
@@ -183,7 +179,7 @@ class Suspects:
                     [p for p, size in zip(x, windows, strict=True) if size > 1 or len(windows) < 3]
                     for x in (padding, options["padding"])
                 )
-                hint = f"The padding is {ours} here, and {shown} in torch, which pads both sides alike. Give that padding."
+                hint = f"The padding is {ours} here, and {shown} in torch. Give that padding."
                 yield Cause(hint, {}, {operation: functools.partial(operation, padding=padding)})
 
     def _flatten_orders(self) -> Iterator[Cause]:
@@ -245,7 +241,10 @@ class Suspects:
             layer, shape = ".".join(self._target.leaves[name].place[:-1]), weight.shape[stacked:]
             if len(shape) == 1 and not name.endswith("bias"):
                 for by, theirs, ours in (1, "1 + w", "w"), (-1, "w", "1 + w"):
-                    hint = f"torch multiplies by {theirs}, and {name} by {ours}. Give it the rule shifted(path, {by})."
+                    hint = (
+                        f"torch multiplies by {theirs}, and {name} by {ours}. Give it the rule "
+                        f"shifted(path, {by})."
+                    )
                     yield Cause(hint, {value: weight + by}, layer=layer)
             sides = {math.prod(shape[:cut]) for cut in range(1, len(shape))}
             if (side := math.isqrt(math.prod(shape))) in sides and side**2 == math.prod(shape):
@@ -254,7 +253,7 @@ class Suspects:
                 turned = weight.mT
             else:
                 continue
-            hint = f"The square kernel {name} is transposed. Add transpose to its rule, or take it out."
+            hint = f"The square kernel {name} is transposed. Add or remove transpose in its rule."
             yield Cause(hint, {value: turned}, layer=layer)
 
     def _rotary_bases(self) -> Iterator[Cause]:

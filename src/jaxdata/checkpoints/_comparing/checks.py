@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-import os
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
@@ -37,8 +37,9 @@ def checks_for(program: Program, target: Target, matched: Match, trace: Trace) -
     holders = {id(outer) for call in program.calls if call.leaves for outer in _outer(call)}
     for call in program.calls:
         if call.leaves and id(call) not in holders:
-            places = [list(target.leaves[name].place[:-1]) for name in call.leaves]
-            calls[tuple(os.path.commonprefix(places))].append(call)  # type: ignore[arg-type]
+            keys = zip(*(target.leaves[name].place[:-1] for name in call.leaves), strict=False)
+            shared = itertools.takewhile(lambda each: len(set(each)) == 1, keys)
+            calls[tuple(each[0] for each in shared)].append(call)
     twins, recipes = _Twins(trace), matched.recipes
     checks = {}
     for place, each in calls.items():

@@ -10,6 +10,7 @@ from jaxdata.checkpoints._comparing.judging import Judge
 from jaxdata.checkpoints._matching.match import Match
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._tracing.alignment import relative_error
+from jaxdata.checkpoints._tracing.trace import ModuleCall
 
 
 def best_cause(suspects: Suspects, causes: Iterable[Cause], limit: float) -> Cause | None:
@@ -33,7 +34,8 @@ def explain(
         index = layer[layer.index("[") :] if "[" in layer else ""
         return cause.layer + index, cause.hint
     if check.side == "output" and layer != RESULT:
-        where = f"{layer or 'The model'} has torch's input, and gives another output than {check.twin.path or 'torch'}."
+        twin = check.twin.path or "torch"
+        where = f"{layer or 'The model'} has torch's input, and gives another output than {twin}."
     else:
         before = ", ".join(dict.fromkeys(each.layer for each in suspects.feeding)) or "the input"
         after = "the output" if layer == RESULT else layer
@@ -45,7 +47,7 @@ def explain(
 
 def _training_mode(judge: Judge, check: Check, suspects: Suspects, target: Target) -> str | None:
     if suspects.uses("random_bits", "threefry2x32"):
-        return "It draws random numbers, so Dropout is in training mode. Call model.eval(), or pass deterministic=True."
+        return "Dropout is in training mode. Call model.eval(), or pass deterministic=True."
     for name in suspects.parameters:
         statistics = [
             n
@@ -53,28 +55,24 @@ def _training_mode(judge: Judge, check: Check, suspects: Suspects, target: Targe
             if key in ("mean", "var")
         ]
         if check.side == "output" and set(statistics) - set(suspects.parameters):
-            return "This BatchNorm is in training mode. Call model.eval(), or set use_running_average=True."
+            return "BatchNorm is in training mode. Call model.eval(), or set use_running_average."
     for call in [check.twin, *_between(judge, check, suspects.feeding)]:
         is_random = "Dropout" in call.kind and call.settings.get("p")
         if call.settings.get("training") and (is_random or "BatchNorm" in call.kind):
-            return f"torch's {call.path} was in training mode. Call eval() on the torch model, and record again."
+            return f"torch's {call.path} was in training mode. Call eval() there, and record again."
     return None
 
 
 def _other_weights(judge: Judge, suspects: Suspects, matched: Match) -> str | None:
-    values = {name: value for value, name in judge.program.leaves.items()}
     for name in suspects.parameters:
         if recipe := matched.recipes.get(name):
-            expected = recipe.make(matched.offer.tensors).read()
-            if (
-                relative_error(np.asarray(judge.known[values[name]]), expected)
-                > judge.least_tolerance
-            ):
-                return f"{name} does not have the values that the rules give it from {recipe.names[0]}."
+            ours = np.asarray(judge.known[judge.program.value_of[name]])
+            if relative_error(ours, recipe.make(matched.offer.tensors).read()) > judge.least_tolerance:
+                return f"{name} does not have the values that the rules give it."
     return None
 
 
-def _between(judge: Judge, check: Check, feeding: Sequence[Check]) -> list:
+def _between(judge: Judge, check: Check, feeding: Sequence[Check]) -> list[ModuleCall]:
     """torch's innermost calls after those that feed a check, and before its own."""
     calls = judge.trace.calls
     places = {id(call): at for at, call in enumerate(calls)}
@@ -88,7 +86,7 @@ def _between(judge: Judge, check: Check, feeding: Sequence[Check]) -> list:
 
 def _where_to_look(judge: Judge, check: Check, suspects: Suspects) -> str:
     if suspects.uses("sin", "cos"):
-        return "Look at the rotary embedding: its base, the positions, and halves against pairs (interleaved)."
+        return "Look at the rotary embedding: its base, its positions, and halves against pairs."
     if check.side == "output" and check.layer != RESULT:
         settings = ", ".join(
             f"{k}={v!r}" for k, v in check.twin.settings.items() if k != "training"

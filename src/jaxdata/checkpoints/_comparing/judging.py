@@ -1,4 +1,4 @@
-"""Runs a model a layer at a time on torch's own activations, so that one fault shows in one place."""
+"""Runs each layer on torch's own activations, so that one fault shows in one place."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

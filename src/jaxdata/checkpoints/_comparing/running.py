@@ -63,10 +63,10 @@ def compare_program(
         judge.accept(check, ours, found)
     results = [each for each in checks if each.layer == RESULT]
     errors = [each.error for each in judge.whole_model(results, parameters) if each]
-    error = max(errors, default=None)
-    fault = fault or _whole_model_fault(judge, results, error)
+    whole = max(errors, default=None)
+    fault = fault or _whole_model_fault(judge, results, whole)
     first, hint = fault or (None, "")
-    return Comparison(first, hint, list(rows.values()), error)
+    return Comparison(first, hint, list(rows.values()), whole)
 
 
 def _results(judge: Judge, checks: list[Check]) -> list[Check]:

@@ -10,7 +10,7 @@ _MEANINGS = {
     "out": "o wo out output",
     "attention": "attn attention att mha sa msa",
     "cross": "cross xattn encdec",
-    "mlp": "mlp ffn ff feedforward feed intermediate",
+    "mlp": "mlp ffn ffw ff feedforward feed intermediate moe",
     "up": "up wi expand in intermediate",
     "down": "down contract",
     "gate": "gate gating",
@@ -41,6 +41,9 @@ _SAYS_LITTLE = {"linear", "layer", "model", "weight", "kernel", "self", "to"}
 def _words(path: str) -> dict[str, float]:
     """Each word with its weight. The last name in a path says the most."""
     weights: dict[str, float] = {}
+    # Llama's norms are named for where they stand, and most others for what they feed.
+    path = path.replace("input_layernorm", "input_attention_norm")
+    path = path.replace("post_attention_layernorm", "post_attention_mlp_norm")
     keys = [key for key in path.split(".") if key.strip("{}")]
     for number, key in enumerate(keys):
         for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+", key):

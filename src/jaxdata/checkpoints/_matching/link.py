@@ -11,7 +11,7 @@ from jaxdata.checkpoints._matching.choices import Choice, with_stack_first
 from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules import patterns, recipes
-from jaxdata.checkpoints._rules.expressions import Expression, Source, Demand, paths_in
+from jaxdata.checkpoints._rules.expressions import Demand, Expression, Source, paths_in
 from jaxdata.checkpoints._rules.names import join
 from jaxdata.checkpoints._rules.recipes import Load, Misfit, Recipe
 from jaxdata.checkpoints._rules.table import Applied

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from jaxdata.checkpoints._rules.patterns import opened
 from jaxdata.checkpoints._suggesting.assignment import Claims, cheapest
-from jaxdata.checkpoints._suggesting.options import Option, Options, Reshapes
+from jaxdata.checkpoints._suggesting.options import Option, OptionFinder, Reshapes
 from jaxdata.checkpoints._suggesting.priors import cost_of, out_of_order, pattern_of
 from jaxdata.checkpoints._suggesting.units import Unit
 
@@ -29,7 +29,7 @@ class Decision:
 
 def by_names(
     units: list[Unit],
-    options: Options,
+    options: OptionFinder,
     reshapes: Reshapes,
     ours: Mapping[Unit, float],
     theirs: Mapping[str, float],
@@ -54,9 +54,9 @@ def by_names(
     return decision
 
 
-def _options(unit: Unit, options: Options, reshapes: Reshapes) -> list[Option]:
+def _options(unit: Unit, options: OptionFinder, reshapes: Reshapes) -> list[Option]:
     """In a large model a layer of a list is first looked for under its own number, for speed."""
-    number = opened(unit.key)[1][:1]
+    number = opened(".".join(unit.place[:-1]))[1][:1]
     if number and len(options.offer.tensors) > _MANY_TENSORS:
         near = options.of(unit, reshapes, lambda each: opened(each.path)[1][:1] == number)
         if near and options.is_numbered_alike(unit):
@@ -102,7 +102,8 @@ class _Rivalry:
     ) -> None:
         self._found, self._costs, self._orders = found, costs, (ours, theirs)
         self._by_source = {
-            (x.unit, x.form.families, x.form.part): x for x in sorted(costs, key=lambda x: -costs[x])
+            (x.unit, x.form.families, x.form.part): x
+            for x in sorted(costs, key=lambda x: -costs[x])
         }
         self.chosen = cheapest(costs)
         self._claims = Claims(self.chosen.values())
@@ -133,8 +134,8 @@ class _Rivalry:
                 if swap is None:
                     margin = math.inf
                     break
-                crossings = out_of_order(rival, swap, *self._orders)
-                crossings -= out_of_order(option, old, *self._orders)
+                orders = self._orders
+                crossings = out_of_order(rival, swap, *orders) - out_of_order(option, old, *orders)
                 margin += self._costs[swap] - self._costs[old] + _CROSSING * crossings
                 new.append(swap)
             if margin < math.inf:

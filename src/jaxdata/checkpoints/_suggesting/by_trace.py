@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.checkpoints._suggesting.activations import Activations
-from jaxdata.checkpoints._suggesting.by_names import Decision
 from jaxdata.checkpoints._suggesting.assignment import Claims
-from jaxdata.checkpoints._suggesting.families import Family
-from jaxdata.checkpoints._suggesting.options import Option, Options, Reshapes
+from jaxdata.checkpoints._suggesting.by_names import Decision
+from jaxdata.checkpoints._suggesting.families import TensorFamily
+from jaxdata.checkpoints._suggesting.options import Option, OptionFinder, Reshapes
 from jaxdata.checkpoints._suggesting.priors import cost_of, layers_of, pattern_of
 from jaxdata.checkpoints._suggesting.units import Unit
 from jaxdata.checkpoints._tracing.program import Program, Value
@@ -27,7 +27,7 @@ from jaxdata.checkpoints._tracing.trace import Trace
 _ROUNDING = 2e-6
 _AS_GOOD = 5  # Candidates within this many times the least error go on.
 _PATIENCE = 12  # The beam shrinks after so many units with no value found in the trace.
-_REPEAT, _ALIAS = 1.0, 3.0  # In the units of `cost_of`.
+_REPEAT = 1.0  # What a choice saves, in the units of `cost_of`, by being like an earlier one.
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,7 +61,7 @@ class Search:
         trace: Trace,
         units: list[Unit],
         order: Mapping[Unit, float],
-        options: Options,
+        options: OptionFinder,
         fixed: Mapping[str, Any],
     ) -> None:
         """`fixed` has the values of the parameters that are in no unit."""
@@ -73,26 +73,14 @@ class Search:
         self._called = {call.path for call in trace.calls}
         self._inputs, stops = _stops(program, self._units)
         self._segments = {stop: program.segment([stop], stops - {stop}) for stop in sorted(stops)}
-        self._takes = {
-            stop: list(
-                dict.fromkeys(
-                    v
-                    for each in operations
-                    for v in each.inputs
-                    if v in stops or v in program.leaves
-                )
-            )
-            for stop, operations in self._segments.items()
-        }
-        self._last = {value: stop for stop, values in self._takes.items() for value in values}
-        for (
-            unit,
-            inputs,
-        ) in self._inputs.items():  # A module's input is needed until its units are chosen.
-            first = next(
-                (s for s, values in self._takes.items() if unit in map(self._unit_of, values)), 0
-            )
-            self._last |= {value: max(first, self._last.get(value, 0)) for value in inputs}
+        self._takes: dict[Value, list[Value]] = {}
+        for stop, operations in self._segments.items():
+            taken = dict.fromkeys(value for each in operations for value in each.inputs)
+            self._takes[stop] = [each for each in taken if each in stops or each in program.leaves]
+        uses = [(value, stop) for stop, values in self._takes.items() for value in values]
+        self._last, first = dict(uses), {self._unit_of(v): stop for v, stop in reversed(uses)}
+        for unit, inputs in self._inputs.items():  # These are needed until the unit is chosen.
+            self._last |= {v: max(first.get(unit, 0), self._last.get(v, 0)) for v in inputs}
         self._last_use = {u: stop for v, stop in self._last.items() if (u := self._unit_of(v))}
         self._our_order = order
         self._their_order = _order_of_use(trace)
@@ -111,9 +99,8 @@ class Search:
                     extended = list(self._extended(beam, unit, reshapes, is_thorough))
                     if not extended:
                         return Decision(beam[0].chosen, open={unit: []})
-                    beam = sorted(extended, key=lambda each: each.cost)[
-                        : width if unseen < _PATIENCE else 1
-                    ]
+                    extended.sort(key=lambda each: each.cost)
+                    beam = extended[: width if unseen < _PATIENCE else 1]
             self._advance(beam, stop)
             errors = [min(each.reached[stop].distances.values(), default=np.inf) for each in beam]
             if values and min(errors) < np.inf:
@@ -141,7 +128,7 @@ class Search:
             found = self._options.of(
                 unit, reshapes, takers and functools.partial(self._is_given, takers, may_be_below)
             )
-            return [(each, self._cost(each)) for each in found]
+            return [(each, cost_of(each, self._our_order, self._their_order)) for each in found]
 
         for candidate in beam:
             chosen = candidate.chosen.values()
@@ -156,7 +143,7 @@ class Search:
             for tier in *tiers, (None, False):
                 if free := [(x, cost) for x, cost in options(*tier) if not claims.against(x)]:
                     break
-            # Once a layer is settled, its repeats need not try each arrangement of the values again.
+            # Once a layer is settled, its repeats need not try each arrangement of the values.
             steps = {x.form.steps for x, _ in free if pattern_of(x) in habits}
             for option, cost in free:
                 if is_thorough or not steps or option.form.steps in steps or not option.form.steps:
@@ -165,12 +152,6 @@ class Search:
                     yield _Candidate(
                         candidate.chosen | {unit: option}, total, dict(candidate.reached)
                     )
-
-    def _cost(self, option: Option) -> float:
-        """Of tied tensors a saved checkpoint often has only the first, so rules should name that."""
-        first = next(option.tensors)
-        is_alias = option.unit.is_embedding and self._options.twins(first)[0] != first
-        return cost_of(option, self._our_order, self._their_order) + _ALIAS * is_alias
 
     def _takers(self, candidate: _Candidate, unit: Unit) -> frozenset[str]:
         """The torch modules that were given what this unit is given."""
@@ -187,7 +168,7 @@ class Search:
                 )
         return frozenset(takers)
 
-    def _is_given(self, takers: frozenset[str], may_be_below: bool, family: Family) -> bool:
+    def _is_given(self, takers: frozenset[str], may_be_below: bool, family: TensorFamily) -> bool:
         for name in self._options.twins(family.tensors[0]):
             path = self._options.offer.short[name].rpartition(".")[0]
             while path and path not in takers and (may_be_below or path not in self._called):
@@ -205,36 +186,33 @@ class Search:
                 for v in values
             )
             if sources not in shared:
-                known = {
-                    v: self._arrays(x)[self._program.leaves[v]]
-                    if isinstance(x, Option)
-                    else x.array
-                    for v, x in zip(values, sources, strict=True)
-                    if x is not None
-                }
-
-                def read(value: Value, known: dict[Value, Any] = known) -> Any:
-                    return known[value] if value in known else self._fixed[value]
-
-                array = (
-                    self._program.run(self._segments[stop], read)[stop]
-                    if self._segments[stop]
-                    else read(stop)
-                )
+                array = self._compute(stop, dict(zip(values, sources, strict=True)))
                 shared[sources] = _Reached(array, self._activations.distances(np.asarray(array)))
             candidate.reached[stop] = shared[sources]
 
-    def _distinct(self, beam: list[_Candidate], stop: Value, decision: Decision) -> list[_Candidate]:
+    def _compute(self, stop: Value, sources: Mapping[Value, Option | _Reached | None]) -> Any:
+        def read(value: Value) -> Any:
+            if isinstance(source := sources.get(value), Option):
+                return self._arrays(source)[self._program.leaves[value]]
+            return source.array if source else self._fixed[value]
+
+        operations = self._segments[stop]
+        return self._program.run(operations, read)[stop] if operations else read(stop)
+
+    def _distinct(
+        self, beam: list[_Candidate], stop: Value, decision: Decision
+    ) -> list[_Candidate]:
         """Of candidates that have come to the same values, only the likeliest goes on."""
         kept: list[_Candidate] = []
         for candidate in beam:
             reached = candidate.reached.items()
             for other in kept if candidate.reached[stop].distances else ():
-                if all(x.is_same(other.reached[value]) for value, x in reversed(reached)):
-                    # Two stacks may begin alike.
-                    if all(self._last_use[x] <= stop for x in self._differences(other, candidate)):
-                        self._note_tie(other, candidate, decision)
-                        break
+                is_same = all(x.is_same(other.reached[value]) for value, x in reversed(reached))
+                # Two stacks may begin alike.
+                units = self._differences(other, candidate)
+                if is_same and all(self._last_use[unit] <= stop for unit in units):
+                    self._note_tie(other, candidate, decision)
+                    break
             else:
                 kept.append(candidate)
         return kept
@@ -256,16 +234,10 @@ class Search:
                 decision.unproved.append(unit)
 
     def _make_arrays(self, option: Option) -> dict[str, Any]:
-        types = {name: self._program.types[value] for value, name in self._program.leaves.items()}
-        return {
-            name: jnp.asarray(
-                link.recipe.make(self._options.offer.tensors)
-                .read_in_order()
-                .astype(types[name].dtype, copy=False)
-            )
-            for name, link in self._options.links(option.rules, option.unit.leaves).items()
-            if link.recipe
-        }
+        links = self._options.links(option.rules, option.unit.leaves)
+        tensors = self._options.offer.tensors
+        made = {name: link.recipe.make(tensors) for name, link in links.items() if link.recipe}
+        return {name: self._program.as_leaf(name, each) for name, each in made.items()}
 
 
 def _stops(
@@ -273,9 +245,7 @@ def _stops(
 ) -> tuple[dict[Unit, list[Value]], set[Value]]:
     """What each unit is first given, and all values that torch may have recorded."""
     inputs: dict[Unit, list[Value]] = {}
-    stops = {value for call in program.calls for value in call.inputs + call.outputs} | {
-        *program.results
-    }
+    stops = {value for call in program.calls for value in call.inputs + call.outputs}
     for operation in program.operations:
         data = [v for v in operation.inputs if v not in program.origins and program.types[v].ndim]
         for value in operation.inputs if operation.outputs[0] not in program.origins else ():
@@ -285,16 +255,8 @@ def _stops(
                     stops.update(data, operation.outputs)
                     given = [*given, *data]
                 inputs.setdefault(unit, given)
-    return inputs, {
-        v
-        for v in stops
-        if program.is_live(v)
-        and v not in program.origins
-        and v not in program.leaves
-        and program.types[v].size > 1
-        or v in program.results
-        and v not in program.leaves
-    }
+    computed = {v for v in stops - program.origins.keys() if program.types[v].size > 1}
+    return inputs, {*filter(program.is_live, computed), *program.results} - program.leaves.keys()
 
 
 def _order_of_use(trace: Trace) -> dict[str, float]:

@@ -9,13 +9,9 @@ from typing import Any
 
 from flax import linen
 
-from jaxdata.checkpoints._comparing.report import Comparison
 from jaxdata.checkpoints._comparing.running import compare_program
 from jaxdata.checkpoints._matching.match import checked, is_in_flax_layout, kept_by, try_to_match
 from jaxdata.checkpoints._matching.models import target_of
-from jaxdata.checkpoints._suggesting.outcome import Outcome
-from jaxdata.checkpoints._tracing.calling import traced_model
-from jaxdata.errors import DataError
 from jaxdata.checkpoints._matching.offer import Offer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._placing import initial_values
@@ -24,11 +20,15 @@ from jaxdata.checkpoints._rules.table import Rules, globs
 from jaxdata.checkpoints._suggesting.by_names import Decision, by_names
 from jaxdata.checkpoints._suggesting.by_trace import Search
 from jaxdata.checkpoints._suggesting.folding import globs_for, open_choices, table_of
-from jaxdata.checkpoints._suggesting.options import Options, Reshapes
-from jaxdata.checkpoints._suggesting.units import units_of
+from jaxdata.checkpoints._suggesting.options import OptionFinder, Reshapes
+from jaxdata.checkpoints._suggesting.outcome import Outcome
+from jaxdata.checkpoints._suggesting.units import Unit, units_of
+from jaxdata._tensors.lazy import Shape
+from jaxdata.checkpoints._tracing.calling import traced_model
 from jaxdata.checkpoints._tracing.program import Program
 from jaxdata.checkpoints._tracing.trace import Trace
 from jaxdata.checkpoints._weights import Weights
+from jaxdata.errors import DataError
 
 _NARROW, _WIDE = 96, 512
 
@@ -55,7 +55,7 @@ class Porter:
     ) -> None:
         self._weights, self._target, self._program, self._keep = weights, target, program, keep
         offer, kept = Offer(weights, Conventions(), Conventions()), kept_by(target, keep, ())
-        self._options = Options(target, offer, offer.expected)
+        self._options = OptionFinder(target, offer, offer.expected)
         self._kept = [name for name in target.leaves if name in kept]
         self._units = units_of(target, offer, (name for name in target.leaves if name not in kept))
         self._reshapes = _reshapes(program) if program else Reshapes()
@@ -100,7 +100,7 @@ class Porter:
         if rest and not decision.open:
             offer = self._options.offer
             taken = {name for option in decision.chosen.values() for name in option.tensors}
-            options = Options(self._target, offer, offer.expected.keys() - taken)
+            options = OptionFinder(self._target, offer, offer.expected.keys() - taken)
             more = by_names(rest, options, Reshapes(), {}, {})
             return Decision(
                 decision.chosen | more.chosen, [*decision.unproved, *more.chosen], more.open
@@ -130,12 +130,7 @@ class Porter:
         weights, target = self._weights, self._target
         rules = Rules(rules, ignore=rules.ignore, keep=self._keep)
         matched = checked(try_to_match(weights, target, Conventions(rules=rules)), weights, target)
-        dtypes = {
-            name: self._program.types[value].dtype for value, name in self._program.leaves.items()
-        }
-        arrays = {
-            n: x.read_in_order().astype(dtypes[n], copy=False) for n, x in matched.tensors().items()
-        }
+        arrays = {n: self._program.as_leaf(n, each) for n, each in matched.tensors().items()}
         report = compare_program(self._program, trace, target, matched, arrays | self._fixed)
         return Outcome(rules, comparison=report)
 
@@ -149,26 +144,19 @@ def _progress(outcome: Outcome) -> int:
 
 
 def _reshapes(program: Program) -> Reshapes:
-    heads, images = collections.defaultdict(set), collections.defaultdict(set)
+    heads: dict[int, set[int]] = collections.defaultdict(set)
+    images: dict[int, set[Shape]] = collections.defaultdict(set)
     for operation in program.operations:
-        if (
-            operation.name not in ("reshape", "dot_general")
-            or operation.inputs[0] in program.origins
-        ):
+        is_reshape = operation.name == "reshape" and operation.inputs[0] not in program.origins
+        if not is_reshape and operation.name != "dot_general":
             continue
         old, new = (program.types[each[0]].shape for each in (operation.inputs, operation.outputs))
         for count in range(2, min(len(new), 5)):
             width, sizes = math.prod(new[-count:]), new[-count:]
-            if operation.name == "dot_general" and count == 2 or old[-1:] == (width,):
+            if old[-1:] == (width,) or (count == 2 and not is_reshape):
                 heads[width].update(size for size in sizes[:-1] if size > 1)
                 images[-width].update([(sizes[-1], *sizes[:-1])] if count > 2 else [])
-        if (
-            operation.name == "reshape"
-            and len(old) > len(new) > 1
-            and old[: len(new) - 1] == new[:-1]
-        ):
-            if min(old[-1], new[-1] // old[-1]) > 1 and len(new) == 2:
-                images[new[-1]].add((old[-1], *old[len(new) - 1 : -1]))
-    return Reshapes(
-        {k: sorted(v) for k, v in heads.items()}, {k: sorted(v) for k, v in images.items()}
-    )
+        is_flatten = is_reshape and len(old) > len(new) == 2 and old[0] == new[0]
+        if is_flatten and 1 < old[-1] < new[1]:
+            images[new[1]].add((old[-1], *old[1:-1]))
+    return Reshapes(dict(heads), dict(images))

@@ -15,7 +15,7 @@ _STACK_FIELDS = "ie"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Family:
+class TensorFamily:
     """A torch path, with a field for each axis along which its members would be stacked."""
 
     path: str
@@ -37,17 +37,17 @@ class Families:
     def __init__(self, offer: Offer, available: Collection[str]) -> None:
         self._offer, self._available = offer, available
         self.order = {name: at / len(offer.tensors) for at, name in enumerate(offer.tensors)}
-        self._known: dict[tuple[str | None, Shape], list[Family]] = {}
+        self._known: dict[tuple[str | None, Shape], list[TensorFamily]] = {}
 
-    def __call__(self, source: str | None, counts: Shape) -> list[Family]:
+    def __call__(self, source: str | None, counts: Shape) -> list[TensorFamily]:
         """The modules that have a tensor named `source`, or with None the tensors themselves."""
         if (source, counts) not in self._known:
             found = _stacks(self(source, ()), counts) if counts else self._singles(source)
             self._known[source, counts] = list(found)
         return self._known[source, counts]
 
-    def _singles(self, source: str | None) -> Iterator[Family]:
-        offer, paths = self._offer, {}
+    def _singles(self, source: str | None) -> Iterator[TensorFamily]:
+        offer, paths = self._offer, dict[str, str]()
         spellings = {source, "gamma", "scale"} if source == "weight" else {source}
         for name, tensor in offer.for_rules.items():
             path, _, last = name.rpartition(".")
@@ -58,18 +58,18 @@ class Families:
                 paths.setdefault(tensor, name)
             elif last == source or (last in spellings and not is_matrix):
                 if name.partition(".")[0] == "lm_head" and tensor in paths:  # Tied by the config.
-                    yield Family(path, (tensor,), offer.tensors[tensor].shape)
+                    yield TensorFamily(path, (tensor,), offer.tensors[tensor].shape)
                 elif tensor not in paths or paths[tensor] == offer.short[tensor]:
                     paths[tensor] = path
             elif source == "weight" and is_matrix:  # A bare parameter.
                 paths.setdefault(tensor, name)
         for tensor, path in paths.items():
-            yield Family(path, (tensor,), offer.tensors[tensor].shape)
+            yield TensorFamily(path, (tensor,), offer.tensors[tensor].shape)
 
 
-def _stacks(singles: list[Family], counts: Shape) -> Iterator[Family]:
+def _stacks(singles: list[TensorFamily], counts: Shape) -> Iterator[TensorFamily]:
     """Members differ only in as many of their numbers as there are counts."""
-    groups = collections.defaultdict(dict)
+    groups: dict[tuple[str, Shape], dict[Shape, TensorFamily]] = collections.defaultdict(dict)
     for each in singles:
         template, numbers = opened(each.path)
         for axes in itertools.combinations(range(len(numbers)), len(counts)):
@@ -80,7 +80,7 @@ def _stacks(singles: list[Family], counts: Shape) -> Iterator[Family]:
         for runs in itertools.product(*map(_runs, columns, counts)):
             if all(index in members for index in itertools.product(*runs)):
                 path = with_fields(template, map(_field, _STACK_FIELDS, runs))
-                yield Family(
+                yield TensorFamily(
                     path, tuple(members[at].tensors[0] for at in itertools.product(*runs)), shape
                 )
 

@@ -13,7 +13,7 @@ from jaxdata.checkpoints._rules.expressions import EXPRESSIONS, Source, paths_in
 from jaxdata.checkpoints._rules.patterns import FIELD_NAMES, fields, numbers_in, opened, with_fields
 from jaxdata.checkpoints._suggesting.by_names import Decision
 from jaxdata.checkpoints._suggesting.families import field_text
-from jaxdata.checkpoints._suggesting.options import Option, Options
+from jaxdata.checkpoints._suggesting.options import Option, OptionFinder
 
 Table: TypeAlias = dict[str, Source]
 Column: TypeAlias = tuple[int, ...]
@@ -24,7 +24,7 @@ _NUMBER = re.compile(r"(\{.*?\})|([0-9]+)")
 
 
 def table_of(
-    chosen: list[Option], target: Target, options: Options, *, hoists: bool = True
+    chosen: list[Option], target: Target, options: OptionFinder, *, hoists: bool = True
 ) -> Table:
     """Each change is kept only if every parameter's recipe stays what it was."""
     rules = {key: source for option in chosen for key, source in option.rules.items()}

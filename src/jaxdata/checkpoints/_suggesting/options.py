@@ -17,7 +17,7 @@ from jaxdata.checkpoints._rules.conventions import Conventions
 from jaxdata.checkpoints._rules.expressions import Source
 from jaxdata.checkpoints._rules.names import join
 from jaxdata.checkpoints._rules.patterns import opened
-from jaxdata.checkpoints._suggesting.families import Families, Family
+from jaxdata.checkpoints._suggesting.families import Families, TensorFamily
 from jaxdata.checkpoints._suggesting.units import Unit
 
 _MOST_SIBLINGS = 8
@@ -32,7 +32,7 @@ class Form(NamedTuple):
     """An expression of some families."""
 
     source: Source
-    families: tuple[Family, ...]
+    families: tuple[TensorFamily, ...]
     steps: tuple[FormStep, ...] = ()
     """What is done to them. It is equal for expressions that differ only in their paths."""
     part: tuple[int, tuple[Any, int, int]] | None = None
@@ -53,9 +53,11 @@ class Option:
     unit: Unit
     form: Form
     rules: dict[str, Source]
+    is_alias: bool
+    """It takes an embedding by a second name, which a saved checkpoint may not have."""
 
     def excludes(self, other: "Option") -> bool:
-        """For two that share a tensor. Parts of one split go together, as do a head and its embedding."""
+        """For two that share a tensor. Parts of a split go together, as do head and embedding."""
         ours, theirs = self.form.part, other.form.part
         if ours and theirs:
             return ours[1] != theirs[1] or ours[0] == theirs[0]
@@ -76,12 +78,12 @@ class Reshapes:
     heads: Mapping[int, Collection[int]] = dataclasses.field(default_factory=dict)
     """For a width, the numbers of heads that it is split into."""
     images: Mapping[int, Collection[Shape]] = dataclasses.field(default_factory=dict)
-    """For a width, the (C, H, W) that it is a flatten of, or is reshaped to."""
+    """For a width, the (C, H, W) that it flattens; for its negative, those that it becomes."""
     tries_shifts: bool = False
     tries_rotary: bool = False
 
 
-class Options:
+class OptionFinder:
     def __init__(self, target: Target, offer: Offer, available: Collection[str]) -> None:
         self._target, self.offer = target, offer
         self.families = Families(offer, available)
@@ -104,7 +106,7 @@ class Options:
         linker = Linker(self._target, self.offer, Conventions(rules=rules), Conventions())
         return {name: linker.link(name) for name in leaves}
 
-    def stackings(self, unit: Unit) -> Iterator[tuple[Shape, int, list[Family]]]:
+    def stackings(self, unit: Unit) -> Iterator[tuple[Shape, int, list[TensorFamily]]]:
         """Each way in which the unit may be a stack: the counts, their axis, and those families."""
         most = (
             len(unit.shape) - 1 if unit.stacked is None else unit.stacked + (unit.kind == "Einsum")
@@ -126,7 +128,9 @@ class Options:
                     form = form.then(x.stacked, axis) if axis else form
                     if (lacking := self._lacking(unit, form, counts)) is not None:
                         zeros = dict.fromkeys((join(unit.key, each) for each in lacking), x.zeros())
-                        options.append(Option(unit, form, {unit.key: form.source, **zeros}))
+                        first = form.families[0].tensors[0]
+                        is_alias = unit.is_embedding and self.twins(first)[0] != first
+                        options.append(Option(unit, form, {unit.key: form.source, **zeros}, is_alias))
         return options
 
     def _lacking(self, unit: Unit, form: Form, counts: Shape) -> list[str] | None:
@@ -172,7 +176,9 @@ def _list_lengths(paths: Iterable[str]) -> dict[str, int]:
     return {start: number + 1 for start, number in sorted(map(_list_of, paths))}
 
 
-def _forms(unit: Unit, size: int, families: list[Family], reshapes: Reshapes) -> Iterator[Form]:
+def _forms(
+    unit: Unit, size: int, families: list[TensorFamily], reshapes: Reshapes
+) -> Iterator[Form]:
     """Whole tensors, parts of larger ones, and smaller siblings fused, that have the unit's size."""
     siblings = collections.defaultdict(list)
     for family in families:
@@ -203,6 +209,10 @@ def _matrix_axes(shape: Shape) -> range:
     return range(max(len(shape) - 2, 0), len(shape)) if len(shape) < 4 else range(1)
 
 
+def _unless_default(axis: int, groups: int) -> dict[str, Any]:
+    return ({"axis": axis} if axis else {}) | ({"groups": groups} if groups > 1 else {})
+
+
 def _parts(form: Form, size: int, reshapes: Reshapes) -> Iterator[Form]:
     (family,) = form.families
     for axis in _matrix_axes(family.shape):
@@ -221,22 +231,19 @@ def _parts(form: Form, size: int, reshapes: Reshapes) -> Iterator[Form]:
         for sizes, numbers in splits:
             heads = reshapes.heads.get(own if isinstance(sizes, int) else sizes[1], ())
             for i, groups in itertools.product(numbers, [1, *heads]):
-                options = {"axis": axis} if axis else {}
-                options |= {"groups": groups} if groups > 1 else {}
+                options = _unless_default(axis, groups)
                 yield form.then(x.part, i, sizes, **options)._replace(
                     part=(i, (sizes, axis, groups))
                 )
 
 
-def _fused(members: tuple[Family, ...], reshapes: Reshapes) -> Iterator[Form]:
+def _fused(members: tuple[TensorFamily, ...], reshapes: Reshapes) -> Iterator[Form]:
     paths = [each.path for each in members]
     for axis in _matrix_axes(members[0].shape)[:1]:
         sizes = [each.shape[axis] for each in members]
         heads = {*reshapes.heads.get(sum(sizes), ())} - {len(members)}
         for groups in 1, *(each for each in heads if not any(size % each for size in sizes)):
-            options = {"axis": axis} if axis else {}
-            options |= {"groups": groups} if groups > 1 else {}
-            yield Form(x.concat(*paths, **options), members, (FormStep("concat", (axis, groups)),))
+            yield Form(x.concat(*paths, **_unless_default(axis, groups)), members, (FormStep("concat", (axis, groups)),))
         if reshapes.tries_rotary and len(members) == 3 and not axis:
             for count in reshapes.heads.get(sizes[0], ()):
                 if (keys := count * sizes[1] // sizes[0]) > 0:
@@ -253,8 +260,8 @@ def _variants(unit: Unit, size: int, form: Form, reshapes: Reshapes) -> Iterator
     )
     forms = [form]
     if len(shape) == 1 and reshapes.tries_shifts and not form.families[0].path.endswith("bias"):
-        if unit.source is None or "RMSNorm" in unit.kind:
-            forms += [form.then(x.shifted, by) for by in ((1, -1) if unit.source is None else (1,))]
+        shifts = (1, -1) if unit.source is None else (1,) * ("Norm" in unit.kind)
+        forms += [form.then(x.shifted, by) for by in shifts]
     if (is_linear or unit.source is None) and len(shape) in (1, 2):
         outputs = size // math.prod(shape[1:])
         if not form.steps:
@@ -280,9 +287,8 @@ def _variants(unit: Unit, size: int, form: Form, reshapes: Reshapes) -> Iterator
         yield from (
             each.then(x.transpose) for each in (forms if unit.source is None else forms[:1])
         )
-    if (
-        len(shape) > 2 and not form.steps
-    ):  # A convolution, as a bare kernel or as a Linear over patches.
+    # A convolution, as a bare kernel or as a Linear over patches.
+    if len(shape) > 2 and not form.steps:
         if unit.source is None:
             yield form.then(x.transpose, (*range(2, len(shape)), 1, 0))
         elif is_linear:

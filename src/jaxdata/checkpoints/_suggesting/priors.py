@@ -10,7 +10,7 @@ from jaxdata.checkpoints._suggesting.units import Unit
 
 _PARTS = {2: ("gate", "up"), 3: ("query", "key", "value")}
 _BLOCK = re.compile(r"[^{]*?[0-9]+(?=\.)")
-_STEP, _OTHER_LAYER, _OTHER_ORDER, _OTHER_PLACE = 0.15, 0.4, 0.2, 0.5
+_STEP, _OTHER_LAYER, _OTHER_ORDER, _OTHER_PLACE, _ALIAS = 0.15, 0.4, 0.2, 0.5, 3
 
 
 def cost_of(option: Option, ours: Mapping[Unit, float], theirs: Mapping[str, float]) -> float:
@@ -19,6 +19,7 @@ def cost_of(option: Option, ours: Mapping[Unit, float], theirs: Mapping[str, flo
     paths = [re.sub(r"\{.*?\}|\.weight$", "", family.path) for family in form.families]
     own = re.sub(r"\.(w|kernel|scale|weight)$", "", unit.key)
     path, cost = paths[0], _STEP * len(form.steps) + _STEP * (len(option.rules) - 1)
+    cost += _ALIAS * option.is_alias
     if form.part:
         number, (sizes, _, groups) = form.part
         cost += _STEP * (groups > 1)
@@ -34,6 +35,8 @@ def cost_of(option: Option, ours: Mapping[Unit, float], theirs: Mapping[str, flo
         )
     if (blocks := layers_of(option)) and len({re.split("[^0-9]", x)[-1] for x in blocks}) > 1:
         cost += _OTHER_LAYER
+    if re.search(r"[0-9]\..*\{", form.families[0].path) and not blocks:
+        cost += _OTHER_LAYER  # A stack is of whole blocks, rather than of the layers of one.
     if unit.source and form.has("flattened") and len(form.steps[0].arguments[0]) > 2:
         cost -= 2 * _STEP  # The model flattens an image, and torch has its channels first.
     if unit in ours and (first := next(option.tensors)) in theirs:

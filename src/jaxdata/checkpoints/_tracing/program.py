@@ -5,8 +5,10 @@ import functools
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import jax
 from jax.extend.core import Literal
 
+from jaxdata._tensors.lazy import Lazy
 from jaxdata.checkpoints._tracing import marks
 
 Value: TypeAlias = int
@@ -135,6 +137,14 @@ class Program:
         uses = (each for each in self.operations if each.outputs[0] not in self.origins)
         names = (self.origins.get(value) for each in uses for value in each.inputs)
         return list(dict.fromkeys(filter(None, names)))
+
+    @functools.cached_property
+    def value_of(self) -> dict[str, Value]:
+        return {name: value for value, name in self.leaves.items()}
+
+    def as_leaf(self, name: str, tensor: Lazy) -> jax.Array:
+        dtype = self.types[self.value_of[name]].dtype
+        return jax.device_put(tensor.read_in_order().astype(dtype, copy=False))
 
     def is_live(self, value: Value) -> bool:
         return value in self.last_use
