@@ -51,11 +51,13 @@ def export(
             buffers.
         rules, rename, layouts, ignore: The same as on the way in. `rename` needs `like`.
         keep: The same too. Such layers are written in their own shapes, in place of the original's.
+            Constants that the original lacks are not.
         adapter: True writes the model's LoRA layers as a PEFT adapter, and the folder of the
             original adapter does so with its settings. By default they are merged into the weights.
         dtype: Of the model's floats, instead of the original's. Rounding to those warns if it
             changes a weight, as when a bfloat16 model has been trained in float32.
-        variables: Linen's variables; or a checkpoint of the model, which is then streamed.
+        variables: Linen's variables or Equinox's `State`; or a checkpoint of the model, under the
+            model's own names, which is then streamed.
         vocab_size: The rows of the embeddings and the head. By default it is the original's,
             unless the model has more and they are not just padding.
         config: Entries to set in the folder's `config.json`.
@@ -67,9 +69,10 @@ def export(
     """
     import jax
 
-    from jaxdata.checkpoints._exporting import adapters, tensors
+    from jaxdata.checkpoints._exporting import adapters, tensors, values
     from jaxdata.checkpoints._matching.models import target_of
 
+    model, variables = values.with_state(model, variables)
     target, path, access = target_of(model), as_path(destination), access_with(storage_options)
     is_folder = format_named_by(path) is None
     if (adapter and not is_folder) or ((config or chat_template) and (adapter or not is_folder)):
@@ -84,8 +87,8 @@ def export(
     if isinstance(variables, str | os.PathLike | Checkpoint):
         variables = weights_of(variables, storage_options=storage_options)
         refuse_to_overwrite_source(variables.checkpoint, path)
-    values = tensors.values_of(target, variables, conventions)
-    result = tensors.in_torch_form(target, values, conventions, original, vocab_size)
+    arrays = values.values_of(target, variables, conventions)
+    result = tensors.in_torch_form(target, arrays, conventions, original, vocab_size)
     floats, rounded = None if dtype is None else float_dtype(dtype), set[str]()
     if jax.process_index() != 0:
         return
@@ -97,7 +100,7 @@ def export(
     final = result.stored(adapters.merged(result), floats, rounded)
     if is_folder:
         own = conventions_of(target.model).config
-        written = result.config(own, floats, config or {})
+        written = result.config(final, own, floats, config or {})
         write_model_folder(final, path, checkpoint, written, chat_template, overwrite, access)
     else:
         write_weights_file(final, path, checkpoint, overwrite, access)

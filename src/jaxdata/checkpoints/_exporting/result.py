@@ -1,6 +1,5 @@
 """What an export has made, and how it is stored beside what the original had."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from jaxdata._tensors.dtypes import is_float
 from jaxdata._tensors.lazy import Lazy
 from jaxdata._tensors.views import cast
+from jaxdata.checkpoints._exporting import configs
 from jaxdata.checkpoints._matching.match import Match
 from jaxdata.checkpoints._weights import Weights
 
@@ -22,8 +22,6 @@ class TorchForm:
     """The model's values, as plain weights under torch's names."""
     dropped: set[str] = dataclasses.field(default_factory=set)
     """The original's tensors of layers that the model has replaced."""
-    vocab_size: int | None = None
-    """If it is no longer the original's."""
 
     @property
     def is_dequantized(self) -> bool:
@@ -58,20 +56,21 @@ class TorchForm:
 
     def config(
         self,
+        tensors: Mapping[str, Lazy],
         own: Callable[[dict[str, Any] | None], dict[str, Any]] | None,
         floats: np.dtype | None,
         given: Mapping[str, Any],
     ) -> dict[str, Any] | None:
         """The `config.json` to write, or None if the original's will do as it is."""
-        before = self.original.checkpoint.config if self.original.checkpoint else None
-        config = copy.deepcopy((own(before) if own else before) or {})
-        if self.vocab_size:
-            for part in config, config.get("text_config") or {}:
-                part.update({"vocab_size": self.vocab_size} if "vocab_size" in part else {})
+        checkpoint = self.original.checkpoint
+        before, old = (checkpoint.config, checkpoint.tensors) if checkpoint else (None, {})
+        config = configs.with_sizes((own(before) if own else before) or {}, old, tensors)
+        config |= configs.labels(config, old, tensors, given)
         config.pop("transformers_weights", None)  # It names the original's file.
         if self.is_dequantized:
             config.pop("quantization_config", None)
         if floats is not None:  # transformers loads in this dtype.
-            config |= {key: floats.name for key in ("dtype", "torch_dtype") if key in config}
+            for part in configs.parts(config):
+                part |= {key: floats.name for key in ("dtype", "torch_dtype") if key in part}
         config |= given
         return None if config == (before or {}) else config

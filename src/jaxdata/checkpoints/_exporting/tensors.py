@@ -4,40 +4,24 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from flax import linen, nnx
-from jax.experimental.multihost_utils import process_allgather
 
 from jaxdata._tensors import views
+from jaxdata._tensors.dtypes import is_float
 from jaxdata._tensors.lazy import InMemory, Lazy, same_bits
+from jaxdata.checkpoints._exporting import growth
 from jaxdata.checkpoints._exporting.result import TorchForm
-from jaxdata.checkpoints._exporting.vocabulary import new_vocabulary
 from jaxdata.checkpoints._matching.inverse import tied_but_different, unmake
-from jaxdata.checkpoints._matching.match import (
-    Match,
-    checked,
-    has_flax_names,
-    match,
-    try_to_match,
-)
-from jaxdata.checkpoints._matching.models import arrays_of
+from jaxdata.checkpoints._matching.link import Link
+from jaxdata.checkpoints._matching.match import Match, checked, has_flax_names, try_to_match
 from jaxdata.checkpoints._matching.offer import ExportOffer, OpenOffer
-from jaxdata.checkpoints._matching.target import Target
+from jaxdata.checkpoints._matching.target import Target, dotted
 from jaxdata.checkpoints._rules.conventions import Conventions, conventions_of
 from jaxdata.checkpoints._rules.names import as_recurrent
+from jaxdata.checkpoints._rules.recipes import Recipe
 from jaxdata.checkpoints._weights import Weights
 from jaxdata.errors import DataError
-
-
-def values_of(target: Target, variables: Any, conventions: Conventions) -> dict[str, Lazy]:
-    if isinstance(variables, Weights):
-        return match(variables, target, conventions, keeps=False).tensors()
-    values: dict[str, Lazy] = {}
-    for name, array in arrays_of(target, variables).items():
-        is_spread = isinstance(array, jax.Array) and not array.is_fully_addressable
-        values[name] = InMemory(process_allgather(array, tiled=True) if is_spread else array)
-    return values
 
 
 def in_torch_form(
@@ -52,59 +36,93 @@ def in_torch_form(
     if original.layout == "flax" or (original.layout is None and has_flax_names(original)):
         raise DataError(f"{original.path} is in Flax's layout. like is the torch checkpoint.")
     matched = try_to_match(original, target, given, ExportOffer)
-    vocabulary = new_vocabulary(original, matched, values, vocab_size)
-    if vocabulary:  # As if the original had always had the model's sizes.
-        original = vocabulary.for_model(original)
+    sizes = growth.new_sizes(original, matched, values, vocab_size)
+    if sizes:
+        sizes |= {name: sizes[twin] for name, twin in _twins(matched).items() if twin in sizes}
+        original = growth.for_model(original, sizes)
         matched = try_to_match(original, target, given, ExportOffer)
     checked(matched, original, target)
     new = unmake(matched.recipes, values, matched.offer.tensors)
-    _check_ties(new, matched)
-    twins = {name: new[twin] for name, twin in matched.twins.items() if twin in new}
-    displaced = {name for link in matched.kept.values() for name in link.found}
     own = _kept_layers(target, values, given, matched)
-    if clashes := own.keys() & new.keys():
-        raise DataError(f"keep names only a part of {min(clashes)}. Export with no keep.")
-    tensors = twins | new | own
-    if vocabulary:
-        tensors |= vocabulary.cut(original.tensors | tensors)
-    return TorchForm(
-        original,
-        matched,
-        tensors,
-        displaced - tensors.keys(),
-        vocabulary.size if vocabulary else None,
-    )
+    for name in own.keys() & new.keys():
+        if not _are_equal(new[name], own[name], name):
+            raise tied_but_different(name, *_users(matched, name))
+    tensors = own | new
+    _check_ties(tensors, matched)
+    tensors |= {
+        name: tensors[twin]
+        for name, twin in _twins(matched).items()
+        if twin in tensors and tensors[twin].shape == matched.offer.tensors[name].shape
+    }
+    tensors |= growth.cut(original.tensors | tensors, sizes)
+    return TorchForm(original, matched, tensors, _displaced(matched) - tensors.keys())
 
 
-def _check_ties(new: Mapping[str, Lazy], matched: Match) -> None:
-    """Of tied tensors, torch would silently keep the last."""
+def _displaced(matched: Match) -> set[str]:
+    return {name for link in matched.kept.values() for name in link.found}
+
+
+def _twins(matched: Match) -> dict[str, str]:
+    """Tensors that the model has no parameter for, and those of its own that they are tied to."""
+    tensors, displaced = matched.offer.tensors, _displaced(matched)
+    taken = displaced.union(*(link.found for link in matched.links.values()))
+    kept = {tensors[name].identity: name for name in sorted(displaced & tensors.keys())}
+    twins = {name: kept[x.identity] for name, x in tensors.items() if x.identity in kept}
+    return {name: twin for name, twin in (twins | matched.twins).items() if name not in taken}
+
+
+def _check_ties(tensors: Mapping[str, Lazy], matched: Match) -> None:
+    """Of tied tensors, torch would silently keep the last. A head of another shape is not tied."""
     first: dict[Any, str] = {}
-    for name in new:
-        other = first.setdefault(matched.offer.tensors[name].identity, name)
-        if other != name and not same_bits(
-            new[other], views.cast(new[name], new[other].dtype, name)
-        ):
-            users = [n for n, x in matched.recipes.items() if {name, other} & set(x.names)]
-            raise tied_but_different(f"{other}, which is tied to {name},", *users)
+    for name, tensor in tensors.items():
+        if name in matched.offer.tensors:
+            other = first.setdefault((matched.offer.tensors[name].identity, tensor.shape), name)
+            if other != name and not _are_equal(tensors[other], tensor, name):
+                users = _users(matched, name, other)
+                raise tied_but_different(f"{other}, which is tied to {name},", *users)
+
+
+def _are_equal(one: Lazy, other: Lazy, name: str) -> bool:
+    return same_bits(one, views.cast(other, one.dtype, name))
+
+
+def _users(matched: Match, *names: str) -> list[str]:
+    return [n for n, link in (matched.links | matched.kept).items() if set(names) & set(link.found)]
+
+
+def _learned(target: Target, matched: Match) -> list[str]:
+    """The kept parameters that are no constants. In a plain tree, any floats may be trained."""
+    if isinstance(target.model, nnx.Module):
+        nodes = nnx.iter_graph(target.model)
+        names = {dotted(path) for path, x in nodes if isinstance(x, nnx.Param | nnx.BatchStat)}
+    elif isinstance(target.model, linen.Module):
+        names = {name for name in target.leaves if name.startswith(("params.", "batch_stats."))}
+    else:
+        names = {name for name, leaf in target.leaves.items() if is_float(leaf.value.dtype)}
+    return [name for name, link in matched.kept.items() if link.choice.is_typed or name in names]
 
 
 def _kept_layers(
     target: Target, values: Mapping[str, Lazy], given: Conventions, matched: Match
 ) -> dict[str, Lazy]:
     """A new head is written. A constant that torch never stored is not."""
-    names = [name for name, link in matched.kept.items() if link.choice.is_typed or link.found]
-    if not names:
+    learned = set(_learned(target, matched))
+    if not (names := [n for n, link in matched.kept.items() if link.found or n in learned]):
         return {}
     links = _open_match(target, dataclasses.replace(given, rename=None)).kept
-    if unclear := [link.misfit for name in names if (link := links[name]).recipe is None]:
-        raise DataError(f"A kept layer cannot be exported: {unclear[0]}.")
-    recipes = {name: recipe for name in names if (recipe := links[name].recipe)}
     real = {  # With `rename`, only the original knows torch's names.
         own: theirs
         for name in names
         for own, theirs in zip(links[name].found, matched.kept[name].found, strict=False)
     }
-    return {real.get(name, name): tensor for name, tensor in unmake(recipes, values, {}).items()}
+    tensors = unmake(_recipes({name: links[name] for name in names}), values, {})
+    return {real.get(name, name): tensor for name, tensor in tensors.items()}
+
+
+def _recipes(links: Mapping[str, Link]) -> dict[str, Recipe]:
+    if unclear := [link.misfit for link in links.values() if link.recipe is None]:
+        raise DataError(f"A kept layer cannot be exported: {unclear[0]}.")
+    return {name: link.recipe for name, link in links.items() if link.recipe}
 
 
 _NOTHING = Weights({}, "The rule table, with no original as like,", "torch")
@@ -127,8 +145,8 @@ def _without_original(
     if vocab_size is not None:
         raise DataError("vocab_size needs the original checkpoint. Give it as like.")
     matched = checked(_open_match(target, given), _NOTHING, target)
-    links = matched.links | {n: link for n, link in matched.kept.items() if link.choice.is_typed}
-    new = unmake({name: x.recipe for name, x in links.items() if x.recipe}, values, {})
+    links = matched.links | {name: matched.kept[name] for name in _learned(target, matched)}
+    new = unmake(_recipes(links), values, {})
     unrolled = {
         tensor
         for link in links.values()
