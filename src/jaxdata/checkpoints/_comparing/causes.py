@@ -141,7 +141,11 @@ class Suspects:
             limit = close * np.linalg.norm(expected)
             for operation in self._near:
                 made = operation.outputs[0]
-                if made <= source or made not in samples or kinds[made].shape != kinds[source].shape:
+                if (
+                    made <= source
+                    or made not in samples
+                    or kinds[made].shape != kinds[source].shape
+                ):
                     continue
                 if np.linalg.norm(samples[made] - expected) < limit:
                     for other in (each for each in _ACTIVATIONS if each != name):

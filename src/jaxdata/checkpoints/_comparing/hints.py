@@ -67,7 +67,10 @@ def _other_weights(judge: Judge, suspects: Suspects, matched: Match) -> str | No
     for name in suspects.parameters:
         if recipe := matched.recipes.get(name):
             ours = np.asarray(judge.known[judge.program.value_of[name]])
-            if relative_error(ours, recipe.make(matched.offer.tensors).read()) > judge.least_tolerance:
+            if (
+                relative_error(ours, recipe.make(matched.offer.tensors).read())
+                > judge.least_tolerance
+            ):
                 return f"{name} does not have the values that the rules give it."
     return None
 

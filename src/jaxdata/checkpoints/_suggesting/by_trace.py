@@ -11,7 +11,6 @@ import functools
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdata.checkpoints._suggesting.activations import Activations

@@ -9,6 +9,7 @@ from typing import Any
 
 from flax import linen
 
+from jaxdata._tensors.lazy import Shape
 from jaxdata.checkpoints._comparing.running import compare_program
 from jaxdata.checkpoints._matching.match import checked, is_in_flax_layout, kept_by, try_to_match
 from jaxdata.checkpoints._matching.models import target_of
@@ -23,7 +24,6 @@ from jaxdata.checkpoints._suggesting.folding import globs_for, open_choices, tab
 from jaxdata.checkpoints._suggesting.options import OptionFinder, Reshapes
 from jaxdata.checkpoints._suggesting.outcome import Outcome
 from jaxdata.checkpoints._suggesting.units import Unit, units_of
-from jaxdata._tensors.lazy import Shape
 from jaxdata.checkpoints._tracing.calling import traced_model
 from jaxdata.checkpoints._tracing.program import Program
 from jaxdata.checkpoints._tracing.trace import Trace

@@ -130,7 +130,9 @@ class OptionFinder:
                         zeros = dict.fromkeys((join(unit.key, each) for each in lacking), x.zeros())
                         first = form.families[0].tensors[0]
                         is_alias = unit.is_embedding and self.twins(first)[0] != first
-                        options.append(Option(unit, form, {unit.key: form.source, **zeros}, is_alias))
+                        options.append(
+                            Option(unit, form, {unit.key: form.source, **zeros}, is_alias)
+                        )
         return options
 
     def _lacking(self, unit: Unit, form: Form, counts: Shape) -> list[str] | None:
@@ -179,7 +181,7 @@ def _list_lengths(paths: Iterable[str]) -> dict[str, int]:
 def _forms(
     unit: Unit, size: int, families: list[TensorFamily], reshapes: Reshapes
 ) -> Iterator[Form]:
-    """Whole tensors, parts of larger ones, and smaller siblings fused, that have the unit's size."""
+    """Whole tensors, parts of larger ones, and smaller siblings fused, of the unit's size."""
     siblings = collections.defaultdict(list)
     for family in families:
         form, is_cell = Form(family.path, (family,)), unit.source == "weight_ih"
@@ -243,7 +245,11 @@ def _fused(members: tuple[TensorFamily, ...], reshapes: Reshapes) -> Iterator[Fo
         sizes = [each.shape[axis] for each in members]
         heads = {*reshapes.heads.get(sum(sizes), ())} - {len(members)}
         for groups in 1, *(each for each in heads if not any(size % each for size in sizes)):
-            yield Form(x.concat(*paths, **_unless_default(axis, groups)), members, (FormStep("concat", (axis, groups)),))
+            yield Form(
+                x.concat(*paths, **_unless_default(axis, groups)),
+                members,
+                (FormStep("concat", (axis, groups)),),
+            )
         if reshapes.tries_rotary and len(members) == 3 and not axis:
             for count in reshapes.heads.get(sizes[0], ()):
                 if (keys := count * sizes[1] // sizes[0]) > 0:

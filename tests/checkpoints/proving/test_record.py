@@ -48,15 +48,11 @@ def assert_holds(lazy, tensor):
     np.testing.assert_array_equal(lazy.read(), from_torch(tensor), strict=True)
 
 
-def leave_memory_for(monkeypatch, size):
-    monkeypatch.setattr("jaxdata.checkpoints._tracing.copies.MEMORY_BYTES", size)
-
-
 @pytest.fixture(params=["in memory", "spilled", "loaded"])
 def traced(request, tmp_path, monkeypatch):
     """`record`, with the tensors in each place that they can be."""
     if request.param == "spilled":
-        leave_memory_for(monkeypatch, 0)
+        shrink(monkeypatch, trace_memory=0)
         shrink(monkeypatch, box_bytes=64)
 
     def saved_and_loaded(*args, **kwargs):
@@ -237,7 +233,7 @@ def test_the_module_is_left_as_it_was(fails, memory, monkeypatch):
         self.eval()
         assert not fails
 
-    leave_memory_for(monkeypatch, memory)
+    shrink(monkeypatch, trace_memory=memory)
     cnn, x = small_cnn()
     parts = {"table": nn.Embedding(2, 2, max_norm=0.01), "scale": nn.Parameter(torch.ones(1))}
     parts |= {"steps": nn.Buffer(torch.zeros(()), persistent=False), "total": torch.zeros(())}
@@ -293,7 +289,7 @@ def test_the_temporary_file_holds_the_excess_and_goes_with_the_trace(monkeypatch
     model, x = small_cnn()
     with tempfile.TemporaryFile(buffering=0) as file:
         monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: file)
-        leave_memory_for(monkeypatch, 300)
+        shrink(monkeypatch, trace_memory=300)
         gc.disable()
         try:
             trace = record(model, x)
@@ -311,7 +307,7 @@ def test_a_full_disk(monkeypatch):
 
     model, x = small_cnn()
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: Full())
-    leave_memory_for(monkeypatch, 300)
+    shrink(monkeypatch, trace_memory=300)
     with pytest.raises(DataError, match="No space left on device. Make room there, set TMPDIR"):
         record(model, x)
     assert not any(each._forward_pre_hooks for each in model.modules())
