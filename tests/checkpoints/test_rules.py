@@ -412,9 +412,9 @@ def test_rules_print_as_python_pickle_and_open_from_version_1(tmp_path):
     [
         ({"w": "print('hello')"}, "print is none of concat"),
         ({"w": "part('a', open('x'), 2)"}, "open is none of"),
-        ({"w": "part('a', 5, 2)"}, "rules.json: There is no part 5"),
-        ({"w": "part('a'"}, "rules.json is cut, damaged or not a rules file"),
-        ({"w": ["a"]}, "not a rules file"),
+        ({"w": "part('a', 5, 2)"}, "rules.json: There is no part 5.* rule for 'w'"),
+        ({"w": "part('a'"}, "rules.json: The rule for 'w' cannot be read"),
+        ({"w": ["a"]}, "the rule for 'w' is no string"),
         ({"version": 2, "rules": {}}, "Upgrade jaxdata"),
     ],
 )

@@ -18,6 +18,7 @@ from jaxdata._util.progress import Progress
 from jaxdata.checkpoints._layers.layouts import LayerRule
 from jaxdata.checkpoints._matching.offer import Offer
 from jaxdata.checkpoints._published.derived import dequantized
+from jaxdata.checkpoints._read import layout_by_names
 from jaxdata.checkpoints._rules.conventions import Conventions
 from jaxdata.checkpoints._rules.names import Rename
 from jaxdata.checkpoints._rules.table import GivenRules
@@ -98,11 +99,19 @@ def convert(
     config = weights.config if "model_type" in (weights.config or {}) else None
     if config and any("dequantized" in each.transform for each in steps):
         config = {key: value for key, value in config.items() if key != "quantization_config"}
-    notes = {"layout": weights.layout if like is None else "flax", "config": config}
+    notes = {"layout": "flax", "config": config, "for_model": True}
+    if like is None:
+        notes = {"layout": _layout_as_read(weights), "config": config}
     access = access_with(storage_options)
     write_orbax(
         tensors, path, notes, overwrite, access, verify=verify, progress=progress, step=step
     )
+
+
+def _layout_as_read(weights: Weights) -> str | None:
+    """Only a model can tell whose an Orbax checkpoint with torch's names is."""
+    layout = weights.layout or layout_by_names(weights.tensors)
+    return weights.layout if weights.is_orbax and layout == "torch" else layout
 
 
 def _plan(

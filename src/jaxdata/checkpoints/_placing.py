@@ -116,7 +116,7 @@ def initial_values(target: Target, names: list[str], rngs: Any = None) -> dict[s
     chosen = jax.jit(
         lambda key: {name: x for name, x in initialize(key).items() if name in abstract}
     )
-    return values | chosen(_as_rngs(rngs).params())
+    return values | chosen(_next_key(_as_rngs(rngs), "params"))
 
 
 def other_state(target: Target, rngs: Any) -> dict[str, Any]:
@@ -132,7 +132,7 @@ def other_state(target: Target, rngs: Any) -> dict[str, Any]:
         shape, dtype = values[name].shape, values[name].dtype
         if isinstance(variable, nnx.RngKey):  # Each layer draws its own key, as when it was made.
             streams = _as_rngs(rngs) if streams is None else streams
-            seed = jax.random.bits(streams[getattr(variable, "tag", "default")]())
+            seed = jax.random.bits(_next_key(streams, getattr(variable, "tag", "default")))
             state[name] = jax.random.split(jax.random.key(seed, dtype=dtype), shape)
             continue
         state[name] = jnp.zeros(shape, dtype)
@@ -148,4 +148,11 @@ def other_state(target: Target, rngs: Any) -> dict[str, Any]:
 
 
 def _as_rngs(rngs: Any) -> nnx.Rngs:
-    return rngs if isinstance(rngs, nnx.Rngs) else nnx.Rngs(0 if rngs is None else rngs)
+    rngs = rngs if isinstance(rngs, nnx.Rngs) else nnx.Rngs(rngs)
+    return rngs if len(rngs) else nnx.Rngs(0)
+
+
+def _next_key(rngs: nnx.Rngs, stream: str) -> jax.Array:
+    """With neither that stream nor a default one, any other gives as good a key."""
+    given = dict(rngs.items())
+    return next(given[name] for name in (stream, "default", *given) if name in given)()

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
 
 import numpy as np
 
@@ -29,7 +29,7 @@ from jaxdata._tensors.state_dict import find_state_dict
 from jaxdata._tensors.torch.reader import load_torch
 from jaxdata._util.parsing import parsing
 from jaxdata.checkpoints._locate import SeveralCheckpoints, UnusableCheckpoint, locate
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, check_choice
 
 _ALSO_OF_TOKENS = (".bin", ".pt")
 
@@ -83,7 +83,11 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
 
 def read(
-    path: PathLike, *, key: str | None = None, storage_options: Mapping[str, Any] | None = None
+    path: PathLike,
+    *,
+    key: str | None = None,
+    layout: Literal["torch", "flax"] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """Indexes a checkpoint, and reads no tensor yet. Nothing in the files is ever run.
 
@@ -93,8 +97,12 @@ def read(
             folder.
         key: The part to read, such as `"ema"` or `"model.encoder"`; `""` for everything. By
             default, the one state dict in the file.
+        layout: Whose names and axes the tensors have. By default the format tells, or else the
+            names of the matrices do.
         storage_options: For fsspec, if `path` is a URL; or `{"token": ...}` for the hub.
     """
+    if layout is not None:
+        check_choice("layout", layout, ("torch", "flax"))
     file = locate(as_path(path), access_with(storage_options))
     if file.name.endswith(".json"):
         format, saved = read_shards(file)
@@ -102,7 +110,8 @@ def read(
         format = format_of(file)
         saved = format.read(file)
     key, tensors = find_state_dict(saved.tree, file.path, saved.default_key if key is None else key)
-    return Checkpoint(tensors, format.name, saved.layout, file, saved.config, saved.parts, key)
+    whose = layout or saved.layout
+    return Checkpoint(tensors, format.name, whose, file, saved.config, saved.parts, key)
 
 
 def is_checkpoint(path: PathLike) -> bool:
@@ -151,9 +160,20 @@ def _holds_a_layer(file: File) -> bool:
     )
 
 
-def layout_by_names(names: Iterable[str]) -> str:
-    is_flax = any(name.rpartition(".")[2] in ("kernel", "embedding") for name in names)
-    return "flax" if is_flax else "torch"
+def layout_by_names(tensors: Mapping[str, Lazy]) -> str:
+    """Flax's, if more matrices have its names than torch's. Other names say nothing."""
+    last = [name.rpartition(".")[2] for name, each in tensors.items() if len(each.shape) > 1]
+    of_flax = sum(name in ("kernel", "embedding") for name in last)
+    return "flax" if of_flax > sum("weight" in name.split("_") for name in last) else "torch"
+
+
+def was_converted_for_a_model(checkpoint: Checkpoint | None) -> bool:
+    """Whether `convert` wrote it with a `like`, so that rules have been applied to it already."""
+    if checkpoint is None or checkpoint.format != "orbax":
+        return False
+    with parsing(checkpoint.file.path, "Orbax's metadata"):
+        custom = read_json(checkpoint.file, dict[str, Any]).get("custom_metadata") or {}
+    return custom.get("jaxdata", {}).get("for_model") is True
 
 
 def model_config(checkpoint: Checkpoint | None) -> dict[str, Any] | None:

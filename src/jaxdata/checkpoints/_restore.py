@@ -40,11 +40,11 @@ def restore(
             Equinox model. It may be abstract, or a function of no arguments that makes the model.
         rules: From Flax paths to torch paths or expressions; or the file that holds them.
         rename: From torch's module paths to others, before the rules: a function, or (pattern,
-            replacement) pairs that are applied in order.
+            replacement) pairs that are applied in order. It does not apply to a Flax checkpoint.
         layouts: By a glob of layers, where a layer's type would mislead: `"conv1d"` for GPT-2's
             Conv1D, or a rule as for `register`.
         ignore: Globs of tensors to leave out.
-        keep: Globs of parameters or modules that stay as `like` has them, such as a new head.
+        keep: Globs of Flax parameters or modules that stay as `like` has them, such as a new head.
         adapter: A PEFT LoRA folder or hub id. By default, one that lies beside the weights is
             applied, as transformers does; False leaves that out.
         rngs: An `nnx.Rngs` or a seed, from which each of the model's random streams gets its key.

@@ -1,11 +1,12 @@
 """The tensors that a restore starts from, whether they are in files or in memory."""
 
 import dataclasses
+import sys
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from jaxdata._files.paths import PathLike
-from jaxdata._tensors.given import is_tensor, lazy_tree
+from jaxdata._tensors.given import TorchTensor, lazy_tree
 from jaxdata._tensors.lazy import Lazy
 from jaxdata._tensors.state_dict import state_dict_in
 from jaxdata.checkpoints._published.lora import Adapter, adapter_beside, read_adapter
@@ -29,6 +30,17 @@ class Weights:
     adapter: Adapter | None = None
     trace: Trace | None = None
 
+    @property
+    def is_orbax(self) -> bool:
+        return self.checkpoint is not None and self.checkpoint.format == "orbax"
+
+
+def _layout_by_types(source: Mapping[Any, Any], tensors: Mapping[str, Lazy]) -> str | None:
+    if any(isinstance(each, TorchTensor) for each in tensors.values()):
+        return "torch"
+    nnx = sys.modules.get("flax.nnx")  # Whoever holds a state has imported it.
+    return "flax" if nnx and isinstance(source, nnx.State) else None
+
 
 def weights_of(
     source: WeightsLike,
@@ -42,8 +54,7 @@ def weights_of(
         weights = Weights(source.tensors, source.path, "torch", trace=source)
     elif isinstance(source, Mapping) and not isinstance(source, Checkpoint):
         tensors = state_dict_in(lazy_tree(source), "The state dict", key or "")
-        layout = "torch" if any(map(is_tensor, source.values())) else None
-        weights = Weights(tensors, "The state dict", layout)
+        weights = Weights(tensors, "The state dict", _layout_by_types(source, tensors))
     else:
         if hasattr(source, "state_dict"):
             raise DataError("The source is a torch module. Give its state_dict().")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._files.access import access_with
+from jaxdata._tensors.dtypes import DTYPES
 from jaxdata._tensors.lazy import Lazy, raw_bytes
 from jaxdata._util.progress import Progress
 from jaxdata._util.threads import map_ahead
@@ -66,6 +67,12 @@ def fit(
     selection = TensorFilter(_globs("include", include), _globs("exclude", exclude), key)
     model = open_member(members[0], selection, name_of(members[0], 0), access)
     first, all_names = model.tensors, set(model.all_names)
+    for name, tensor in first.items():
+        if tensor.dtype.name not in DTYPES:  # A tokenizer with it could not be loaded again.
+            raise DataError(
+                f"{name_of(members[0], 0)}: {name!r} is {tensor.dtype}, which a tokenizer cannot "
+                "hold. If it is quantized, use the unquantized models. Otherwise exclude it."
+            )
     shapes = {name: tensor.shape for name, tensor in first.items()}
     names = [name for name, tensor in first.items() if _may_be_tokenized(name, tensor)]
     variances = {n for n in names if _is_variance(n, all_names) and math.prod(shapes[n]) > 1}

@@ -40,10 +40,10 @@ class Layout:
 
     def torch_shape(self, shape: Shape) -> Shape:
         """The source's shape, for a parameter of `shape`."""
+        if not fits(self, shape):
+            raise DataError(f"{self} cannot make a parameter of shape {shape}. Fix the rule.")
         before = shape if self.reshape_from is None else self.reshape_from
         axes = range(len(before)) if self.axes is None else self.axes
-        if math.prod(before) != math.prod(shape) or sorted(axes) != list(range(len(before))):
-            raise DataError(f"{self} cannot make a parameter of shape {shape}. Fix the rule.")
         before = tuple(before[axis] for axis in np.argsort(axes))
         return (before[0] * self.part[1], *before[1:]) if before else ()
 
@@ -126,6 +126,13 @@ class GruBiasLayout(Layout):
             zeros = recipes.ExpectZeros((hidden,), hidden.shape, self.refusal)
             last = recipes.Affine((last, zeros), last.shape)
         return recipes.join([recipes.Affine(gates, gates[0].shape), last], axis)
+
+
+def fits(layout: Layout, shape: Shape) -> bool:
+    """Whether the layout can make a parameter of that shape."""
+    before = shape if layout.reshape_from is None else layout.reshape_from
+    has_rank = layout.axes is None or sorted(layout.axes) == list(range(len(before)))
+    return isinstance(layout, SplitLayout) or (has_rank and math.prod(before) == math.prod(shape))
 
 
 Shapes: TypeAlias = Mapping[str, Shape]

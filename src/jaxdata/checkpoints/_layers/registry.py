@@ -29,6 +29,16 @@ def rule_for(layer: object) -> Any:
     return _by_type(layer, _registered, _stock("equinox" in sys.modules)[0])
 
 
+def is_registered(layer: object) -> bool:
+    return any(rule is rule_for(layer) for rule in _registered.values())
+
+
+def is_embedding(layer: object) -> bool:
+    """Whether it is Flax's or Equinox's table of vectors."""
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(layer).__mro__}
+    return not kinds.isdisjoint({("flax", "Embed"), ("equinox", "Embedding")})
+
+
 def stacked_axes(layer: object, shapes: Shapes) -> int | None:
     """How many more axes its parameters have than those of one such layer, if its type tells."""
     ranks = _by_type(layer, _stock("equinox" in sys.modules)[1])

@@ -4,14 +4,22 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from flax import linen, nnx
+
 from jaxdata._tensors.lazy import Shape
 from jaxdata.checkpoints._layers.flax_layers import NAMED
-from jaxdata.checkpoints._layers.layouts import BiasLayout, ConstantLayout, Layout, SplitLayout
-from jaxdata.checkpoints._layers.registry import rule_for, stacked_axes
+from jaxdata.checkpoints._layers.layouts import (
+    BiasLayout,
+    ConstantLayout,
+    Layout,
+    SplitLayout,
+    fits,
+)
+from jaxdata.checkpoints._layers.registry import is_registered, rule_for, stacked_axes
 from jaxdata.checkpoints._matching.offer import Offer
 from jaxdata.checkpoints._matching.target import Place, Target
 from jaxdata.checkpoints._rules import names, patterns
-from jaxdata.checkpoints._rules.expressions import paths_in
+from jaxdata.checkpoints._rules.expressions import paths_in, turns_in
 from jaxdata.checkpoints._rules.table import Applied
 from jaxdata.errors import DataError, check_choice
 
@@ -61,14 +69,18 @@ class Choices:
             inner = max(typed, key=lambda each: len(each.layer), default=own)
             return [dataclasses.replace(inner, layout=_of_one_tensor(inner.layout))]
         below = [each for each in typed if len(each.layer) >= depth]
-        if not below and self._layouts is not None:
+        if self._layouts is None:
+            return [self._of_flax(own)]
+        if not below:
             return (
                 [*constants, own]
                 if constants and not typed
                 else [*self._untyped(own, rule), *constants]
             )
         # A vector has no layout to get wrong, and LoRA's factors may be stored as NNX has them.
-        is_safe = not below or len(leaf.shape) - below[0].stacked < 2 or "lora_" in leaf.place[-1]
+        is_safe = len(leaf.shape) - below[0].stacked < 2 or "lora_" in leaf.place[-1]
+        # torch has no einsum layer, so one that is named as Flax's mirrors it.
+        is_safe |= isinstance(self._target.layers.get(own.layer), nnx.Einsum | linen.Einsum)
         return [*below, *[own] * is_safe, *constants]
 
     def _of_layer(self, path: Place, rule: Applied | None, strict: bool) -> dict[str, list[Choice]]:
@@ -86,6 +98,9 @@ class Choices:
         ):
             if not each:
                 continue
+            # torch may have stacked the layers itself, and a user's layouts may be for all of it.
+            is_users = not isinstance(each, str) and (is_given or is_registered(layer))
+            is_whole = is_users and not (rule and rule.stacks)
             if isinstance(each, str):
                 check_choice("A named layout", each, NAMED)
                 each = NAMED[each]
@@ -93,10 +108,12 @@ class Choices:
             if (stacked := stacked_axes(layer, shapes)) is None:
                 stacked = len(rule.stacks) if rule else 0
             if callable(each):
-                each = each(layer, {own: shape[stacked:] for own, shape in shapes.items()})
+                start = 0 if is_whole else stacked
+                each = each(layer, {own: shape[start:] for own, shape in shapes.items()})
             for own in inside.keys() & (each or {}).keys() - found.keys():
                 layouts: Any = each[own] if isinstance(each[own], list) else [each[own]]
-                found[own] = [Choice(path, x, stacked, True, is_given) for x in layouts]
+                count = 0 if is_whole and fits(layouts[0], shapes[own]) else stacked
+                found[own] = [Choice(path, x, count, True, is_given) for x in layouts]
             if is_given and found:
                 self.unmatched = {glob: None for glob in self.unmatched if glob not in globs}
             if each and strict and not found and not globs:
@@ -121,6 +138,21 @@ class Choices:
             ]
         return [g for g in self._layouts if any(names.matches(each, [g]) for each in spellings)]
 
+    def _of_flax(self, own: Choice) -> Choice:
+        """No layout changes, but under an expression a bias follows its kernel's last axis."""
+        inside = self._target.inside[own.layer]
+        if own.layout.source != "bias" or "kernel" not in inside:
+            return own
+        kernel, bias = (
+            self._target.leaves[inside[x]].shape[own.stacked :] for x in ("kernel", "bias")
+        )
+        along = (*(None for _ in kernel[1:]), 0)
+        return (
+            dataclasses.replace(own, layout=BiasLayout("bias", along=along))
+            if len(bias) == 1
+            else own
+        )
+
     def _untyped(self, own: Choice, rule: Applied | None) -> Iterator[Choice]:
         """A module's one weight and its bias may have other names than torch's."""
         leaves, name = self._target.leaves, own.layout.source
@@ -130,7 +162,7 @@ class Choices:
             yield own
             return
         shape = with_stack_first(leaves[inside[weights[0]]].shape, rule)[own.stacked :]
-        turns = str(rule.source).count("transpose(") if rule else 0
+        turns = turns_in(rule.source) if rule else 0
         if name in _BIAS_NAMES:
             along = (0, None)[:: (-1) ** turns]
             for source in name, "bias":

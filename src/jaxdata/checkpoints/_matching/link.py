@@ -3,18 +3,36 @@
 import dataclasses
 import itertools
 import math
+import re
 from collections.abc import Iterator
 
 from jaxdata._tensors.lazy import Shape
-from jaxdata.checkpoints._layers.layouts import BiasLayout, SplitLayout
+from jaxdata.checkpoints._layers.layouts import BiasLayout, SplitLayout, fits
+from jaxdata.checkpoints._layers.registry import is_embedding
 from jaxdata.checkpoints._matching.choices import Choice, with_stack_first
 from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules import patterns, recipes
-from jaxdata.checkpoints._rules.expressions import Demand, Expression, Source, paths_in
+from jaxdata.checkpoints._rules.expressions import (
+    Demand,
+    Expression,
+    Source,
+    expressions_in,
+    paths_in,
+    turns_in,
+)
 from jaxdata.checkpoints._rules.names import join
 from jaxdata.checkpoints._rules.recipes import Load, Misfit, Recipe
 from jaxdata.checkpoints._rules.table import Applied
+
+FACTORS_DO_NOT_FOLLOW = (
+    "LoRA's factors follow no expression but transpose. Use nnx.Linear, into which an adapter is "
+    "merged"
+)
+_OF_VOCABULARY = re.compile(
+    r"(emb|embed|embedding|embeddings|embedder|embed_\w+|wte|wpe|head|logits|unembed)"
+    r"(\.weight|\.kernel|\.w)?$"
+)
 
 
 @dataclasses.dataclass
@@ -30,6 +48,8 @@ class Link:
     misfit: str | None = None
     needs: dict[str, Shape] = dataclasses.field(default_factory=dict)
     """The shape that a tensor should have had."""
+    is_tied_head: bool = False
+    """It takes the embedding, because the config ties the two."""
 
 
 class Attempt:
@@ -45,14 +65,28 @@ class Attempt:
         self._is_exact = self._rule.depth > len(choice.layer)
 
     def has_tensors(self) -> bool:
-        first = (0,) * len(self._fields)
-        paths = paths_in(self._rule.source)
-        return all(self._find(p, s, first)[1] for s in self._choice.layout.sources for p in paths)
+        return all(self._first_tensors())
+
+    def _first_tensors(self) -> list[str | None]:
+        first, paths = (0,) * len(self._fields), paths_in(self._rule.source)
+        return [self._find(p, s, first)[1] for s in self._choice.layout.sources for p in paths]
 
     def finish(self) -> Link:
         link, layout = self._link, self._choice.layout
         shape = with_stack_first(self._target.leaves[self._name].shape, self._rule)
         stacks, own = shape[: self._choice.stacked], shape[self._choice.stacked :]
+        if self._rule.axis >= max(len(shape), 1):
+            link.misfit = f"{self._name} is {shape}, and has no axis {self._rule.axis} for stacked"
+        elif not fits(layout, own):
+            link.misfit = f"{self._name}: {layout} cannot make a parameter of shape {own}"
+            link.misfit += (
+                f"; where a rule stacks layers, here {stacks}, a layout is for one of them"
+                if stacks
+                else "; if it holds stacked layers, put {i} on torch's side of the rule"
+            )
+        if link.misfit:
+            link.found = list(filter(None, self._first_tensors()))
+            return link
         stored = (*stacks, *layout.torch_shape(own))
         try:
             counts, each = self._counts(stored, len(shape)) if layout.sources else ((), ())
@@ -60,18 +94,19 @@ class Attempt:
                 for path in paths_in(self._rule.source):
                     wanted, found = self._find(path, source, index)
                     (link.found if found else link.missing).append(found or wanted)
+                    link.is_tied_head |= self._offer.is_tied_head(wanted, found or "")
             if not link.missing:
                 inputs = [self._stack(source, counts, each) for source in layout.sources]
                 recipe = layout.recipe([recipes.reshape(x, stored) for x in inputs], stacks, own)
-                axis = self._rule.axis if self._rule.axis < len(shape) else 0
+                axis = self._rule.axis
                 link.recipe = recipes.permute(
                     recipe, (*range(1, axis + 1), 0, *range(axis + 1, len(shape)))[: len(shape)]
                 )
         except Misfit as error:
             is_said = link.needs or isinstance(self._rule.source, str)
-            link.misfit = (
-                str(error) if is_said else f"{self._name} cannot be {self._rule.source}: {error}"
-            )
+            whose = "the checkpoint's own" if isinstance(self._offer, FlaxOffer) else "torch's"
+            start = f"{self._name} cannot be {self._rule.source}, in {whose} axes: "
+            link.misfit = start * (not is_said) + str(error)
         return link
 
     def _find(self, path: str, source: str, index: Shape) -> tuple[str, str | None]:
@@ -141,13 +176,14 @@ class Attempt:
 
     def _expression(self, source: str) -> Source:
         expression = self._rule.source
+        for each in expressions_in(expression) if isinstance(self._offer, FlaxOffer) else ():
+            has_axis = len(each.arguments) > 2 or "axis" in dict(each.options)
+            if each.name in ("interleaved", "flattened") and not has_axis:
+                raise Misfit(f"the default axis of {each.name} is for torch's layout, so give axis")
         if isinstance(expression, Expression) and LORA.fullmatch(source) and not self._is_exact:
             # PEFT stores the factors of a Conv1D as it does those of a Linear.
             if expression.name != "transpose" or not isinstance(expression.sources[0], str):
-                raise Misfit(
-                    "LoRA's factors follow no expression but transpose. Use nnx.Linear, into which "
-                    "an adapter is merged"
-                )
+                raise Misfit(FACTORS_DO_NOT_FOLLOW)
             return expression.sources[0]
         return expression
 
@@ -163,23 +199,46 @@ class Attempt:
             return recipe
         rule, choice = self._link.rule, self._choice
         may_split = choice.is_given or (rule is not None and rule.depth >= len(choice.layer))
-        if (may_split and recipes.only_splits(recipe.shape, shape)) or (
+        # Only the rule can tell which way round a square matrix is meant.
+        is_open = (
+            recipe.shape == recipe.shape[::-1]
+            and len(recipe.shape) == 2
+            and not (
+                choice.is_typed
+                or self._is_exact
+                or turns_in(self._rule.source)
+                or isinstance(self._offer, FlaxOffer)
+            )
+        )
+        if (may_split and not is_open and recipes.only_splits(recipe.shape, shape)) or (
             [size for size in recipe.shape if size != 1] == [size for size in shape if size != 1]
         ):
             return recipes.reshape(recipe, shape)
         what = recipe.name if isinstance(recipe, Load) else f"{self._rule.source}"
         self._link.needs = {what: shape}
-        said = f"{what} is {recipe.shape}, and {self._name} needs it to be {shape}"
-        if len(recipe.shape) == 2 and recipes.only_splits(recipe.shape[::-1], shape):
-            said += "; perhaps with transpose"
-        elif (
-            len(shape) > len(recipe.shape)
-            and math.prod(shape) % max(math.prod(recipe.shape), 1) == 0
-        ):
-            said += "; if layers are stacked, put {i} on torch's side of the rule"
-        elif len(shape) == len(recipe.shape) > 1 and shape[1:] == recipe.shape[1:]:
-            said += "; use resized for a larger vocabulary, or keep for a new head"
-        raise Misfit(said)
+        hint = self._hint(what, recipe.shape, shape)
+        raise Misfit(f"{what} is {recipe.shape}, and {self._name} needs it to be {shape}{hint}")
+
+    def _hint(self, what: str, has: Shape, needs: Shape) -> str:
+        if what in self._offer.factors and (lora := LORA.fullmatch(what)):
+            rank, wanted = (each[-2 if lora["factor"] == "A" else -1] for each in (has, needs))
+            fix = f"; the adapter's rank is {rank}, so give the layer lora_rank={rank}"
+            return fix * (rank != wanted)
+        if len(has) == 2 and recipes.only_splits(has[::-1], needs):
+            if has[0] != has[1]:
+                return f"; perhaps with{'out' * (turns_in(self._rule.source) % 2)} transpose"
+            if not self._choice.is_typed:
+                return "; use transpose for (in, out), or name the tensor itself to keep its axes"
+            return "; to split it into heads, give the layer a rule"
+        if len(needs) > len(has) and math.prod(needs) % max(math.prod(has), 1) == 0:
+            return "; if layers are stacked, put {i} on torch's side of the rule"
+        if not len(needs) == len(has) > 1 or needs[1:] != has[1:]:
+            return ""
+        layer = self._target.layers.get(self._choice.layer)
+        if is_embedding(layer) or any(map(_OF_VOCABULARY.search, (what, self._name))):
+            return "; use resized for another vocabulary size, or keep for a new head"
+        fix = "part if it is a fused tensor" if has > needs else "concat to fuse tensors"
+        return f"; use {fix}, or keep for a new head"
 
 
 def _indices(counts: Shape) -> Iterator[Shape]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from jaxdata.checkpoints._layers.layouts import ConstantLayout
 from jaxdata.checkpoints._layers.registry import stacked_axes
 from jaxdata.checkpoints._matching.choices import Choices
 from jaxdata.checkpoints._matching.link import Attempt, Link
@@ -24,18 +25,22 @@ class Linker:
         self._stack_rules: dict[tuple[Place, str | None], Applied | None] = {}
 
     def link(self, name: str) -> Link:
-        """By the first rule and layout whose tensors exist, or else by the first of all."""
-        options = (
-            (rule, choice)
-            for rule in self._rules_for(self._target.leaves[name].place)
-            for choice in self.choices(name, rule)
-        )
+        """By the first rule whose tensors exist, in its first layout that fits."""
         first = None
-        for rule, choice in options:
-            attempt = Attempt(self._target, self._offer, name, rule, choice)
-            if attempt.has_tensors():
-                return attempt.finish()
-            first = first or attempt
+        for rule in self._rules_for(self._target.leaves[name].place):
+            failed = None
+            for choice in self.choices(name, rule):
+                attempt = Attempt(self._target, self._offer, name, rule, choice)
+                first = first or attempt
+                if failed and isinstance(choice.layout, ConstantLayout):
+                    continue
+                if attempt.has_tensors():
+                    # An open offer has every name, so a later layout would fit by chance.
+                    if (link := attempt.finish()).recipe or isinstance(self._offer, OpenOffer):
+                        return link
+                    failed = failed or link
+            if failed:
+                return failed
         assert first is not None
         return first.finish()
 

@@ -85,7 +85,9 @@ def _nnx_target(model: nnx.Module) -> Target:
             extras[dotted(place)] = variable
         elif value is not None:
             value = loose.get(id(value), value) if hasattr(value, "shape") else np.asarray(value)
-            leaves[dotted(place)] = Leaf(place, value)
+            leaves[dotted(place)] = Leaf(
+                place, value, is_buffer=not isinstance(variable, nnx.Param)
+            )
 
     def build(arrays: dict[str, Any]) -> nnx.Module:
         def filled(path: tuple[Any, ...], variable: Any) -> Any:
@@ -161,7 +163,10 @@ def linen_target(module: linen.Module, *inputs: Any, **kwargs: Any) -> Target:
     specs = flatten(linen.get_partition_spec(boxed))
     flat = traverse_util.flatten_dict(linen.meta.unbox(boxed))
     paths = {".".join(path): path for path in flat if path[0] not in _NOT_WEIGHT_COLLECTIONS}
-    leaves = {name: Leaf(path[1:], flat[path], specs[name]) for name, path in paths.items()}
+    leaves = {
+        name: Leaf(path[1:], flat[path], specs[name], path[0] != "params")
+        for name, path in paths.items()
+    }
 
     def build(arrays: dict[str, Any]) -> dict[str, Any]:
         return traverse_util.unflatten_dict({paths[name]: each for name, each in arrays.items()})

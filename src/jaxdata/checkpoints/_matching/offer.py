@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import math
 import re
 from collections.abc import Collection, Iterable
 
 import numpy as np
 
 from jaxdata._tensors import views
-from jaxdata._tensors.lazy import Shape
+from jaxdata._tensors.lazy import Lazy, Shape
 from jaxdata.checkpoints._published.derived import DerivedWeight, derived_weights
 from jaxdata.checkpoints._published.lora import Adapter
 from jaxdata.checkpoints._rules import names
@@ -19,9 +20,8 @@ from jaxdata.errors import DataError
 
 LORA = re.compile(r"(?P<layer>.*?)\.?lora_(?P<factor>[AB])\.weight")
 _HEAD = "lm_head.weight"
-_BESIDE_FLAX_WEIGHTS = re.compile(
-    r"(^|\.)(rngs|opt_states?|optimizer|dynamic_scale)\.|^([^.]+\.)?(step|epoch|rngs?|key)$"
-)
+_BESIDE_FLAX_WEIGHTS = re.compile(r"(^|\.)(rngs|opt_states?|optimizer|dynamic_scale)\.")
+_COUNTER_OR_KEY = re.compile(r"([^.]+\.)?(step|epoch|rngs?|key)")
 _COLLECTIONS = re.compile(r"^((params|batch_stats)\.)+")
 
 
@@ -31,6 +31,8 @@ class Offer:
     Attributes:
         tensors: By the checkpoint's names, with those plain weights among them.
         derived: The plain weights, and what each is made of.
+        undone: The parts of each such weight that stays as it is stored.
+        factors: Those of the adapter's plain LoRA layers, each with the weight that it adapts.
         expected: The tensors that must be used, each with the name that it is read as.
     """
 
@@ -48,20 +50,26 @@ class Offer:
         """
         self.tensors = dict(weights.tensors)
         self.derived: dict[str, DerivedWeight] = {}
-        self.mirrored: set[str] = set()
+        self.undone: list[set[str]] = []
+        self.adapter, self.factors = weights.adapter, dict[str, str]()
         self.expected: dict[str, str] = {}
+        self._heads: set[str] = set()
         for name, each in derived_weights(weights.tensors, weights.config, weights.path).items():
             if not any(stored in direct for stored in each.stored):
                 self.tensors[name], self.derived[name] = each.tensor, each
-            elif all(stored in direct for stored in each.stored):
-                self.mirrored.update(each.stored)
+            else:
+                self.undone.append(set(each.stored))
         if weights.adapter:
             self._adapt(weights.adapter, weights, direct)
+        shorts, globs = names.without_wrappers(self.tensors), [*given.ignore, *own.ignore]
+        ignored = {name for name, short in shorts.items() if names.matches(short, globs)}
+        for name, each in self.derived.items():
+            if (parts := weights.tensors.keys() & set(each.stored)) and parts <= ignored:
+                ignored.add(name)
         self.short = {
             name: short
-            for name, short in names.without_wrappers(self.tensors).items()
-            if not names.matches(short, [*given.ignore, *own.ignore])
-            and (counters or not name.endswith("num_batches_tracked"))
+            for name, short in shorts.items()
+            if name not in ignored and (counters or not name.endswith("num_batches_tracked"))
         }
         self._name_all(weights, given, own)
         parts = {
@@ -86,7 +94,8 @@ class Offer:
                 found.setdefault(reading, name)
         if (embedding := self._tied_embedding(weights)) in self.short:
             with contextlib.suppress(KeyError):  # A function that looks its paths up.
-                found.setdefault(names.renamed(_HEAD, rename), embedding or "")
+                found.setdefault(head := names.renamed(_HEAD, rename), embedding or "")
+                self._heads.add(head)
         return found, read_as
 
     def _tied_embedding(self, weights: Weights) -> str | None:
@@ -123,6 +132,7 @@ class Offer:
             if lora.is_plain:  # nnx.LoRA has no scale, so B carries it.
                 scaled = Affine((), lora.b.shape, lora.scale).forward(lora.b)
                 self.tensors |= zip(factors, (lora.a, scaled), strict=True)
+                self.factors |= dict.fromkeys(factors, weight)
             if not any(name in direct for name in factors):
                 before = self.derived.get(weight)
                 self.tensors[weight] = merged = lora.merged(self.tensors[weight])
@@ -133,6 +143,10 @@ class Offer:
     def find(self, name: str, by_rule: bool) -> str | None:
         """The tensor that a name stands for. Rules use torch's names, and a model its own."""
         return (self.for_rules if by_rule else self.for_model).get(name)
+
+    def is_tied_head(self, wanted: str, found: str) -> bool:
+        """Whether that tensor is the embedding, standing in for a head that was not saved."""
+        return wanted in self._heads and self.short.get(found, _HEAD) != _HEAD
 
     def load(self, name: str, shape: Shape | None) -> Load:
         return Load((), self.tensors[name].shape, name)
@@ -149,6 +163,12 @@ def _parents(paths: Iterable[str]) -> set[str]:
     return {path[: dot.start()] for path in paths for dot in re.finditer(r"\.", path)}
 
 
+def _is_beside_weights(name: str, tensor: Lazy) -> bool:
+    """Attention may have a matrix named `key`, while random keys are tiny or hold raw bits."""
+    is_tiny = math.prod(tensor.shape) <= 2 or tensor.dtype == np.uint32
+    return bool(_BESIDE_FLAX_WEIGHTS.search(name) or (is_tiny and _COUNTER_OR_KEY.fullmatch(name)))
+
+
 class FlaxOffer(Offer):
     """A Flax checkpoint, perhaps a whole training state with the model somewhere in it."""
 
@@ -159,7 +179,7 @@ class FlaxOffer(Offer):
         super().__init__(weights, given, own, direct=weights.tensors)
 
     def _name_all(self, weights: Weights, given: Conventions, own: Conventions) -> None:
-        self.expected = {n: n for n in self.short if not _BESIDE_FLAX_WEIGHTS.search(n)}
+        self.expected = {n: n for n in self.short if not _is_beside_weights(n, self.tensors[n])}
         common, choices = [""], []
         for key in next(iter(self.expected), "").split(".")[:-1]:
             if all(name.startswith(f"{common[-1]}{key}.") for name in self.expected):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from jaxdata.checkpoints._matching.likeness import likeness
 from jaxdata.checkpoints._matching.link import Link
-from jaxdata.checkpoints._matching.offer import FlaxOffer, Offer
+from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules.patterns import FIELD_NAMES, opened, with_fields
 
@@ -52,7 +52,7 @@ class Mismatch:
         for title, each in sections.items():
             more = [f"and {len(each) - _MOST_LINES:,} more"] * (len(each) > _MOST_LINES)
             lines += [f"{title}:", *(f"  {x}" for x in each[:_MOST_LINES] + more)] if each else []
-        return "\n".join([*lines, *self._advice(bool(missing))])
+        return "\n".join([*lines, *self._advice(missing)])
 
     def _flax_paths(self) -> set[str]:
         places = [*self.target.inside, *(leaf.place for leaf in self.target.leaves.values())]
@@ -72,15 +72,46 @@ class Mismatch:
             for name, new in self.unused.items()
         )
 
-    def _advice(self, has_missing: bool) -> Iterable[str]:
+    def _advice(self, missing: Mapping[str, str]) -> Iterable[str]:
         if isinstance(self.offer, FlaxOffer):
             yield "It is in Flax's layout. Choose a part with key, or map other names with rules."
-        elif has_missing:
-            yield "Map Flax paths to torch's with rules. Name parameters that torch lacks in keep."
-        if self.unused:
-            yield "If the model has no use for a tensor, leave it out with ignore."
+            yield 'If it is in torch\'s, give read(path, layout="torch").'
+        elif missing:
+            yield from self._advice_on_missing(missing)
+        statistics = [n for n in self.unused if n.endswith(("running_mean", "running_var"))]
+        if statistics and not missing:
+            yield (
+                "BatchNorm needs running_mean and running_var, so the model must have a place for "
+                "them. With Equinox, restore before make_with_state."
+            )
+        if len(self.unused) > len(statistics):
+            other = " other than BatchNorm's statistics" * bool(statistics)
+            yield f"If the model has no use for a tensor{other}, leave it out with ignore."
         if any(" both " in line for line in self.uneven):
             yield "If two parameters are meant to start as one tensor, give one as tied(path)."
+
+    def _advice_on_missing(self, missing: Mapping[str, str]) -> Iterable[str]:
+        factors = [name for name in missing if LORA.fullmatch(name)]
+        if factors and (adapter := self.offer.adapter) is None:
+            yield 'The model has LoRA factors. Give adapter=folder, or keep="*lora*" for new ones.'
+        elif factors and adapter and adapter.config.get("use_dora"):
+            yield (
+                "The adapter is DoRA, which LoRA's factors cannot hold. Use nnx.Linear, into which "
+                'it is merged, or give keep="*lora*" to merge it and start new factors.'
+            )
+        elif factors:
+            yield 'For LoRA factors that the adapter lacks, keep="*lora*" starts new ones.'
+        if len(factors) == len(missing):
+            return
+        yield "Map Flax paths to torch's with rules. Give keep the Flax names of new parameters."
+        places = [self.target.leaves[name].place for name in missing.values()]
+        if any(x.endswith("bias") for x in missing) and not any("bias" in x for x in self.unused):
+            yield "If torch's layer has no bias, give that parameter the rule zeros()."
+        if any(
+            p[-1] == "kernel" and isinstance(self.target.layers.get(p[:-1]), Mapping)
+            for p in places
+        ):
+            yield "A plain tree has no layer types. For Linen, give (module, *inputs) as like."
 
     def _guesses(self) -> list[str]:
         """Pairs layers with no tensors and unused weights of the same size, likest names first."""

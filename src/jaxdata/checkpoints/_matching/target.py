@@ -19,6 +19,8 @@ class Leaf:
     """An array or a `ShapeDtypeStruct`."""
     spec: Any = None
     """The `PartitionSpec` of a Linen annotation."""
+    is_buffer: bool = False
+    """The model says that it is no trained parameter."""
 
     @property
     def shape(self) -> tuple[int, ...]:

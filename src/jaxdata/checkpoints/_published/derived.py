@@ -7,7 +7,11 @@ from typing import Any
 from jaxdata._tensors.lazy import Lazy
 from jaxdata.checkpoints._published.computed import DerivedWeight
 from jaxdata.checkpoints._published.quantized import dequantized_weights
-from jaxdata.checkpoints._published.refusals import refuse_codes, refuse_other_schemes
+from jaxdata.checkpoints._published.refusals import (
+    refuse_codes,
+    refuse_other_schemes,
+    refuse_unread,
+)
 from jaxdata.checkpoints._published.reparametrized import folded_weights
 from jaxdata.checkpoints._published.schemes import quantization_in
 
@@ -35,7 +39,7 @@ def dequantized(
     tensors: Mapping[str, Lazy], config: Mapping[str, Any] | None, path: str
 ) -> dict[str, Lazy]:
     """Plain weights in place of codes and scales, for a cast. Other schemes are refused."""
-    refuse_other_schemes(tensors, config, path)
+    refuse_unread(tensors, quantization_in(config), path)
     found = dict(dequantized_weights(tensors, quantization_in(config), path))
     parts = {part for each in found.values() for part in each.stored}
     plain = {name: tensor for name, tensor in tensors.items() if name not in parts}

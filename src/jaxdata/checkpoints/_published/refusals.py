@@ -32,7 +32,7 @@ def refuse_codes(
     if not _holds_codes(name, tensors, config):
         return
     codes, quantization = tensors[name], quantization_in(config)
-    _refuse_unread(tensors, quantization, path)
+    refuse_unread(tensors, quantization, path)
     start = f"{name!r} in {path} holds quantized codes ({codes.dtype}), not weights"
     for each in scale_names(name, tensors, quantization):
         if spread(tensors[each], codes.shape, quantization.blocks) is None:
@@ -52,7 +52,7 @@ def _holds_codes(name: str, tensors: Mapping[str, Lazy], config: Mapping[str, An
     if not shape or dtype.kind in "bc":
         return False
     if is_fp8(dtype):
-        return quantization_in(config).is_declared or _has_scale(name, tensors)
+        return quantization_in(config).is_declared or has_scale(name, tensors)
     if is_float(dtype):  # Codes that were cast, or that bitsandbytes packed into floats.
         return f"{name}_scale_inv" in tensors or f"{name}.absmax" in tensors
     is_causal_mask = name.rpartition(".")[2] == "bias" and len(shape) > 1  # As in GPT-2.
@@ -60,10 +60,10 @@ def _holds_codes(name: str, tensors: Mapping[str, Lazy], config: Mapping[str, An
         return f"{name}_scale" in tensors
     if dtype.itemsize == 1 or (dtype.itemsize < 8 and _WEIGHT.search(name)):
         return True
-    return _has_scale(name, tensors)
+    return has_scale(name, tensors)
 
 
-def _has_scale(name: str, tensors: Mapping[str, Lazy]) -> bool:
+def has_scale(name: str, tensors: Mapping[str, Lazy]) -> bool:
     """Under any name, since the scheme may be one that is not known here."""
     layer, is_weight = name[: name.rfind(".") + 1], _WEIGHT.search(name)
     return any(
@@ -77,7 +77,7 @@ def refuse_other_schemes(
     tensors: Mapping[str, Lazy], config: Mapping[str, Any] | None, path: str
 ) -> None:
     """Refuses, by name, quantization that is not read and LoRA layers that are not merged."""
-    _refuse_unread(tensors, quantization_in(config), path)
+    refuse_unread(tensors, quantization_in(config), path)
     for name in tensors:
         found = _LORA.fullmatch(name) if "lora_" in name else None
         if found and found[2] in (None, ".weight") and f"{found[1]}weight" not in tensors:
@@ -95,6 +95,6 @@ def refuse_other_schemes(
             )
 
 
-def _refuse_unread(tensors: Mapping[str, Lazy], quantization: Quantization, path: str) -> None:
+def refuse_unread(tensors: Mapping[str, Lazy], quantization: Quantization, path: str) -> None:
     if scheme := quantization.unread or scheme_by_names(tensors):
         raise DataError(f"{path} is quantized with {scheme}. {_WAY_OUT}")

@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeAlias
 
 from jaxdata._tensors.lazy import Shape, replaced
@@ -42,6 +42,20 @@ Source: TypeAlias = str | Expression
 
 def paths_in(source: Source) -> list[str]:
     return [source] if isinstance(source, str) else [p for s in source.sources for p in paths_in(s)]
+
+
+def expressions_in(source: Source) -> Iterator[Expression]:
+    if not isinstance(source, str):
+        yield source
+        for each in source.sources:
+            yield from expressions_in(each)
+
+
+def turns_in(source: Source) -> int:
+    """The most transpositions that one of its tensors goes through."""
+    if isinstance(source, str):
+        return 0
+    return (source.name == "transpose") + max(map(turns_in, source.sources), default=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +106,8 @@ def _expression(function: Callable[P, Builder]) -> Callable[P, Expression]:
     def make(*arguments: P.args, **options: P.kwargs) -> Expression:
         given = signature.bind(*arguments, **options).arguments
         sources = given.get("paths", given.get("path", ()))
+        if "path" in given and name != "apply" and isinstance(sources, tuple | list):
+            raise DataError(f"{name} takes one path, not {sources!r}. To fuse several, use concat.")
         sources = tuple(sources) if isinstance(sources, tuple | list) else (sources,)
         if not all(isinstance(each, str | Expression) for each in sources):
             raise DataError(f"{name} takes torch paths or expressions, not {sources!r}.")
@@ -112,8 +128,8 @@ def _plain(value: Any) -> Any:
 
 def _sizes(name: str, sizes: Any) -> Shape:
     if not isinstance(sizes := _plain(sizes), tuple) or not sizes:
-        raise DataError(f"{name} must be a list of sizes, not {sizes!r}.")
-    return tuple(whole_number(f"Each of {name}", size) for size in sizes)
+        raise DataError(f"Give {name} as a list of numbers, not {sizes!r}.")
+    return tuple(whole_number(f"Each number in {name}", size) for size in sizes)
 
 
 def _split(recipe: Recipe, axis: int, sizes: Shape) -> Recipe:
@@ -211,9 +227,13 @@ def part(
 def transpose(path: Source, axes: Sequence[int] | None = None) -> Builder:
     """Permutes axes: by default the last two, as for GPT-2's Conv1D. A vector stays as it is."""
     if axes is not None and (
-        not isinstance(_plain(axes), tuple) or sorted(axes) != list(range(len(axes)))
+        not isinstance(axes := _plain(axes), tuple)
+        or not all(type(each) is int for each in axes)
+        or sorted(axes) != list(range(len(axes)))
     ):
-        raise DataError(f"The axes of transpose must each be named once, from 0, not {axes!r}.")
+        raise DataError(
+            f"The axes of transpose must be a list with each number from 0 once, not {axes!r}."
+        )
 
     def order(rank: int) -> list[int]:
         if rank < 2:
@@ -249,7 +269,7 @@ def flattened(path: Source, shape: Sequence[int], axis: int = 1) -> Builder:
     It also turns a convolution over patches into a Linear. For a norm after the flatten, or a
     Linear whose output is reshaped to an image, give `axis=0`.
     """
-    channels, *spatial = sizes = _sizes("The shape of flattened", shape)
+    channels, *spatial = sizes = _sizes("the shape of flattened", shape)
 
     def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)
@@ -284,7 +304,7 @@ def interleaved(path: Source, heads: int, axis: int = 0, *, inverse: bool = Fals
 @_expression
 def reshaped(path: Source, shape: Sequence[int]) -> Builder:
     """Gives a tensor another shape, in C order. A module's bias stays as it is."""
-    sizes = _sizes("The shape of reshaped", shape)
+    sizes = _sizes("the shape of reshaped", shape)
 
     def build(wanted: Demand) -> Recipe:
         if wanted.bias_axes:

@@ -60,7 +60,7 @@ def check_pair(key: str, path: str) -> None:
     if theirs and ours != theirs:
         raise DataError(
             f"The lists in {key!r} and {path!r} pair word by word, so they must be as many "
-            "and as long."
+            "and as long. A list does not fuse tensors: give concat each path by itself."
         )
 
 

@@ -316,6 +316,9 @@ def _computed_dtype(tensor: Lazy) -> np.dtype:
 def take(recipe: Recipe, axis: int, start: int, size: int) -> Recipe:
     if size == recipe.shape[axis]:
         return recipe
+    if isinstance(recipe, Share):  # It is the part that is shared, and others may take the rest.
+        part = take(recipe.inputs[0], axis, start, size)
+        return Share((part,), part.shape)
     owner, box = recipe.place  # So that all parts of a tensor meet at that tensor.
     starts = replaced([each.start for each in box], axis, box[axis].start + start)
     return Take((owner,), replaced(recipe.shape, axis, size), starts)

@@ -13,9 +13,15 @@ from jaxdata._files.decoding import read_json
 from jaxdata._files.destinations import new_file
 from jaxdata._files.find import find_file
 from jaxdata._files.paths import PathLike, as_path
-from jaxdata._util.parsing import Damaged, check_version, damage_on, expect, parsing, validated
+from jaxdata._util.parsing import check_version, expect, parsing, validated
 from jaxdata.checkpoints._rules import patterns
-from jaxdata.checkpoints._rules.expressions import EXPRESSIONS, Expression, Source, paths_in
+from jaxdata.checkpoints._rules.expressions import (
+    EXPRESSIONS,
+    Expression,
+    Source,
+    expressions_in,
+    paths_in,
+)
 from jaxdata.errors import DataError
 
 VERSION = 1
@@ -46,6 +52,15 @@ class Rules(dict[str, Source]):
         ignore, keep = self.ignore + more.ignore, self.keep + more.keep
         return Rules({**self, **more}, ignore=ignore, keep=keep)
 
+    def __ror__(self, other: Any) -> "Rules":  # type: ignore[override]
+        return as_rules(other) | self
+
+    def __ior__(self, other: Any) -> "Rules":  # type: ignore[override]
+        both = self | other
+        self.update(both)
+        self.ignore, self.keep = both.ignore, both.keep
+        return self
+
     def copy(self) -> "Rules":
         return self | {}
 
@@ -57,8 +72,9 @@ class Rules(dict[str, Source]):
     def to_json(self) -> str:
         """The text of a rules file. An expression is stored as the call that makes it."""
         texts = {key: str(source) for key, source in self.items()}
-        if calls := [key for key, text in texts.items() if "apply(" in text]:
-            raise DataError(f"The rule for {calls[0]!r} uses apply, and a file holds no functions.")
+        for key, source in self.items():
+            if any(each.name == "apply" for each in expressions_in(source)):
+                raise DataError(f"The rule for {key!r} uses apply, and a file holds no functions.")
         return json.dumps({"version": VERSION, "rules": texts, **self._lists()}, indent=2) + "\n"
 
     def save(self, path: PathLike) -> None:
@@ -106,17 +122,19 @@ def load_rules(path: PathLike) -> Rules:
         stored = read_json(file, dict[str, Any])
         if not isinstance(stored.get("rules"), dict):
             stored = {"rules": stored}
-        check_version(path, stored.pop("version", VERSION), VERSION)
-        texts = validated(stored.pop("rules"), dict[str, str])
+        check_version(path, validated(stored.pop("version", VERSION), int), VERSION)
+        texts = stored.pop("rules")
         expect(stored.keys() <= {"ignore", "keep"}, f"it has the keys {sorted(stored)}")
         lists = validated(stored, dict[str, list[str] | str])
         try:
-            return as_rules(Rules({key: _parsed(text) for key, text in texts.items()}, **lists))
+            return as_rules(
+                Rules({key: _parsed(key, text) for key, text in texts.items()}, **lists)
+            )
         except DataError as error:
             raise DataError(f"{path}: {error}") from error
 
 
-def _parsed(text: str) -> Source:
+def _parsed(key: str, text: object) -> Source:
     """Only our own expressions are called, and only with literals."""
 
     def value(node: ast.expr) -> Any:
@@ -124,14 +142,23 @@ def _parsed(text: str) -> Source:
             return ast.literal_eval(node)
         name = ast.unparse(node.func).removeprefix("checkpoints.")
         if name not in EXPRESSIONS:
-            raise Damaged(f"{name} is none of {', '.join(EXPRESSIONS)}")
+            raise DataError(f"{name} is none of {', '.join(EXPRESSIONS)}.")
         options: Any = {each.arg: value(each.value) for each in node.keywords}
         return EXPRESSIONS[name](*map(value, node.args), **options)
 
-    if "(" not in text:
+    expect(isinstance(text, str), f"the rule for {key!r} is no string")
+    if "(" not in (text := str(text).strip()):
         return text
-    with damage_on(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
-        return value(ast.parse(text.strip(), mode="eval").body)
+    try:
+        return value(ast.parse(text, mode="eval").body)
+    except DataError as error:
+        raise DataError(f"{error} Fix the rule for {key!r}.") from error
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
+        cause = error.msg if isinstance(error, SyntaxError) else str(error).partition(": <")[0]
+        raise DataError(
+            f"The rule for {key!r} cannot be read: {cause}. Write it as a Python call with its "
+            "paths in quotes, such as part('qkv', 0, 3)."
+        ) from error
 
 
 @dataclasses.dataclass(frozen=True)
