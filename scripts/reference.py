@@ -42,6 +42,9 @@ MEMBERS = {
     "Tokenized": "folder kind records tokens targets shards skipped",
     "Checkpoint": "tensors format layout path config key",
     "Rules": "ignore keep to_json save",
+    "Trace": "state_dict args kwargs calls nbytes save",
+    "Comparison": "ok first hint layers error unpaired",
+    "UndecidedError": "rules comparison",
     "Step": "source target transform",
     "Decoder": "config __call__",
     "Tokenizer": "num_tokens token_size granularity mask coordinates fingerprint encode decode "

@@ -119,6 +119,8 @@ def test_code_blocks_run(page, tmp_path, monkeypatch, command):
     write_files(tmp_path)
     if (name := "HuggingFaceTB/SmolLM2-135M-Instruct") in page.read_text():
         write_model(tmp_path / name)
+    if "\nimport torch\n" in page.read_text():
+        pytest.importorskip("torch")
     names = {}
     for language, block in BLOCK.findall(page.read_text()):
         assert language in ("python", "sh", "text")

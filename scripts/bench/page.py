@@ -21,6 +21,7 @@ NAMES = [
     "remote",
     "converting",
     "porting",
+    "suggesting",
     "weights",
     "calibration",
     "pythia",

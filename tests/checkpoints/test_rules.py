@@ -382,6 +382,14 @@ def test_an_error_folds_layers_and_prints_rules_that_work():
     checkpoints.restore(state, like, rules=rules)
 
 
+def test_an_error_prints_no_rule_that_is_a_toss_up():
+    state, _, _ = linears({"left": (4, 4), "right": (4, 4)})
+    like = abstract(lambda r: nnx.Dict(a=nnx.Linear(4, 4, rngs=r), b=nnx.Linear(4, 4, rngs=r)))
+    with pytest.raises(DataError, match="# 'a' is one of") as error:
+        checkpoints.restore(state, like)
+    assert '"a":' not in str(error.value)
+
+
 def test_one_string_is_one_glob():
     assert checkpoints.Conventions(ignore="mask*", keep="head").ignore == ("mask*",)
     with pytest.raises(DataError, match="Unused by the model:\n  b\n"):

@@ -131,8 +131,16 @@ def test_equinox_layers(name, tmp_path):
     model = checkpoints.restore(state, eqx.filter_eval_shape(make))
     output = call(model, jnp.asarray(x)) if call else model(jnp.asarray(x))
     np.testing.assert_allclose(output, call_twin(twin, torch.tensor(x)).detach(), atol=1e-5)
-    checkpoints.export(model, tmp_path / "a.pt", like=state)
+    checkpoints.export(model, tmp_path / "a.pt", like=state, variables=eqx.nn.State(model))
     assert_bit_exact(torch.load(tmp_path / "a.pt"), state)
+
+
+def test_an_annotated_linen_model_under_a_mesh():
+    init = linen.with_partitioning(linen.initializers.zeros, (None, "x"))
+    like = linen.Dense(8, use_bias=False, kernel_init=init), np.ones(4)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), "x")):
+        variables = checkpoints.restore({"weight": np.ones((8, 4), "f4")}, like)
+    assert variables["params"]["kernel"].sharding.spec == jax.P(None, "x")
 
 
 @pytest.mark.parametrize(

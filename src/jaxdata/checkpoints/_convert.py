@@ -140,9 +140,9 @@ def _for_model(
     weights: Weights, like: Any, conventions: Conventions
 ) -> tuple[list[Step], Offer, dict[str, str]]:
     # These import JAX and Flax, which converting without a model never needs.
-    from jaxdata.checkpoints._matching.match import match
     from jaxdata.checkpoints._matching.models import target_of
     from jaxdata.checkpoints._placing import initial_values
+    from jaxdata.checkpoints._suggesting.advice import match
 
     matched = match(weights, target := target_of(like), conventions)
     steps = []

@@ -55,8 +55,8 @@ def restore(
     import jax
 
     from jaxdata.checkpoints import _placing
-    from jaxdata.checkpoints._matching.match import match
     from jaxdata.checkpoints._matching.models import target_of
+    from jaxdata.checkpoints._suggesting.advice import match
 
     weights = weights_of(path, key=key, adapter=adapter, storage_options=storage_options)
     target, mesh = target_of(like), _placing.current_mesh(mesh)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxdata import DataError, checkpoints
+from jaxdata import DataError, DataWarning, checkpoints
 from jaxdata.checkpoints import transpose
 from tests.checkpoints.proving import twins
 from tests.checkpoints.proving.twins import CNN, IDS, Encoder, Scanned, encoder_rules, trace_of
@@ -103,7 +103,8 @@ def test_faults_of_a_cnn(options, first, hint):
 
 
 def test_a_trace_made_in_training_mode_is_named_as_the_cause():
-    trace = checkpoints.record(twins.torch_model("Encoder").train(), torch.tensor(IDS))
+    with pytest.warns(DataWarning, match="training mode"):
+        trace = checkpoints.record(twins.torch_model("Encoder").train(), torch.tensor(IDS))
     model = checkpoints.restore(trace, Encoder, rules=encoder_rules())
     report = checkpoints.compare(trace, model, rules=encoder_rules())
     assert "torch's layers.0.drop was in training mode" in report.hint

@@ -9,6 +9,7 @@ from flax import nnx
 from jaxdata import DataError, DataWarning, checkpoints
 from tests.checkpoints.proving import twins
 from tests.checkpoints.proving.twins import CNN, IDS, Encoder, Scanned, encoder_rules, trace_of
+from tests.helpers import DATA
 from tests.optional import nn, torch
 
 HERE = "tests.checkpoints.proving.test_suggest"
@@ -139,3 +140,16 @@ def test_the_command_fails_if_the_models_differ(port, tmp_path):
     assert "The first to differ is blocks.1.wo." in printed
     assert "The models differ" in errors
     assert not (tmp_path / "out/checkpoint").exists()
+
+
+def test_a_stored_trace_is_ported_without_torch():
+    def make():
+        layers = (nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0)) for _ in range(2))
+        return nnx.Sequential(next(layers), nnx.relu, next(layers))
+
+    path, x = DATA / "trace_v1.safetensors", np.ones((1, 2), "f4")
+    rules = checkpoints.suggest(path, make, x)
+    model = checkpoints.restore(path, make, rules=rules)
+    assert checkpoints.compare(path, model, x, rules=rules).ok
+    model.layers[1] = nnx.silu
+    assert "SiLU here, and ReLU" in checkpoints.compare(path, model, x, rules=rules).hint

@@ -25,13 +25,16 @@ class Comparison:
             is at fault, it is the layer after that code, or `(output)`.
         hint: The cause, or where to look for it. It is empty if the models agree.
         layers: For each call of a layer: `path`, `torch_path`, `input_error`, `output_error`, `ok`.
-        error: That of the outputs, when the model runs on its own from start to end.
+        error: That of the outputs, when the model runs on its own from start to end. If its last
+            layer is in `keep`, it ends before that.
+        unpaired: Parameters to which the rules give no tensor, such as a new head's.
     """
 
     first: str | None
     hint: str
     layers: list[LayerResult]
     error: float | None
+    unpaired: list[str]
 
     @property
     def ok(self) -> bool:
@@ -58,15 +61,14 @@ class Comparison:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if hidden := len(self.layers) - len(shown):
             lines.append(f"and {hidden:,} more in .layers")
-        whole = f"The whole model's output differs by {_text(self.error)}." * (
-            self.error is not None
-        )
-        verdict = (
-            "The models agree."
-            if self.ok
-            else f"The first to differ is {self.first or 'the model'}."
-        )
-        return "\n".join(filter(None, [*lines, f"{verdict} {whole}".strip(), self.hint]))
+        if self.unpaired:
+            lines.append(f"Not from torch: {', '.join(self.unpaired):.300}")
+        verdict = "The models agree."
+        if not self.ok:
+            verdict = f"The first to differ is {self.first or 'the model'}."
+        if self.error is not None:
+            verdict += f" The whole model's output differs by {_text(self.error)}."
+        return "\n".join([*lines, verdict, self.hint]).rstrip()
 
 
 def _text(error: float | None) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdata._tensors.dtypes import is_float
 from jaxdata.checkpoints._comparing.causes import Suspects
@@ -24,6 +25,7 @@ _EXPLAINED = 5  # A cause must make the error this many times smaller.
 _PILING_UP = 20  # The whole model may be off by this many times a layer's tolerance.
 
 
+@np.errstate(all="ignore")  # Masks and wrong guesses overflow.
 def compare_program(
     program: Program,
     trace: Trace,
@@ -36,7 +38,7 @@ def compare_program(
     least = tolerance or tolerance_of(*{each.dtype for each in parameters.values()})
     judge = Judge(program, trace, dict(parameters), least)
     checks = checks_for(program, target, matched, trace)
-    checks = [each for each in checks if each.layer != RESULT] + _results(judge, checks)
+    checks = [each for each in checks if each.layer != RESULT] + _results(judge, checks, matched)
     rows: dict[object, LayerResult] = {}
     fault: tuple[str, str] | None = None
     for number, check in enumerate(checks):
@@ -66,13 +68,20 @@ def compare_program(
     whole = max(errors, default=None)
     fault = fault or _whole_model_fault(judge, results, whole)
     first, hint = fault or (None, "")
-    return Comparison(first, hint, list(rows.values()), whole)
+    unpaired = sorted(target.leaves.keys() - matched.recipes.keys())
+    return Comparison(first, hint, list(rows.values()), whole, unpaired)
 
 
-def _results(judge: Judge, checks: list[Check]) -> list[Check]:
+def _results(judge: Judge, checks: list[Check], matched: Match) -> list[Check]:
     """The results that torch has too. A model may also end where one of torch's modules does."""
     results = [each for each in checks if each.layer == RESULT]
     types, trace = judge.program.types, judge.trace
+    last = next(
+        (call for call in reversed(judge.program.calls) if call.leaves and call.outer), None
+    )
+    if last and last.leaves.keys() <= matched.kept.keys():  # A new head: the body is what counts.
+        body = [each for each in checks if each.call and each.is_binding and each.theirs]
+        return [dataclasses.replace(each, layer=RESULT, call=None) for each in body[-1:]]
 
     def sized(check: Check, tensors: Any) -> Check:
         own = types[check.value]

@@ -14,9 +14,10 @@ from jaxdata.checkpoints._exporting import growth
 from jaxdata.checkpoints._exporting.result import TorchForm
 from jaxdata.checkpoints._matching.inverse import tied_but_different, unmake
 from jaxdata.checkpoints._matching.link import Link
-from jaxdata.checkpoints._matching.match import Match, checked, has_flax_names, try_to_match
+from jaxdata.checkpoints._matching.match import Match, checked, try_to_match
 from jaxdata.checkpoints._matching.offer import ExportOffer, OpenOffer
 from jaxdata.checkpoints._matching.target import Target, dotted
+from jaxdata.checkpoints._read import layout_by_names
 from jaxdata.checkpoints._rules.conventions import Conventions, conventions_of
 from jaxdata.checkpoints._rules.names import as_recurrent
 from jaxdata.checkpoints._rules.recipes import Recipe
@@ -33,7 +34,7 @@ def in_torch_form(
 ) -> TorchForm:
     if original is None:
         return _without_original(target, values, given, vocab_size)
-    if original.layout == "flax" or (original.layout is None and has_flax_names(original)):
+    if (original.layout or layout_by_names(original.tensors)) == "flax":
         raise DataError(f"{original.path} is in Flax's layout. like is the torch checkpoint.")
     matched = try_to_match(original, target, given, ExportOffer)
     sizes = growth.new_sizes(original, matched, values, vocab_size)

@@ -9,7 +9,7 @@ from flax import nnx
 from jax.experimental.multihost_utils import process_allgather
 
 from jaxdata._tensors.lazy import InMemory, Lazy
-from jaxdata.checkpoints._matching.match import checked, is_in_flax_layout, match, try_to_match
+from jaxdata.checkpoints._matching.match import checked, is_in_flax_layout, try_to_match
 from jaxdata.checkpoints._matching.models import arrays_of
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules.conventions import Conventions
@@ -36,7 +36,7 @@ def _stored_values(target: Target, stored: Weights, given: Conventions) -> dict[
         matched = try_to_match(own, target, Conventions(ignore=ignore), keeps=False)
         if not matched.mismatch or is_in_flax_layout(stored, target):
             return checked(matched, own, target).tensors()
-    return match(stored, target, given, keeps=False).tensors()
+    return checked(try_to_match(stored, target, given, keeps=False), stored, target).tensors()
 
 
 def with_state(model: Any, variables: Any) -> tuple[Any, Any]:

@@ -1,7 +1,7 @@
 """Gives each parameter of a model its recipe, or says all that is wrong."""
 
 import dataclasses
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from jaxdata._tensors.dtypes import is_float
 from jaxdata._tensors.given import Traced
@@ -46,12 +46,8 @@ class Match:
         return {name: recipe.make(self.offer.tensors) for name, recipe in self.recipes.items()}
 
 
-def has_flax_names(weights: Weights) -> bool:
-    return layout_by_names(weights.tensors) == "flax"
-
-
 def is_in_flax_layout(weights: Weights, target: Target) -> bool:
-    if weights.layout is not None or has_flax_names(weights):
+    if weights.layout is not None or layout_by_names(weights.tensors) == "flax":
         return weights.layout != "torch"
     # Equinox has torch's names but not all its layouts, so the names alone do not tell.
     # Nor do those of Linen's own parameters, but torch has no collections in front of them.
@@ -59,15 +55,12 @@ def is_in_flax_layout(weights: Weights, target: Target) -> bool:
     return may_be_own and target.leaves.keys() <= weights.tensors.keys()
 
 
-def match(weights: Weights, target: Target, given: Conventions, keeps: bool = True) -> Match:
-    """Without `keeps`, even the parameters in `keep` must be in the checkpoint."""
-    return checked(try_to_match(weights, target, given, keeps=keeps), weights, target)
-
-
-def checked(matched: Match, weights: Weights, target: Target) -> Match:
+def checked(
+    matched: Match, weights: Weights, target: Target, likely_rules: Sequence[str] = ()
+) -> Match:
     if matched.mismatch:
         refuse_other_schemes(weights.tensors, weights.config, weights.path)
-        raise DataError(matched.mismatch.report(weights.path))
+        raise DataError(matched.mismatch.report(weights.path, likely_rules))
     _refuse_codes_as_weights(matched, weights, target)
     _warn_of_shifted_biases(matched)
     _warn_of_unturned_kernels(matched, target)
@@ -102,6 +95,7 @@ def try_to_match(
     kind: type[Offer] = Offer,
     keeps: bool = True,
 ) -> Match:
+    """Without `keeps`, even the parameters in `keep` must be in the checkpoint."""
     own = conventions_of(target.model)
     kept = kept_by(target, given.keep, own.keep) if keeps else set()
     if kind is Offer and is_in_flax_layout(weights, target):

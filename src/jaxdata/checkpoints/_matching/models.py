@@ -155,13 +155,13 @@ def linen_target(module: linen.Module, *inputs: Any, **kwargs: Any) -> Target:
 
     def initialize(key: Any) -> dict[str, Any]:
         zeros = jax.tree.map(lambda each: jax.numpy.zeros(each.shape, each.dtype), arrays)
-        return flatten(linen.meta.unbox(boxed_variables(key, zeros)))
+        return flatten(_unboxed(boxed_variables(key, zeros)))
 
     with linen.intercept_methods(record):
         boxed = jax.eval_shape(lambda given: boxed_variables(jax.random.key(0), given), arrays)
     flatten = functools.partial(traverse_util.flatten_dict, sep=".")
     specs = flatten(linen.get_partition_spec(boxed))
-    flat = traverse_util.flatten_dict(linen.meta.unbox(boxed))
+    flat = traverse_util.flatten_dict(_unboxed(boxed))
     paths = {".".join(path): path for path in flat if path[0] not in _NOT_WEIGHT_COLLECTIONS}
     leaves = {
         name: Leaf(path[1:], flat[path], specs[name], path[0] != "params")
@@ -172,6 +172,15 @@ def linen_target(module: linen.Module, *inputs: Any, **kwargs: Any) -> Target:
         return traverse_util.unflatten_dict({paths[name]: each for name, each in arrays.items()})
 
     return Target(module, leaves, layers, build, initialize=initialize, inputs=inputs)
+
+
+def _unboxed(variables: Any) -> Any:
+    """Under a mesh, Linen's own `unbox` shards each value, which an abstract one does not allow."""
+
+    def inside(box: Any) -> Any:
+        return _unboxed(box.value if isinstance(box, linen.Partitioned) else box.unbox())
+
+    return linen.meta.map_axis_meta(inside, variables)
 
 
 def _tree_target(tree: Any) -> Target:
@@ -206,7 +215,7 @@ def arrays_of(target: Target, variables: Any) -> dict[str, Any]:
     """The values of a real model, or of Linen's `variables`."""
     given = {name: leaf.value for name, leaf in target.leaves.items()}
     if variables is not None:
-        given = traverse_util.flatten_dict(linen.meta.unbox(variables), sep=".")
+        given = traverse_util.flatten_dict(_unboxed(variables), sep=".")
     for name, leaf in target.leaves.items():
         if (
             not isinstance(array := given.get(name), jax.Array | np.ndarray)

@@ -1,14 +1,11 @@
 """The one error that says all that is wrong, with repeated layers folded into a line."""
 
-import collections
 import dataclasses
 import difflib
 import itertools
-import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
-from jaxdata.checkpoints._matching.likeness import likeness
 from jaxdata.checkpoints._matching.link import Link
 from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer
 from jaxdata.checkpoints._matching.target import Target
@@ -35,7 +32,7 @@ class Mismatch:
         failed = any(link.recipe is None for link in self.links.values())
         return bool(failed or self.unused or self.uneven or self.unmatched_rules)
 
-    def report(self, path: str) -> str:
+    def report(self, path: str, likely_rules: Sequence[str] = ()) -> str:
         missing = {each: name for name, link in self.links.items() for each in link.missing}
         read_as = {new: name for name, new in self.unused.items()}
         sections = {
@@ -46,7 +43,7 @@ class Mismatch:
             "Unused by the model": self._unused(missing),
             "Of another shape": folded(x.misfit for x in self.links.values() if x.misfit),
             "Not used exactly once": folded(self.uneven),
-            "Rules that fit by size and name; check each against the model's code": self._guesses(),
+            "Rules that fit by shape and name; prove them with compare": list(likely_rules),
         }
         lines = [f"{path} does not fit the model."]
         for title, each in sections.items():
@@ -113,45 +110,9 @@ class Mismatch:
         ):
             yield "A plain tree has no layer types. For Linen, give (module, *inputs) as like."
 
-    def _guesses(self) -> list[str]:
-        """Pairs layers with no tensors and unused weights of the same size, likest names first."""
-        ours, theirs = collections.Counter[str](), collections.Counter[str]()
-        for name, link in self.links.items():
-            leaf, is_typed = self.target.leaves[name], link.choice.is_typed
-            if link.missing and not (is_typed and leaf.place[-1] in ("bias", "mean", "var")):
-                place = (*leaf.place[:-1], "weight") if is_typed else leaf.place
-                ours[_opened_above(".".join(place))] += math.prod(leaf.shape)
-        for name in self.unused:
-            theirs[_opened_above(self.offer.short[name])] += math.prod(
-                self.offer.tensors[name].shape
-            )
-        pairs = [
-            (likeness(key.removesuffix(".weight"), source.removesuffix(".weight")), key, source)
-            for key in list(ours)[:200]
-            for source in theirs
-            if ours[key] == theirs[source] and source.endswith(".weight") >= key.endswith(".weight")
-        ]
-        chosen: dict[str, str] = {}
-        for _, key, source in sorted(pairs, key=lambda pair: -pair[0]):
-            if key not in chosen and source not in chosen.values():
-                chosen[key] = source
-        return [_rule(key, chosen[key]) for key in ours if key in chosen]
-
-
-def _opened_above(name: str) -> str:
-    """A number in the layer's own name, as in `Dense_1`, tells it from its siblings, and stays."""
-    above, *last = name.rsplit(".", 2)
-    return ".".join([opened(above)[0] if len(last) == 2 else above, *last])
-
 
 def _with_names(path: str) -> str:
     return with_fields(path, (f"{{{name}}}" for name in itertools.cycle(FIELD_NAMES)))
-
-
-def _rule(key: str, source: str) -> str:
-    if key.endswith(".weight"):
-        key, source = key.removesuffix(".weight"), source.removesuffix(".weight")
-    return f'"{_with_names(key)}": "{_with_names(source)}",'
 
 
 def _nearest(name: str, among: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ import glob
 from collections.abc import Collection, Mapping
 
 from jaxdata.checkpoints._matching.coverage import uneven_uses
-from jaxdata.checkpoints._matching.match import Match, match
+from jaxdata.checkpoints._matching.match import Match
 from jaxdata.checkpoints._matching.offer import FlaxOffer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._resuming import naming
@@ -14,6 +14,7 @@ from jaxdata.checkpoints._resuming.torch_optimizer import TorchOptimizer
 from jaxdata.checkpoints._rules import recipes
 from jaxdata.checkpoints._rules.conventions import Conventions
 from jaxdata.checkpoints._rules.recipes import Affine, Constant, Load, Recipe
+from jaxdata.checkpoints._suggesting.advice import match
 from jaxdata.checkpoints._weights import Weights
 from jaxdata.errors import DataError, warn
 

@@ -70,9 +70,7 @@ class Porter:
         return initial_values(self._target, self._kept)
 
     def by_names(self) -> Outcome:
-        names = list(self._weights.tensors)
-        # safetensors keeps its names sorted, and that order says nothing.
-        theirs = {} if names == sorted(names) else self._options.families.order
+        theirs = self._options.families.order
         reshapes = Reshapes(images=self._reshapes.images)
         return self._outcome(by_names(self._units, self._options, reshapes, self._order, theirs))
 

@@ -36,7 +36,10 @@ class TensorFamily:
 class Families:
     def __init__(self, offer: Offer, available: Collection[str]) -> None:
         self._offer, self._available = offer, available
-        self.order = {name: at / len(offer.tensors) for at, name in enumerate(offer.tensors)}
+        names = list(offer.tensors)
+        self.order = {name: at / len(names) for at, name in enumerate(names)}
+        if names == sorted(names):  # safetensors sorts its names, and that order says nothing.
+            self.order = {}
         self._known: dict[tuple[str | None, Shape], list[TensorFamily]] = {}
 
     def __call__(self, source: str | None, counts: Shape) -> list[TensorFamily]:

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from jaxdata.checkpoints._matching.likeness import likeness
 from jaxdata.checkpoints._rules.patterns import opened
+from jaxdata.checkpoints._suggesting.likeness import likeness
 from jaxdata.checkpoints._suggesting.options import Option
 from jaxdata.checkpoints._suggesting.units import Unit
 
