@@ -1,10 +1,11 @@
 """Finding rules
 
 `suggest` with a trace, on the pairs in `tests/ports`, with no rule written. The JAX halves were
-written without sight of the matcher, which has since been tuned on them. Times include compiling, since JAX's caches are cleared for
-each pair. The difference is the largest in the outputs, as a share of the largest output, from a
-separate run of the restored model. The last column is for a state dict with no trace: "flagged"
-means that a rule was wrong, and the result came with the warning that it is not proved.
+written without sight of the matcher, which has since been tuned on them. Times include compiling,
+since JAX's caches are cleared for each pair. The difference is the largest in the outputs, as a
+share of the largest output, from a separate run of the restored model. The last column is for a
+state dict with no trace: "flagged" means that a rule was wrong, and that the result came with the
+warning that it is not proved.
 """
 
 import sys
