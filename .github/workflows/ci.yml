@@ -20,7 +20,7 @@ jobs:
       matrix:
         include:
           - { script: lint, python: "3.11" }
-          - { script: test, python: "3.11" }
+          - { script: test --all, python: "3.11" }
           - { script: test-install, python: "3.11" }
           - { script: test-newest, python: "3.12" }
     steps:

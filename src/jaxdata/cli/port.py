@@ -52,14 +52,15 @@ def port(
     if outcome.comparison is not None:
         print(printable(f"\n{outcome.comparison!r}"))
     output.mkdir(parents=True, exist_ok=True)
+    draft = output / "rules.draft.json"
     if not outcome.comparison:
         problem = "The models differ."
         if outcome.open:
             problem = f"{trace} leaves these choices open:{outcome.open_lines}"
         if given is None:
-            outcome.rules.save(draft := output / "rules.draft.json")
+            outcome.rules.save(draft)
             problem += f"\nFix the model, or edit {draft} and give it as --rules."
-        raise DataError(problem)
+        raise DataError(f"{problem} No checkpoint was written.")
     outcome.warn_of_doubts()
     with progress_bar("Converting", in_bytes=True) as progress:
         checkpoints.convert(
@@ -71,4 +72,6 @@ def port(
             progress=progress,
         )
     outcome.rules.save(rules_file)
+    if rules is None:  # One that the user has edited is theirs.
+        draft.unlink(missing_ok=True)
     print(printable(f"Wrote {rules_file} and {checkpoint}."))

@@ -166,3 +166,52 @@ def test_what_cannot_be_compared_is_an_error():
         checkpoints.compare(trace, nnx.eval_shape(Encoder), rules=encoder_rules())
     with pytest.raises(DataError, match="cannot be traced .* on these inputs"):
         checkpoints.compare(trace, Encoder(), IDS, IDS, rules=encoder_rules())
+
+
+def two_heads(theirs, ours, rules=None):
+    """Each side makes its result from the outputs of the same two layers."""
+    return checkpoints.compare(*twins.two_heads(theirs, ours), rules=rules)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "hint"),
+    [
+        (lambda a, b: (a, b), lambda a, b: (b, a), "it returns '1'"),
+        (lambda a, b: {"m": a, "s": b}, lambda a, b: {"s": a, "m": b}, "it returns 'm'"),
+        (lambda a, b: {"out": b.tanh(), "hidden": b}, lambda a, b: b, "it returns 'hidden'"),
+        (lambda a, b: (a + b).mean(0), lambda a, b: a, "cannot be compared"),
+        (
+            lambda a, b: (a, b.mean(0)),
+            lambda a, b: (a, b.mean(1)),
+            "the shape (3,), and torch's (4,)",
+        ),
+        (lambda a, b: a @ b.T, lambda a, b: b @ a.T, "in another order"),
+        (lambda a, b: a + b, lambda a, b: (a + b).reshape(4, 3), "in another order"),
+        (
+            lambda a, b: (a + b).masked_fill(torch.arange(4) > 2, -1e9),
+            lambda a, b: jnp.where(np.arange(4)[None] > 2, -1e9, a - b),
+            "between a, b and the output",
+        ),
+    ],
+)
+def test_outputs_are_held_to_their_keys_and_axes(theirs, ours, hint):
+    report = two_heads(theirs, ours)
+    assert report.first == "(output)"
+    assert hint in report.hint
+
+
+def test_outputs_that_torch_lacks_are_listed():
+    report = two_heads(lambda a, b: a + b, lambda a, b: ((a + b).T, a.sum()))
+    assert (report.ok, report.unpaired) == (True, ["output 1"])
+
+
+def test_a_new_head_hides_no_other_output():
+    rules = checkpoints.Rules(keep=["b"])
+    assert two_heads(lambda a, b: a.tanh(), lambda a, b: (jnp.tanh(a), b), rules).ok
+    assert not two_heads(lambda a, b: a.tanh(), lambda a, b: (-a, b), rules).ok
+
+
+def test_mixed_precision_is_no_fault_unless_the_tolerance_says_so():
+    trace, model = twins.two_heads(lambda a, b: a, lambda a, b: jnp.float32(jnp.bfloat16(a)))
+    assert checkpoints.compare(trace, model).ok
+    assert not checkpoints.compare(trace, model, tolerance=1e-6).ok

@@ -55,6 +55,20 @@ def test_names_that_mislead_do_not_decide():
     assert checkpoints.suggest(trace, Crossed) == {"first": "second", "second": "first"}
 
 
+@pytest.mark.parametrize("end", [lambda a, b: (a, b), lambda a, b: a @ b.T])
+def test_the_outputs_tell_two_heads_apart(end):
+    assert checkpoints.suggest(*twins.two_heads(end, lambda a, b: end(b, a))) == {
+        "a": "b",
+        "b": "a",
+    }
+
+
+def test_a_fault_after_an_unflatten_is_not_blamed_on_its_layer():
+    ends = lambda a, b: (a, b.reshape(3, 2, 1, 2)), lambda a, b: (a, -b.reshape(3, 2, 1, 2))
+    with pytest.raises(checkpoints.UndecidedError, match="between b and the output"):
+        checkpoints.suggest(*twins.two_heads(*ends))
+
+
 def test_unused_tensors_are_ignored_and_a_new_head_is_kept():
     model = twins.torch_model("Encoder")
     model.pooler = nn.Linear(8, 8)

@@ -44,3 +44,12 @@ class Cnn(nn.Module):
 
     def forward(self, x):
         return self.fc(self.bn(self.conv(x)).relu().flatten(1))
+
+
+class TwoHeads(nn.Module):
+    def __init__(self, end):
+        super().__init__()
+        self.a, self.b, self.end = nn.Linear(5, 4), nn.Linear(5, 4), end
+
+    def forward(self, x):
+        return self.end(self.a(x), self.b(x))

@@ -95,3 +95,19 @@ class Cnn(linen.Module):
 
 def cnn_like(**faults):
     return Cnn(**faults), IMAGES.transpose(0, 2, 3, 1)
+
+
+def two_heads(theirs, ours):
+    """A trace and its restored twin, which end in these functions of two layers' outputs."""
+    from tests.checkpoints.proving.torch_twins import TwoHeads
+
+    class Twin(nnx.Module):
+        def __init__(self):
+            self.a, self.b = (nnx.Linear(5, 4, rngs=nnx.Rngs(0)) for _ in range(2))
+
+        def __call__(self, x):
+            return ours(self.a(x), self.b(x))
+
+    torch.manual_seed(0)
+    trace = checkpoints.record(TwoHeads(theirs), torch.randn(3, 5))
+    return trace, checkpoints.restore(trace, Twin)

@@ -166,6 +166,21 @@ def test_a_schedule_that_is_one_step_off(tmp_path, adam):
     restore_optimizer(run.save(tmp_path, scheduler=None), early, Net)
 
 
+def test_a_schedule_that_is_chained_by_hand(tmp_path):
+    late = optax.chain(optax.scale_by_adam(), optax.scale_by_schedule(lambda n: -schedule(n - 1)))
+    with pytest.warns(DataWarning, match="rate of 0.0177147 at step 5.*gives 0.019683"):
+        restore_optimizer(TorchRun().save(tmp_path), late, Net)
+
+
+def test_groups_with_their_own_rates_need_a_partition(tmp_path):
+    def two_rates(model):
+        first, *rest = model.named_parameters()
+        return torch.optim.Adam([{"params": [first], "lr": RATE / 10}, {"params": rest}], RATE)
+
+    with pytest.warns(DataWarning, match="torch's groups have lr .* use optax.partition"):
+        restore_optimizer(TorchRun(two_rates).save(tmp_path), ADAM, Net)
+
+
 def test_a_loop_whose_step_is_not_adams(tmp_path):
     run, adam = TorchRun(), optax.adam(schedule)
     restore_optimizer(run.save(tmp_path, scheduler=None, iter_num=BEFORE - 1), adam, Net)

@@ -99,6 +99,7 @@ class Suspects:
             self._swaps(),
             self._weight_changes(),
             self._rotary_bases(),
+            self._axis_orders(),
         )
 
     def _scalars(self, low: float, high: float) -> dict[float, list[Value]]:
@@ -259,6 +260,20 @@ class Suspects:
                 continue
             hint = f"The square kernel {name} is transposed. Add or remove transpose in its rule."
             yield Cause(hint, {value: turned}, layer=layer)
+
+    def _axis_orders(self) -> Iterator[Cause]:
+        """An input agrees in any order of its axes, so two of one size may still be swapped."""
+        call, known = self._check.call, self._judge.known
+        for value in call.inputs[:1] if call and self._check.side == "output" else ():
+            shape = self._judge.program.types[value].shape
+            for one, other in itertools.combinations(range(len(shape)), 2):
+                if value in known and shape[one] == shape[other] > 1:
+                    hint = (
+                        f"The code before {self._check.layer} gives it torch's input with the axes "
+                        f"{one} and {other} swapped."
+                    )
+                    swapped = {value: jnp.swapaxes(known[value], one, other)}
+                    yield Cause(hint, swapped, layer=self._check.layer.partition("[")[0])
 
     def _rotary_bases(self) -> Iterator[Cause]:
         for ours, values in self._scalars(1e3, 1e8).items() if self.uses("sin") else ():

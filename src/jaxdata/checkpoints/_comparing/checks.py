@@ -12,6 +12,7 @@ from jaxdata.checkpoints._matching.match import Match
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules.recipes import Affine, Join, Recipe, Resize, Take
 from jaxdata.checkpoints._tracing.program import LayerCall, Program, Value
+from jaxdata.checkpoints._tracing.results import ResultPair, after_new_head, paired_results
 from jaxdata.checkpoints._tracing.trace import ModuleCall, Trace
 
 RESULT = "(output)"
@@ -29,6 +30,8 @@ class Check:
     call: LayerCall | None = None
     is_binding: bool = True
     """False where it is not known that torch has this value, so that a difference means nothing."""
+    pair: ResultPair | None = None
+    """For an output of the whole model."""
 
 
 def checks_for(program: Program, target: Target, matched: Match, trace: Trace) -> list[Check]:
@@ -49,8 +52,14 @@ def checks_for(program: Program, target: Target, matched: Match, trace: Trace) -
         ):
             checks[id(call)] = found
     ordered = [check for call in program.calls for check in checks.get(id(call), ())]
-    results = list(trace.calls[0].outputs.values())
-    return ordered + [Check(RESULT, "output", x, results, trace.calls[0]) for x in program.results]
+    results = [
+        Check(RESULT, "output", program.outputs[key], [x.tensor], trace.calls[0], pair=x)
+        for key, x in paired_results(program, trace, matched.kept).items()
+    ]
+    if not results and after_new_head(program, matched.kept):  # The model ends with its body.
+        body = [each for each in ordered if each.is_binding and each.theirs]
+        results = [dataclasses.replace(each, layer=RESULT, call=None) for each in body[-1:]]
+    return ordered + results
 
 
 def _outer(call: LayerCall) -> Iterator[LayerCall]:

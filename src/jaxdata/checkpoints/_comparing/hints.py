@@ -1,5 +1,6 @@
 """Says in words why the first check failed."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,6 +12,11 @@ from jaxdata.checkpoints._matching.match import Match
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._tracing.alignment import relative_error
 from jaxdata.checkpoints._tracing.trace import ModuleCall
+
+RETURN_THE_SAME = (
+    "So they cannot be compared. Have both return the same thing. For a part of torch's model, "
+    "record only that module."
+)
 
 
 def best_cause(suspects: Suspects, causes: Iterable[Cause], limit: float) -> Cause | None:
@@ -30,6 +36,8 @@ def explain(
 ) -> tuple[str, str]:
     """The layer at fault, and the hint."""
     layer = check.layer
+    if misplaced := _other_output(judge, check):
+        return RESULT, f"{misplaced} Or else: {cause.hint}" if cause else misplaced
     if cause and cause.layer is not None:
         index = layer[layer.index("[") :] if "[" in layer else ""
         return cause.layer + index, cause.hint
@@ -40,6 +48,8 @@ def explain(
         before = ", ".join(dict.fromkeys(each.layer for each in suspects.feeding)) or "the input"
         after = "the output" if layer == RESULT else layer
         where = f"The layers agree, and the code between {before} and {after} does not."
+        if not suspects.feeding and check.side == "input":
+            where += " If the model takes its inputs in another order or layout, give them."
     why = cause.hint if cause else _training_mode(judge, check, suspects, target)
     why = why or _other_weights(judge, suspects, matched) or _where_to_look(judge, check, suspects)
     return layer, f"{where} {why}".strip()
@@ -47,7 +57,10 @@ def explain(
 
 def _training_mode(judge: Judge, check: Check, suspects: Suspects, target: Target) -> str | None:
     if suspects.uses("random_bits", "threefry2x32"):
-        return "Dropout is in training mode. Call model.eval(), or pass deterministic=True."
+        return (
+            "It draws random numbers. If Dropout is in training mode, call model.eval(), or pass "
+            "deterministic=True. Give any other noise to both models as an input."
+        )
     for name in suspects.parameters:
         statistics = [
             n
@@ -60,6 +73,24 @@ def _training_mode(judge: Judge, check: Check, suspects: Suspects, target: Targe
         is_random = "Dropout" in call.kind and call.settings.get("p")
         if call.settings.get("training") and (is_random or "BatchNorm" in call.kind):
             return f"torch's {call.path} was in training mode. Call eval() there, and record again."
+    return None
+
+
+def _other_output(judge: Judge, check: Check) -> str | None:
+    if check.pair is None:
+        return None
+    ours = judge.program.compute(check.value, judge.known)
+    if ours.size != np.prod(shape := check.pair.tensor.shape):
+        return f"An output has the shape {ours.shape}, and torch's {shape}. {RETURN_THE_SAME}"
+    for key, tensor in judge.trace.calls[0].outputs.items():
+        pair = dataclasses.replace(check.pair, tensor=tensor)
+        if judge.agrees(dataclasses.replace(check, pair=pair), ours):
+            return (
+                f"In the place of torch's output {check.pair.key!r} it returns {key!r}. Return "
+                "them in torch's order, or in a dict with torch's keys."
+            )
+    if judge.agrees(dataclasses.replace(check, pair=None), ours):
+        return "The output has torch's values in another order."
     return None
 
 
@@ -89,11 +120,17 @@ def _between(judge: Judge, check: Check, feeding: Sequence[Check]) -> list[Modul
 
 def _where_to_look(judge: Judge, check: Check, suspects: Suspects) -> str:
     if suspects.uses("sin", "cos"):
-        return "Look at the rotary embedding: its base, its positions, and halves against pairs."
+        return (
+            "Look at its sines and cosines, as in a rotary embedding: their base, their positions, "
+            "and halves against pairs."
+        )
     if check.side == "output" and check.layer != RESULT:
         settings = ", ".join(
             f"{k}={v!r}" for k, v in check.twin.settings.items() if k != "training"
         )
-        return f"torch's is {check.twin.kind}({settings:.300})."
+        said = f"torch's is {check.twin.kind}({settings:.300})."
+        if "Norm" in check.twin.kind and suspects.uses("max"):
+            said += " Flax's norms lose precision on a large mean, unless use_fast_variance=False."
+        return said
     kinds = [call.kind for call in _between(judge, check, suspects.feeding)]
     return f"There torch runs {', '.join(kinds[:8])}." if kinds else ""

@@ -1,6 +1,7 @@
 """Runs each layer on torch's own activations, so that one fault shows in one place."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,18 +23,25 @@ class Judge:
     trace: Trace
     known: dict[Value, Any]
     """The parameters, and each value that has been checked: torch's, wherever torch has it."""
-    least_tolerance: float
-    """That of the parameters' dtypes, or the one that the user gave."""
+    given_tolerance: float | None
+
+    @functools.cached_property
+    def least_tolerance(self) -> float:
+        """That of the coarsest dtype that the model computes in."""
+        kinds = {each.dtype for each in self.program.types if isinstance(each.dtype, np.dtype)}
+        return self.given_tolerance or tolerance_of(*kinds)
 
     def nearest(self, check: Check, ours: Any) -> Aligned | None:
         ours, real = np.asarray(ours), real_tokens(self.trace)
+        if check.pair:
+            return check.pair.align(ours, real)
         sized = [x for x in check.theirs if _may_fit(ours.size, int(np.prod(x.shape)))]
         found = filter(None, (align(ours, each.read(), real) for each in sized))
         return min(found, key=lambda each: each.error, default=None)
 
     def tolerance(self, check: Check) -> float:
-        dtypes = self.program.types[check.value].dtype, *(each.dtype for each in check.theirs)
-        return max(self.least_tolerance, tolerance_of(*dtypes))
+        theirs = tolerance_of(*(each.dtype for each in check.theirs))
+        return self.given_tolerance or max(self.least_tolerance, theirs)
 
     def agrees(self, check: Check, ours: Any) -> bool:
         found = self.nearest(check, ours)

@@ -25,9 +25,9 @@ class Comparison:
             is at fault, it is the layer after that code, or `(output)`.
         hint: The cause, or where to look for it. It is empty if the models agree.
         layers: For each call of a layer: `path`, `torch_path`, `input_error`, `output_error`, `ok`.
-        error: That of the outputs, when the model runs on its own from start to end. If its last
-            layer is in `keep`, it ends before that.
-        unpaired: Parameters to which the rules give no tensor, such as a new head's.
+        error: That of the outputs, when the model runs on its own from start to end. If they
+            all come from a new head, it is that of the layer before.
+        unpaired: Parameters and outputs that torch does not have, such as a new head's.
     """
 
     first: str | None
@@ -62,7 +62,7 @@ class Comparison:
         if hidden := len(self.layers) - len(shown):
             lines.append(f"and {hidden:,} more in .layers")
         if self.unpaired:
-            lines.append(f"Not from torch: {', '.join(self.unpaired):.300}")
+            lines.append(f"Not compared: {', '.join(self.unpaired):.300}")
         verdict = "The models agree."
         if not self.ok:
             verdict = f"The first to differ is {self.first or 'the model'}."

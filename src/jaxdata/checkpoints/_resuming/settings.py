@@ -62,7 +62,11 @@ def warn_of_other_settings(run: SavedTraining, torch: TorchOptimizer, state: Opt
         for name, value in _visible_settings(state)
         if name in theirs and not any(math.isclose(value, x, rel_tol=1e-6) for x in theirs[name])
     }
-    differences |= {*_other_decay(torch, state), *_missing_clipping(run, state)}
+    differences |= {
+        *_one_for_several(torch, state),
+        *_other_decay(torch, state),
+        *_missing_clipping(run, state),
+    }
     if differences:
         warn(
             f"The optimizer differs from that of {torch.path}, so the next steps will too: "
@@ -84,7 +88,7 @@ def warn_of_other_rate(torch: TorchOptimizer, state: OptaxState, step: int, may_
     """With `may_lag`, torch's rate may be that of the last step: a loop sets it before stepping."""
     theirs = [group["lr"] for group in torch.groups if isinstance(group.get("lr"), int | float)]
     steps = [step, max(step - 1, 0)] if may_lag else [step]
-    ours = [float(each(np.int32(at))) for each in _rate_schedules(state) for at in steps]
+    ours = [abs(float(each(np.int32(at)))) for each in _rate_schedules(state) for at in steps]
     # Optax computes in float32, which is far from exact where a schedule nears zero.
     slack = 1e-6 * max((group.get("initial_lr") or 0 for group in torch.groups), default=0)
     agree = (math.isclose(a, b, rel_tol=1e-4, abs_tol=slack) for a in ours for b in theirs)
@@ -96,13 +100,29 @@ def warn_of_other_rate(torch: TorchOptimizer, state: OptaxState, step: int, may_
         )
 
 
+def _one_for_several(torch: TorchOptimizer, state: OptaxState) -> Iterator[str]:
+    """No mask or partition, so all parameters are treated alike, where torch's groups differ."""
+    makers = [maker for maker, _ in _closures(state.transformation)]
+    is_whole = makers.count("masked") <= makers.count("add_decayed_weights")
+    groups = [_in_optax_terms(each.settings) for each in torch.parameters if each.state]
+    for name in ("lr", "b1", "b2", "eps", "momentum") if makers and is_whole else ():
+        if len(values := sorted({x[name] for x in groups if isinstance(x.get(name), float)})) > 1:
+            yield f"torch's groups have {name} {values}, so use optax.partition"
+
+
 def _rate_schedules(state: OptaxState) -> Iterator[Callable[[Any], Any]]:
     for maker, variables in _closures(state.transformation):
         injected = variables.get("sched_hps", {}).get("learning_rate")
         if maker == "scale_by_learning_rate":
             yield variables["learning_rate"]
+        elif maker == "scale_by_schedule" and _is_users(schedule := variables["step_size_fn"]):
+            yield schedule
         elif isinstance(injected, optax.schedules.WrappedSchedule):
             yield injected.schedule_fn
+
+
+def _is_users(schedule: Any) -> bool:
+    return not getattr(schedule, "__qualname__", "").startswith("scale_by_learning_rate")
 
 
 def _other_decay(torch: TorchOptimizer, state: OptaxState) -> Iterator[str]:

@@ -17,7 +17,7 @@ NEAR = 3e-2
 
 class Activations:
     def __init__(self, trace: Trace) -> None:
-        self._real = real_tokens(trace)
+        self.real = real_tokens(trace)
         self._by_size: dict[int, dict[Hashable, Lazy]] = collections.defaultdict(dict)
         self.takers: dict[Hashable, set[str]] = collections.defaultdict(set)
         """The modules that were given each activation."""
@@ -38,13 +38,13 @@ class Activations:
             if ours.size in (size, size * batch) or (size and size == ours.size * self._batch(size))
         ]
         # Padding may hold anything, so a summary of all values says little there.
-        slack = 0.5 if self._real is not None and ours.shape[:2] == self._real.shape else NEAR
+        slack = 0.5 if self.real is not None and ours.shape[:2] == self.real.shape else NEAR
         for identity, tensor in (each for size in sizes for each in self._by_size[size].items()):
             if not np.allclose(
                 theirs := self._summary(tensor), summary, rtol=0, atol=slack * summary[0]
             ):
                 continue
-            aligned = align(ours, values := tensor.read(), self._real)
+            aligned = align(ours, values := tensor.read(), self.real)
             error, exact = (
                 aligned.error if aligned else math.inf,
                 tolerance_of(ours.dtype, tensor.dtype),

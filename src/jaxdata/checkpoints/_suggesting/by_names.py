@@ -68,14 +68,16 @@ def _with_habits(
     found: Mapping[Unit, list[Option]], costs: Mapping[Option, float], chosen: Mapping[Unit, Option]
 ) -> dict[Option, float]:
     """A square matrix is most likely kept as the model's other matrices of its kind are."""
-    is_turned = {False: False, True: True}  # For layers, and for bare parameters.
-    for is_bare in is_turned:
+
+    def are_turned(is_bare: bool) -> bool:
         votes = [
             1 if option.form.has("transpose") else -1
             for unit, option in chosen.items()
             if (unit.source is None) == is_bare and _shows_habit(option, found[unit])
         ]
-        is_turned[is_bare] = sum(votes) > 0 if votes else is_bare
+        return sum(votes) > 0 if votes else is_bare
+
+    is_turned = {is_bare: are_turned(is_bare) for is_bare in (False, True)}
     return {
         x: cost - _HABIT * (x.form.has("transpose") and is_turned[x.unit.source is None])
         for x, cost in costs.items()

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata.checkpoints._suggesting.activations import Activations
+from jaxdata.checkpoints._suggesting.activations import NEAR, Activations
 from jaxdata.checkpoints._suggesting.assignment import Claims
 from jaxdata.checkpoints._suggesting.by_names import Decision
 from jaxdata.checkpoints._suggesting.families import TensorFamily
@@ -21,6 +21,7 @@ from jaxdata.checkpoints._suggesting.options import Option, OptionFinder, Reshap
 from jaxdata.checkpoints._suggesting.priors import cost_of, layers_of, pattern_of
 from jaxdata.checkpoints._suggesting.units import Unit
 from jaxdata.checkpoints._tracing.program import Program, Value
+from jaxdata.checkpoints._tracing.results import paired_results
 from jaxdata.checkpoints._tracing.trace import Trace
 
 _ROUNDING = 2e-6
@@ -69,6 +70,8 @@ class Search:
         self._fixed = program.constants | {
             v: fixed[n] for v, n in program.leaves.items() if n in fixed
         }
+        pairs = paired_results(program, trace, fixed)
+        self._results = {program.outputs[key]: pair for key, pair in pairs.items()}
         self._called = {call.path for call in trace.calls}
         self._inputs, stops = _stops(program, self._units)
         self._segments = {stop: program.segment([stop], stops - {stop}) for stop in sorted(stops)}
@@ -186,8 +189,15 @@ class Search:
             )
             if sources not in shared:
                 array = self._compute(stop, dict(zip(values, sources, strict=True)))
-                shared[sources] = _Reached(array, self._activations.distances(np.asarray(array)))
+                shared[sources] = _Reached(array, self._distances(stop, np.asarray(array)))
             candidate.reached[stop] = shared[sources]
+
+    def _distances(self, stop: Value, ours: np.ndarray) -> dict[Hashable, float]:
+        """An output must be torch's own at that place: any other would let two heads swap."""
+        if (pair := self._results.get(stop)) is None:
+            return self._activations.distances(ours)
+        found = pair.align(ours, self._activations.real)
+        return {pair.tensor.identity: found.error} if found and found.error < NEAR else {}
 
     def _compute(self, stop: Value, sources: Mapping[Value, Option | _Reached | None]) -> Any:
         def read(value: Value) -> Any:
@@ -225,7 +235,8 @@ class Search:
 
     def _takes_others(self, one: Option, other: Option) -> bool:
         twins = self._options.twins
-        return one is not other and [*map(twins, one.tensors)] != [*map(twins, other.tensors)]
+        taken = [(x.form.part, *map(twins, x.tensors)) for x in (one, other) if one is not other]
+        return taken[:1] != taken[1:]
 
     def _note_tie(self, one: _Candidate, other: _Candidate, decision: Decision) -> None:
         for unit, option in one.chosen.items():

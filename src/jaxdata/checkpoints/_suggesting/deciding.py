@@ -71,7 +71,7 @@ class Porter:
 
     def by_names(self) -> Outcome:
         theirs = self._options.families.order
-        reshapes = Reshapes(images=self._reshapes.images)
+        reshapes = dataclasses.replace(self._reshapes, heads={})
         return self._outcome(by_names(self._units, self._options, reshapes, self._order, theirs))
 
     def by_trace(self, trace: Trace) -> Outcome:
@@ -80,9 +80,12 @@ class Porter:
         search = Search(self._program, trace, self._units, self._order, self._options, self._fixed)
         has_waves = any(each.name == "sin" for each in self._program.operations)
         outcomes = []
-        for width, is_thorough in (_NARROW, False), (_WIDE, True):
+        searches = [(_NARROW, False, self._reshapes), (_WIDE, True, self._reshapes)]
+        if self._reshapes.unflattened:  # Reordered units would hide a fault in the code after them.
+            searches.append((_NARROW, False, dataclasses.replace(self._reshapes, unflattened={})))
+        for width, is_thorough, shown in searches:
             reshapes = dataclasses.replace(
-                self._reshapes, tries_shifts=True, tries_rotary=has_waves or is_thorough
+                shown, tries_shifts=True, tries_rotary=has_waves or is_thorough
             )
             outcome = self._outcome(self._with_the_rest(search.run(reshapes, width, is_thorough)))
             if not outcome.open:
@@ -135,15 +138,16 @@ class Porter:
 
 def _progress(outcome: Outcome) -> int:
     """How many layers agree before the first that does not."""
-    layers = outcome.comparison.layers if outcome.comparison else None
-    return (
-        -1 if layers is None else next((at for at, x in enumerate(layers) if not x.ok), len(layers))
-    )
+    if outcome.comparison is None:
+        return -1
+    layers = outcome.comparison.layers
+    return next((at for at, each in enumerate(layers) if not each.ok), len(layers))
 
 
 def _reshapes(program: Program) -> Reshapes:
     heads: dict[int, set[int]] = collections.defaultdict(set)
     images: dict[int, set[Shape]] = collections.defaultdict(set)
+    unflattened: dict[int, set[Shape]] = collections.defaultdict(set)
     for operation in program.operations:
         is_reshape = operation.name == "reshape" and operation.inputs[0] not in program.origins
         if not is_reshape and operation.name != "dot_general":
@@ -153,8 +157,8 @@ def _reshapes(program: Program) -> Reshapes:
             width, sizes = math.prod(new[-count:]), new[-count:]
             if old[-1:] == (width,) or (count == 2 and not is_reshape):
                 heads[width].update(size for size in sizes[:-1] if size > 1)
-                images[-width].update([(sizes[-1], *sizes[:-1])] if count > 2 else [])
+                unflattened[width].update([(sizes[-1], *sizes[:-1])] if count > 2 else [])
         is_flatten = is_reshape and len(old) > len(new) == 2 and old[0] == new[0]
         if is_flatten and 1 < old[-1] < new[1]:
             images[new[1]].add((old[-1], *old[1:-1]))
-    return Reshapes(dict(heads), dict(images))
+    return Reshapes(dict(heads), dict(images), dict(unflattened))

@@ -78,7 +78,9 @@ class Reshapes:
     heads: Mapping[int, Collection[int]] = dataclasses.field(default_factory=dict)
     """For a width, the numbers of heads that it is split into."""
     images: Mapping[int, Collection[Shape]] = dataclasses.field(default_factory=dict)
-    """For a width, the (C, H, W) that it flattens; for its negative, those that it becomes."""
+    """For a width, the (C, H, W) that it is a flatten of."""
+    unflattened: Mapping[int, Collection[Shape]] = dataclasses.field(default_factory=dict)
+    """For a width, the (C, H, W) that it is reshaped to."""
     tries_shifts: bool = False
     tries_rotary: bool = False
 
@@ -276,7 +278,8 @@ def _variants(unit: Unit, size: int, form: Form, reshapes: Reshapes) -> Iterator
                 for each in reshapes.images.get(math.prod(shape[1:]), ())
             ]
             forms += [
-                form.then(x.flattened, each, axis=0) for each in reshapes.images.get(-outputs, ())
+                form.then(x.flattened, each, axis=0)
+                for each in reshapes.unflattened.get(outputs, ())
             ]
         if reshapes.tries_rotary and len(form.families) == 1:
             for heads in (

@@ -14,6 +14,7 @@ from jaxdata.checkpoints._tracing.trace import Trace
 
 _SAMPLE = 512
 _MOST_AXES = 5
+_MASKED = -9e3
 
 
 class Aligned(NamedTuple):
@@ -57,24 +58,36 @@ def align(ours: np.ndarray, theirs: np.ndarray, real: np.ndarray | None = None) 
         return float(np.median(gaps) + gaps.mean() / 100)
 
     best = min(_arrangements(theirs, ours.shape), key=distance, default=None)
-    if best is None:
-        return None
-    rows = real if real is not None and ours.shape[:2] == real.shape else ...
-    return Aligned(best, relative_error(ours[rows], best[rows]))
+    return None if best is None else measured(ours, best, real)
+
+
+def measured(ours: np.ndarray, theirs: np.ndarray, real: np.ndarray | None) -> Aligned:
+    masks = () if real is None else (real, real.T)  # The batch may be the second axis.
+    rows: Any = next((each for each in masks if each.shape == ours.shape[:2]), ...)
+    return Aligned(theirs, relative_error(ours[rows], theirs[rows]))
 
 
 def relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
     wide = np.result_type(np.float32, *(x.dtype for x in (ours, theirs) if x.dtype.itemsize > 2))
     ours, theirs = (np.asarray(each, wide).ravel() for each in (ours, theirs))
     with np.errstate(all="ignore"):
-        if not np.abs(theirs).max() < 1e15:  # Such as masked logits, which must be masked alike.
-            usual = (
-                (np.abs(theirs) < 1e15) | (np.abs(ours) < 1e15) | (np.sign(ours) != np.sign(theirs))
-            )
+        # Masked logits must be masked alike, and would drown all other values.
+        if (least := theirs.min(initial=0)) < _MASKED:
+            usual = (theirs > 0.99 * least) | ~(ours < _MASKED)
+            ours, theirs = ours[usual], theirs[usual]
+        if np.isinf(theirs.max(initial=0)):
+            usual = np.isfinite(theirs) | (ours != theirs)
             ours, theirs = ours[usual], theirs[usual]
         difference, size = np.linalg.norm(ours - theirs), np.linalg.norm(theirs)
         error = float(difference / size) if size else float(difference)
     return math.inf if math.isnan(error) else error
+
+
+def permutations_of(array: np.ndarray) -> Iterator[np.ndarray]:
+    """Its leading axes in each other order."""
+    orders = itertools.permutations(range(min(array.ndim, _MOST_AXES)))
+    for axes in itertools.islice(orders, 1, None):
+        yield array.transpose(*axes, *range(len(axes), array.ndim))
 
 
 def _arrangements(theirs: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
@@ -92,10 +105,7 @@ def _arrangements(theirs: np.ndarray, shape: tuple[int, ...]) -> Iterator[np.nda
         return
     yield theirs.reshape(shape)
     own = tuple(size for size in shape if size > 1)
-    for axes in itertools.islice(
-        itertools.permutations(range(min(theirs.ndim, _MOST_AXES))), 1, None
-    ):
-        moved = theirs.transpose(*axes, *range(len(axes), theirs.ndim))
+    for moved in permutations_of(theirs):
         if only_splits(moved.shape, own) or only_splits(own, moved.shape):
             yield moved.reshape(shape)
     if theirs.ndim < len(own) <= _MOST_AXES:  # Such as heads that only we have moved forward.

@@ -54,11 +54,11 @@ def traced_model(
             if variables is not None:
                 arrays_of(target, variables)
             state = other_state(target, None)
-            jaxpr, arrays = marked_jaxpr(target, state, args, kwargs, in_eval_mode)
+            jaxpr, arrays, keys = marked_jaxpr(target, state, args, kwargs, in_eval_mode)
         except Exception as error:  # The user's code may raise anything.
             errors.append(error)
         else:
-            return target, Program(jaxpr, list(target.leaves), arrays)
+            return target, Program(jaxpr, list(target.leaves), arrays, keys)
     what, fix = (
         ("these inputs", "Fix it, or them")
         if inputs
@@ -82,12 +82,20 @@ def _arrangements(model: Any, examples: tuple[Any, ...], trace: Trace) -> list[A
     forms = [((*args, *examples[len(args) + len(kwargs) :]), kwargs)]
     if any(map(_has_channels, jax.tree.leaves((args, kwargs)))):
         last = jax.tree.map(lambda x: np.moveaxis(x, 1, -1) if _has_channels(x) else x, forms[0])
-        is_convolved = any(call.kind in ("Conv1d", "Conv2d", "Conv3d") for call in trace.calls)
-        forms.insert(
-            0 if is_convolved and isinstance(model, nnx.Module | linen.Module) else 1, last
-        )
+        is_flax = isinstance(model, nnx.Module | linen.Module)
+        forms.insert(0 if is_flax and _has_channels_first(trace) else 1, last)
     return forms
 
 
 def _has_channels(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.ndim > 2 and is_float(value.dtype)
+
+
+def _has_channels_first(trace: Trace) -> bool:
+    """A sequence may well be (batch, time, features), unless it goes straight into a Conv1d."""
+    given = {each.identity for each in trace.calls[0].inputs.values()}
+    return any(
+        call.kind in ("Conv2d", "Conv3d")
+        or (call.kind == "Conv1d" and any(x.identity in given for x in call.inputs.values()))
+        for call in trace.calls
+    )

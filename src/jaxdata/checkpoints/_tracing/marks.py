@@ -12,6 +12,7 @@ from flax import linen, nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxdata.checkpoints._matching.target import Target
+from jaxdata.checkpoints._tracing.values import leaves
 
 ENTER, INPUT, OUTPUT, LEAVE = (f"jaxdata {each}" for each in ("enter", "input", "output", "leave"))
 
@@ -22,13 +23,16 @@ def marked_jaxpr(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     in_eval_mode: bool,
-) -> tuple[Any, list[Any]]:
-    """The jaxpr, and the arrays among the inputs. It takes the model's leaves, and then those.
+) -> tuple[Any, list[Any], list[str]]:
+    """The jaxpr, the arrays among the inputs, and the keys of the outputs.
 
+    The jaxpr takes the model's leaves, and then those arrays.
     With `jit` disabled, `scan` is a Python loop, so that each of its layers is a call of its own.
     """
     given, structure = jax.tree.flatten((args, kwargs))
     places = [at for at, each in enumerate(given) if isinstance(each, np.ndarray | jax.Array)]
+
+    outputs: dict[str, Any] = {}
 
     def run(parameters: list[Any], arrays: list[Any]) -> Any:
         traced = dict(zip(places, arrays, strict=True))
@@ -44,27 +48,34 @@ def marked_jaxpr(
             if in_eval_mode and isinstance(model, nnx.Module):
                 model.eval()
             result = model(*args, **kwargs)
-        return _arrays_in(result)
+        outputs.update(_arrays_in(result))
+        return list(outputs.values())
 
     dtypes = [jax.dtypes.canonicalize_dtype(leaf.value.dtype) for leaf in target.leaves.values()]
     shapes = map(jax.ShapeDtypeStruct, (leaf.shape for leaf in target.leaves.values()), dtypes)
     arrays = [jax.numpy.asarray(given[at]) for at in places]
     with _marking(target), jax.disable_jit(), jax.default_matmul_precision("highest"):
-        return jax.make_jaxpr(run)(list(shapes), arrays), arrays
+        return jax.make_jaxpr(run)(list(shapes), arrays), arrays, list(outputs)
 
 
-def _arrays_in(tree: Any) -> list[Any]:
-    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Pytree))
-    arrays = (each for each in leaves if isinstance(each, jax.Array | np.ndarray))
-    return [each for each in arrays if not jax.numpy.issubdtype(each.dtype, jax.dtypes.extended)]
+def _arrays_in(tree: Any) -> dict[str, Any]:
+    """By the same dotted keys as in a trace. A dict keeps its order, where JAX would sort it."""
+    arrays: dict[str, Any] = {}
+    for key, node in leaves(tree):
+        found = jax.tree.leaves_with_path(node, is_leaf=lambda each: isinstance(each, nnx.Pytree))
+        for path, each in found:
+            is_array = isinstance(each, jax.Array | np.ndarray)
+            if is_array and not jax.numpy.issubdtype(each.dtype, jax.dtypes.extended):
+                arrays[key + jax.tree_util.keystr(path)] = each
+    return arrays
 
 
 def _marked(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The marks say nothing of which module this is, since `scan` and `remat` work on copies."""
     checkpoint_name(np.zeros(()), ENTER)
-    checkpoint_name(_arrays_in([args, list(kwargs.values())]), INPUT)
+    checkpoint_name([*_arrays_in([args, list(kwargs.values())]).values()], INPUT)
     result = function(*args, **kwargs)
-    checkpoint_name(_arrays_in(result), OUTPUT)
+    checkpoint_name([*_arrays_in(result).values()], OUTPUT)
     checkpoint_name(np.zeros(()), LEAVE)
     return result
 

@@ -61,9 +61,12 @@ class Program:
         origins: Likewise, and with the values that are only a slice or a cast of a parameter.
         constants: The arrays that are given: the inputs, and what the code holds.
         calls: In the order in which they began.
+        outputs: The results, by their dotted keys in what the model returns.
     """
 
-    def __init__(self, jaxpr: Any, leaves: Sequence[str], inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, jaxpr: Any, leaves: Sequence[str], inputs: Sequence[Any], keys: Sequence[str]
+    ) -> None:
         self.operations: list[Operation] = []
         self.constants: dict[Value, Any] = {}
         self.types: list[Any] = []
@@ -73,6 +76,7 @@ class Program:
         self.leaves = dict(zip(values, leaves, strict=False))
         self.constants |= zip(values[len(leaves) :], inputs, strict=True)
         self.results = self._inline(jaxpr, values)
+        self.outputs = dict(zip(keys, self.results, strict=True))
         self.made_at = self._positions()
         self.operations = self.segment(self.results, ())
         self.made_at = self._positions()

@@ -1,6 +1,7 @@
 """Records one call of a torch module. torch is reached only because the user has imported it."""
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -35,7 +36,9 @@ def record(module: Any, /, *args: Any, **kwargs: Any) -> Trace:
     _check_weights(root)
     args, kwargs = copied_for_torch((args, kwargs), root, move=_is_parallel(module))
     given_args = tuple(as_numpy(each, str(number)) for number, each in enumerate(args))
-    given_kwargs = {key: as_numpy(each, key) for key, each in kwargs.items()}
+    # A JAX model with other keywords takes these by position, most likely in the same order.
+    order = [*inspect.signature(root.forward).parameters, *kwargs]
+    given_kwargs = {key: as_numpy(kwargs[key], key) for key in sorted(kwargs, key=order.index)}
     calls: list[ModuleCall] = []
     with undoing_changes(root, copies), _layer_by_layer(root), sys.modules["torch"].no_grad():
         tensors = {
