@@ -48,7 +48,7 @@ print("slow:", *sorted({"jax", "numpy", "fsspec"} & sys.modules.keys()))
     assert printed.splitlines()[-1] == "slow:"
 
 
-@pytest.mark.parametrize("name", ["dependencies", "torch", "hf", "remote", "plot"])
+@pytest.mark.parametrize("name", ["dependencies", "torch", "hf", "remote", "dask", "plot"])
 def test_lower_bounds_are_the_versions_that_the_tests_run_with(name):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pinned = re.sub("_", "-", (ROOT / "constraints.txt").read_text().lower()).splitlines()

@@ -59,11 +59,11 @@ def compared(seconds: float, others: dict[str, float]) -> str:
 def main(names: list[str]) -> None:
     if unknown := set(names) - set(NAMES):
         sys.exit(f"There is no benchmark {min(unknown)}. Choose among: {' '.join(NAMES)}.")
+    print(INTRODUCTION)
+    print_machine(*PACKAGES)
     with tempfile.NamedTemporaryFile("r") as headlines:
         sections = [section(name, Path(headlines.name)) for name in names or NAMES]
         found = list(map(json.loads, headlines))
-    print(INTRODUCTION)
-    print_machine(*PACKAGES)
     rows = [(task, compared(own, peer), compared(own, limit)) for task, own, peer, limit in found]
     print_table("At a glance", ("jaxdata", "Against peers", "Against the limit"), rows, 2)
     print("".join(sections), end="")
