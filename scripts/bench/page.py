@@ -17,6 +17,7 @@ NAMES = [
     "loading",
     "data_sets",
     "packing",
+    "megatron_order",
     "tokenizing",
     "remote",
     "converting",

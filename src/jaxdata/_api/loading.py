@@ -80,10 +80,11 @@ def loader(
     if not len(rows):
         raise DataError("The source has no rows. Check the files and the selection behind it.")
     if rows.is_shuffled and (seed is not None or shuffle_block is not None):
-        maker, spoilt = ("bucketed", "buckets") if rows.group else ("mix", "proportions and stages")
+        makers = "bucketed()" if rows.group else "mix() or tokens.megatron()"
+        spoilt = "buckets" if rows.group else "order, proportions and stages"
         raise DataError(
             f"The source is already shuffled, and a second shuffle would undo its {spoilt}. Give "
-            f"the seed to {maker}(), and no seed or shuffle_block to the loader."
+            f"the seed to {makers}, and no seed or shuffle_block to the loader."
         )
     batch_size = whole_number("batch_size", batch_size)
     if rows.group and rows.group % batch_size:

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._api.counting import mean_targets
 from jaxdata._api.views import rows_of_one_shape
 from jaxdata._loading.mix import Mixture
 from jaxdata._loading.rows.trees import dotted, leaves_of
 from jaxdata._loading.schedule import Weights
 from jaxdata._loading.source import BaseSource, Source
 from jaxdata._sources.tables import TableSource
-from jaxdata.errors import DataError, warn, whole_number
+from jaxdata.errors import DataError, check_choice, warn, whole_number
 
 
 def mix(
@@ -22,6 +23,7 @@ def mix(
     weights: Mapping[str, float] | Sequence[tuple[int, Mapping[str, float]]],
     *,
     size: int,
+    by: str = "rows",
     seed: int = 0,
     shuffle_block: int | None = None,
 ) -> Source:
@@ -35,6 +37,8 @@ def mix(
         weights: Shares of rows by name, on any scale; or stages, as (first row, weights). In a
             stage, a source that is left out rests, and goes on later from where it stopped.
         size: Rows in the mixture. A resumed run may raise it, or add a later stage.
+        by: With `"tokens"`, weights are shares of the targets that have loss, and each source's
+            share of rows follows from its mean count of those. `size` and stages stay in rows.
         seed: For the order within each source.
         shuffle_block: Shuffles each source in blocks, as `loader` does.
 
@@ -47,9 +51,18 @@ def mix(
     parts = {name: rows_of_one_shape(source, "mix") for name, source in sources.items()}
     _check_alike(parts)
     stages = _stages(weights, list(parts))
+    check_choice("by", by, ("rows", "tokens"))
+    if by == "tokens":
+        means = [mean_targets(part, name) for name, part in parts.items()]
+        stages = [(first, _by_rows(shares, means)) for first, shares in stages]
     size, seed = whole_number("size", size), whole_number("seed", seed, 0)
     block = None if shuffle_block is None else whole_number("shuffle_block", shuffle_block)
     return Mixture(list(parts.values()), stages, size, seed, block)
+
+
+def _by_rows(shares: Weights, means: list[Fraction]) -> Weights:
+    rows = [share / mean for share, mean in zip(shares, means, strict=True)]
+    return [each / sum(rows) for each in rows]
 
 
 def _check_alike(parts: dict[str, BaseSource]) -> None:

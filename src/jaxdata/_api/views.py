@@ -38,19 +38,27 @@ def rows_of_one_shape(data: Any, caller: str) -> BaseSource:
     return source
 
 
-def select(source: Any, indices: ArrayLike) -> Source:
-    """A source of the given rows, in the given order.
+@overload
+def select(source: DocumentsT, indices: ArrayLike) -> DocumentsT: ...
+@overload
+def select(source: Any, indices: ArrayLike) -> Source: ...
+def select(source: Any, indices: ArrayLike) -> Any:
+    """A source of the given rows, or a corpus of the given documents, in that order. It is no copy.
 
     >>> select([{"x": 10}, {"x": 11}, {"x": 12}], [2, 0]).read([0, 1])
     {'x': array([12, 10])}
     """
-    parent = rows_of_one_shape(source, "select")
+    parent = source if isinstance(source, Documents) else rows_of_one_shape(source, "select")
     try:
         chosen = checked_indices(indices, len(parent))
     except IndexError as error:
+        unit = "document" if isinstance(parent, Documents) else "row"
         raise DataError(
-            f"{error} Pass row numbers; np.flatnonzero turns a mask into them."
+            f"{str(error).replace('rows', f'{unit}s')} Pass {unit} numbers; np.flatnonzero turns a "
+            "mask into them."
         ) from None
+    if isinstance(parent, Documents):
+        return parent.keep_runs(runs_of(chosen))
     return SelectedRows.at(parent, chosen)
 
 

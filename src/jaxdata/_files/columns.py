@@ -248,7 +248,7 @@ class SubsetColumn(Column):
         return self._parent.gather(starts, lengths)
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
-        if self.is_remote:
+        if self.is_remote or width > self._parent.size:
             return super().windows(starts, width)
         run = self._runs.run_of(starts)
         origins = starts + self._runs.shifts[run]

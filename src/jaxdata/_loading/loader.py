@@ -153,6 +153,10 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         self._stop()
         check_resumes_exactly(self._batches)
 
+    def seek(self, position: int) -> None:
+        """Goes on after that many rows of the run, as when another program has consumed them."""
+        self.set_state(saved_state.save(self._batches, whole_number("position", position, 0)))
+
     def start_prefetch(self) -> None:
         if self._stream is None:
             self._start()

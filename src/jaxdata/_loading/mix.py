@@ -1,7 +1,8 @@
 """A weighted mixture of sources, which is itself a source."""
 
-from collections.abc import Iterator
-from typing import Any
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from jaxdata._loading.source import (
     BaseSource,
     Pending,
     Request,
+    checked_index,
     read_by_rows,
     then,
 )
@@ -22,30 +24,17 @@ from jaxdata._util import buffers
 from jaxdata._util.fingerprint import fingerprint
 
 
-class Mixture(BaseSource):
+class Interleaved(BaseSource):
+    """Rows that are drawn from several sources by turns."""
+
     is_shuffled = True
 
-    def __init__(
-        self,
-        parts: list[BaseSource],
-        stages: list[tuple[int, Weights]],
-        size: int,
-        seed: int,
-        block: int | None,
-    ) -> None:
+    def __init__(self, parts: Sequence[BaseSource], size: int) -> None:
         blank = next((part.blank for part in parts if part.blank is not None), None)
         super().__init__(size, blank and blank | {"source_id": np.array(-1, np.int32)})
         self._parts = self.parents = parts
         self.may_be_ragged = any(part.may_be_ragged for part in parts)
         self.makes_rows = self.may_be_ragged
-        self._stages = stages
-        self._shuffle = (seed,) if block is None else (seed, block)
-        self._schedule = Schedule(stages)
-        seeds = keys_for("mix", seed, np.arange(len(parts))).tolist()
-        self._orders = [
-            Order(len(part), each, block) for part, each in zip(parts, seeds, strict=True)
-        ]
-        self.seed = seed
         forms = [leaves_of(part.read([])) for part in parts]
         self._no_rows = forms[0]
         self._widened = {
@@ -53,7 +42,14 @@ class Mixture(BaseSource):
             for path in forms[0]
             if len(dtypes := {form[path].dtype for form in forms}) > 1
         }
-        self._prefix_fingerprints: dict[int, str] = {}
+
+    @abc.abstractmethod
+    def _draws(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, its part, and how many earlier rows came from that part."""
+
+    def _indices(self, part: int, draws: np.ndarray) -> np.ndarray:
+        """The part's rows that those draws take."""
+        return draws
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
         if self.makes_rows:
@@ -61,12 +57,12 @@ class Mixture(BaseSource):
         return self._read_stacked(indices)
 
     def fetch(self, request: Request) -> list[Pending]:
-        source_ids, draws = self._schedule.draws(request.indices)
+        source_ids, draws = self._draws(request.indices)
         found = {}
         for part in np.unique(source_ids):
             places = np.flatnonzero(source_ids == part)
             source, own = self._parts[part], draws[places]
-            indices, epochs = self._orders[part].indices(own), own // len(source)
+            indices, epochs = self._indices(part, own), own // len(source)
             pending = source.fetch(request._replace(indices=indices, epochs=epochs))
             for place, row in zip(places.tolist(), pending, strict=True):
                 found[place] = then(row, self._finished, part)
@@ -81,15 +77,22 @@ class Mixture(BaseSource):
         return row | {"source_id": part}
 
     def origin(self, index: int) -> str | None:
-        (part,), draws = self._schedule.draws(np.array([index]))
-        row = int(self._orders[part].indices(draws)[0])
+        part, row = self._place(index)
         return f"{self._parts[part].row_name(row)} of source {part}"
 
+    def documents(self, index: SupportsIndex) -> np.ndarray:
+        part, row = self._place(checked_index(index, len(self)))
+        return self._parts[part].documents(row)
+
+    def _place(self, index: int) -> tuple[int, int]:
+        (part,), draws = self._draws(np.array([index]))
+        return int(part), int(self._indices(part, draws)[0])
+
     def _read_stacked(self, indices: np.ndarray) -> Iterator[Arrays]:
-        source_ids, draws = self._schedule.draws(indices.ravel())
+        source_ids, draws = self._draws(indices.ravel())
         feeds = {}
         for part in np.unique(source_ids).tolist():
-            rows = self._orders[part].indices(draws[source_ids == part])
+            rows = self._indices(part, draws[source_ids == part])
             feeds[part] = _Feed(self._parts[part], rows, len(indices))
         for ids in source_ids.reshape(indices.shape):
             batch = {
@@ -101,6 +104,33 @@ class Mixture(BaseSource):
             for part in set(ids.tolist()):
                 feeds[part].write(batch, np.flatnonzero(ids == part))
             yield tree_of(batch) | {"source_id": ids.copy()}
+
+
+class Mixture(Interleaved):
+    def __init__(
+        self,
+        parts: list[BaseSource],
+        stages: list[tuple[int, Weights]],
+        size: int,
+        seed: int,
+        block: int | None,
+    ) -> None:
+        super().__init__(parts, size)
+        self._stages = stages
+        self._shuffle = (seed,) if block is None else (seed, block)
+        self._schedule = Schedule(stages)
+        seeds = keys_for("mix", seed, np.arange(len(parts))).tolist()
+        self._orders = [
+            Order(len(part), each, block) for part, each in zip(parts, seeds, strict=True)
+        ]
+        self.seed = seed
+        self._prefix_fingerprints: dict[int, str] = {}
+
+    def _draws(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self._schedule.draws(rows)
+
+    def _indices(self, part: int, draws: np.ndarray) -> np.ndarray:
+        return self._orders[part].indices(draws)
 
     def fingerprint_before(self, position: int) -> str:
         if position > len(self):

@@ -16,8 +16,8 @@ def check_repeats(source: BaseSource, *, again: bool) -> None:
         raise DataError("A bucketed source has its own epochs. Give epochs to bucketed() instead.")
     if again and source.is_shuffled:
         warn(
-            "Each epoch replays the mixture: the same rows in the same order, through the same "
-            "stages. For new rows, give mix() a larger size, and the loader one epoch."
+            "Each epoch replays the mixture, or Megatron's rows: the same rows in the same order. "
+            "For new rows, raise the source's size or num_samples, and give the loader one epoch."
         )
     repeats = again or source.is_shuffled
     if repeats and any(each.repeats_its_randomness for each in source.lineage()):

@@ -119,6 +119,12 @@ class BaseSource(abc.ABC):
         """Where a row is stored, such as its file."""
         return None
 
+    def documents(self, index: SupportsIndex) -> np.ndarray:
+        """The numbers of the documents in a row of tokens, in the row's order."""
+        raise DataError(
+            "Only the rows of tokens.blocks, pack, pad, pairs and megatron have documents."
+        )
+
     def only(self, key: str) -> "BaseSource":
         """A source that has this key, and may leave out the others to be quicker to read."""
         return self
@@ -225,6 +231,10 @@ def _read_one(read: Callable[[np.ndarray], Sequence[Any]], index: np.ndarray) ->
 def then(pending: Pending, step: Callable[..., Any], *arguments: Any) -> Pending:
     """The row after `step(row, *arguments)`."""
     return lambda: step(pending(), *arguments)
+
+
+def checked_index(index: SupportsIndex, size: int) -> int:
+    return int(checked_indices([operator.index(index)], size)[0])
 
 
 def checked_indices(indices: ArrayLike, size: int) -> np.ndarray:

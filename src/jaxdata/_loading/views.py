@@ -1,13 +1,21 @@
 """Sources made from another: some of its rows, or its rows with more keys."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from jaxdata._loading.rows.converting import as_dict
 from jaxdata._loading.rows.ragged import stack_ragged
-from jaxdata._loading.source import Arrays, BaseSource, Pending, Request, read_by_rows, then
+from jaxdata._loading.source import (
+    Arrays,
+    BaseSource,
+    Pending,
+    Request,
+    checked_index,
+    read_by_rows,
+    then,
+)
 from jaxdata._util.ranges import Runs, runs_of
 
 
@@ -26,6 +34,10 @@ class Derived(BaseSource):
 
     def fetch(self, request: Request) -> list[Pending]:
         return self.parent.fetch(request._replace(indices=self.parent_indices(request.indices)))
+
+    def documents(self, index: SupportsIndex) -> np.ndarray:
+        own = np.array([checked_index(index, len(self))])
+        return self.parent.documents(self.parent_indices(own)[0])
 
     def origin(self, index: int) -> str | None:
         inner = int(self.parent_indices(np.array([index]))[0])

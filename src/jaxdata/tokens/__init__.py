@@ -3,6 +3,7 @@
 from jaxdata.tokens._corpora.corpus import Corpus
 from jaxdata.tokens._corpora.load import from_arrays, load
 from jaxdata.tokens._corpora.summary import id_range, summarize
+from jaxdata.tokens._megatron.rows import megatron
 from jaxdata.tokens._rows.allamo import allamo
 from jaxdata.tokens._rows.blocks import blocks
 from jaxdata.tokens._rows.pack import Planned, pack, pad, pairs
@@ -29,6 +30,7 @@ __all__ = [
     "from_arrays",
     "id_range",
     "load",
+    "megatron",
     "pack",
     "pack_batch",
     "pad",

@@ -1,11 +1,13 @@
 """Rows cut from the stream at even steps, with no regard for documents."""
 
+import abc
 from collections.abc import Iterator
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from jaxdata._files.columns import Column
-from jaxdata._loading.source import Arrays, BaseSource, Source
+from jaxdata._loading.source import Arrays, BaseSource, checked_index
 from jaxdata._util import buffers
 from jaxdata.errors import DataError, check_choice, whole_number
 from jaxdata.tokens._corpora.corpus import Corpus, as_corpus
@@ -20,7 +22,8 @@ def blocks(
     stride: int | None = None,
     segments: bool = False,
     tail: str = "drop",
-) -> Source:
+    count_once: bool = False,
+) -> "Blocks":
     """Rows of `input_ids` and `target_ids`: row i is the `length + 1` tokens from `i * stride`.
 
     Args:
@@ -31,45 +34,53 @@ def blocks(
         segments: Adds `target_weights`, `segment_ids` and `positions`, and counts no target
             across the end of a document.
         tail: `"drop"` leaves out the tokens after the last full row; `"pad"` keeps them.
+        count_once: Where rows overlap, a target counts only in the first row that has it, and is
+            just context in the next. With `tail="pad"`, that gives sliding-window perplexity.
     """
     check_choice("tail", tail, ("drop", "pad"))
     length = whole_number("length", length)
     stride = length if stride is None else whole_number("stride", stride)
-    if as_corpus(corpus).kind != "documents":
+    if count_once and stride > length:
+        raise DataError(f"A stride of {stride:,} would skip targets. Give at most {length:,}.")
+    context = length - stride if count_once else 0
+    return Blocks(plain_documents(corpus, "blocks"), length, stride, bool(segments), tail, context)
+
+
+def plain_documents(given: Any, caller: str) -> Corpus:
+    if (corpus := as_corpus(given)).kind != "documents":
         raise DataError(
-            f"{corpus.name} holds {corpus.kind} with targets, which blocks would cut apart. "
+            f"{corpus.name} holds {corpus.kind} with targets, which {caller} would cut apart. "
             f"Use {'tokens.pairs' if corpus.kind == 'pairs' else 'tokens.pack or tokens.pad'}."
         )
-    return Blocks(corpus, length, stride, bool(segments), tail)
+    return corpus
 
 
-class Blocks(BaseSource):
-    def __init__(self, corpus: Corpus, length: int, stride: int, segments: bool, tail: str) -> None:
-        total = corpus.num_tokens
-        self._full_rows = max((total - length - 1) // stride + 1, 0)
-        covered = (self._full_rows - 1) * stride + length + 1 if self._full_rows else 0
-        rest = total - self._full_rows * stride
-        self._padded = tail == "pad" and covered < total and rest >= 2
-        if not self._full_rows and not self._padded:
-            raise DataError(
-                f"{corpus.name} has {total:,} tokens, and one row of length {length:,} needs "
-                f"{length + 1:,}. Use more data, a shorter length, or tail='pad'."
-            )
-        super().__init__(self._full_rows + self._padded, blank_row(length, segments=segments))
+class Windows(BaseSource):
+    """Rows that are each `length + 1` consecutive tokens of a stream."""
+
+    def __init__(self, corpus: Corpus, size: int, length: int, segments: bool) -> None:
+        super().__init__(size, blank_row(length, segments=segments))
         self._corpus = corpus
         self._length = length
-        self._stride = stride
         self._segments = segments
 
-    def _identity(self) -> tuple[object, ...]:
-        corpus = self._corpus
-        content = corpus.fingerprint if self._segments else corpus.stream_fingerprint
-        return "blocks", content, self._length, self._stride, self._segments, len(self)
+    @abc.abstractmethod
+    def _starts(self, indices: np.ndarray) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def _windows(self, column: Column, starts: np.ndarray) -> Iterator[np.ndarray]: ...
+
+    @abc.abstractmethod
+    def _last_tokens(self, starts: np.ndarray, windows: np.ndarray) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def _documents(self, index: np.ndarray) -> np.ndarray: ...
+
+    def documents(self, index: SupportsIndex) -> np.ndarray:
+        return self._documents(np.array([checked_index(index, len(self))]))
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
-        corpus, starts = self._corpus, indices * self._stride
-        reaches_tail = self._padded and bool((indices == self._full_rows).any())
-        read = self._padded_windows if reaches_tail else self._windows
+        corpus, starts, read = self._corpus, self._starts(indices), self._windows
         masks = read(corpus.columns["loss_mask"], starts) if "loss_mask" in corpus.columns else None
         # One pass widens inputs and targets: they are the same bytes, seen one token apart.
         shape, step = (2, starts.shape[1], self._length), corpus.tokens.dtype.itemsize
@@ -82,12 +93,65 @@ class Blocks(BaseSource):
             if masks:
                 rows["target_ids"][next(masks)[:, 1:] == 0] = IGNORE
             if self._segments:
-                _add_segments(rows, corpus.last_tokens(starts[number], windows))
-            if reaches_tail:
-                self._blank_tail(rows, indices[number] == self._full_rows)
+                _add_segments(rows, self._last_tokens(starts[number], windows))
             yield rows
 
+
+class Blocks(Windows):
+    def __init__(
+        self, corpus: Corpus, length: int, stride: int, segments: bool, tail: str, context: int
+    ) -> None:
+        total = corpus.num_tokens
+        self._full_rows = max((total - length - 1) // stride + 1, 0)
+        covered = (self._full_rows - 1) * stride + length + 1 if self._full_rows else 0
+        rest = total - self._full_rows * stride
+        self._padded = tail == "pad" and covered < total and rest >= 2
+        if not self._full_rows and not self._padded:
+            raise DataError(
+                f"{corpus.name} has {total:,} tokens, and one row of length {length:,} needs "
+                f"{length + 1:,}. Use more data, a shorter length, or tail='pad'."
+            )
+        super().__init__(corpus, self._full_rows + self._padded, length, segments)
+        self._stride = stride
+        self._context = context
+
+    def _identity(self) -> tuple[object, ...]:
+        corpus = self._corpus
+        content = corpus.fingerprint if self._segments else corpus.stream_fingerprint
+        identity = "blocks", content, self._length, self._stride, self._segments, len(self)
+        return (*identity, "count_once") if self._context else identity
+
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        batches = super().read_batches(indices)
+        return (
+            map(self._less_extras, batches, indices) if self._padded or self._context else batches
+        )
+
+    def _less_extras(self, rows: Arrays, indices: np.ndarray) -> Arrays:
+        """Blanks what lies past the end, and the targets that an earlier row has."""
+        assert self.blank is not None
+        pairs = self._corpus.num_tokens - self._full_rows * self._stride - 1
+        for key, value in rows.items():
+            value[indices == self._full_rows, pairs:] = self.blank[key][pairs:]
+            if key.startswith("target_"):
+                value[indices > 0, : self._context] = self.blank[key][: self._context]
+        return rows
+
+    def _starts(self, indices: np.ndarray) -> np.ndarray:
+        return indices * self._stride
+
+    def _last_tokens(self, starts: np.ndarray, windows: np.ndarray) -> np.ndarray:
+        return self._corpus.last_tokens(starts, windows)
+
+    def _documents(self, index: np.ndarray) -> np.ndarray:
+        (start,), corpus = self._starts(index), self._corpus
+        last_token = min(start + self._length, corpus.num_tokens - 1)
+        first, last = corpus.ends.searchsorted([start, last_token], "right").tolist()
+        return first + np.flatnonzero(corpus.lengths(first, last + 1))
+
     def _windows(self, column: Column, starts: np.ndarray) -> Iterator[np.ndarray]:
+        if self._padded and (starts == self._full_rows * self._stride).any():
+            return self._padded_windows(column, starts)
         return column.window_batches(starts, self._length + 1)
 
     def _padded_windows(self, column: Column, starts: np.ndarray) -> Iterator[np.ndarray]:
@@ -99,12 +163,6 @@ class Blocks(BaseSource):
             windows = np.zeros((len(batch), width), column.dtype)
             windows[np.arange(width) < batch[:, None]] = values
             yield windows
-
-    def _blank_tail(self, rows: Arrays, is_tail: np.ndarray) -> None:
-        assert self.blank is not None
-        pairs = self._corpus.num_tokens - self._full_rows * self._stride - 1
-        for key, value in rows.items():
-            value[is_tail, pairs:] = self.blank[key][pairs:]
 
 
 def _add_segments(rows: Arrays, ends_document: np.ndarray) -> None:

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
-from jaxdata._loading.source import Arrays, BaseSource
+from jaxdata._loading.source import Arrays, BaseSource, checked_index
 from jaxdata.errors import DataError, checked_pad_id, warn, whole_number
 from jaxdata.tokens._corpora.corpus import Corpus, as_corpus
 from jaxdata.tokens._rows.fill import fill_batches
@@ -96,6 +96,14 @@ class Planned(BaseSource):
         return fill_batches(
             self._corpus, starts, lengths, counts, self._recipe.length, self._pad_id
         )
+
+    def documents(self, index: SupportsIndex) -> np.ndarray:
+        """The numbers of the documents in a row, in its order. A pair counts as one."""
+        sides = self._corpus.sides
+        rows = checked_index(index, len(self)) * sides + np.arange(sides)
+        starts, _, _ = self._plan.pieces(rows)
+        numbers = self._corpus.ends.searchsorted(starts, "right")
+        return numbers if sides == 1 else numbers[:1] // sides
 
     def _identity(self) -> tuple[object, ...]:
         recipe, stats = self._recipe, self.stats

@@ -1,0 +1,101 @@
+"""`megatron`: from the arguments of a Megatron run to its rows."""
+
+import itertools
+import math
+import numbers
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxdata.errors import DataError, check_choice, whole_number
+from jaxdata.tokens._corpora.corpus import Corpus
+from jaxdata.tokens._megatron.blend import Blend
+from jaxdata.tokens._megatron.epochs import Epochs, Sampling
+from jaxdata.tokens._rows.blocks import plain_documents
+
+_PARTS = ("train", "valid", "test")
+
+
+def megatron(
+    corpus: Corpus | Sequence[Corpus],
+    length: int,
+    *,
+    num_samples: int | None,
+    seed: int = 1234,
+    split: str = "100,0,0",
+    part: str = "train",
+    weights: Sequence[float] | None = None,
+    surplus: float = 0.005,
+    segments: bool = False,
+) -> Epochs | Blend:
+    """The rows of Megatron's `GPTDataset` or `BlendedDataset`, in its order.
+
+    The order depends on every argument but `segments`, so give those of the run. As in Megatron,
+    there may be more rows than `num_samples`.
+
+    Args:
+        corpus: One for each prefix in `--data-path`. A list is a blend, and adds `source_id`.
+        length: `--seq-length`.
+        num_samples: For training, `--train-samples`, or `--train-iters` times the global batch
+            size. None is one epoch.
+        seed: `--seed`.
+        split: `--split`, such as `"969,30,1"`.
+        part: Of the split: `"train"`, `"valid"` or `"test"`.
+        weights: Those in `--data-path`. With none, a blend is one epoch of each corpus.
+        surplus: `--mid-level-dataset-surplus`.
+        segments: As in `blocks`. It stands for `--reset-position-ids`, `--reset-attention-mask` and
+            `--eod-mask-loss` together.
+    """
+    given = corpus if isinstance(corpus, list | tuple) and corpus else [corpus]
+    corpora = [plain_documents(each, "megatron") for each in given]
+    length, share = whole_number("length", length), _share(split, part)
+    size = None if num_samples is None else whole_number("num_samples", num_samples)
+    if whole_number("seed", seed, 0) >= 2**32:
+        raise DataError(f"seed must be below 2**32, as Megatron's is, not {seed}.")
+
+    def epochs(corpus: Corpus, size: int | None) -> Epochs:
+        return Epochs(corpus, Sampling(length, size, int(seed), share), bool(segments))
+
+    if weights is None and len(corpora) == 1:
+        return epochs(corpora[0], size)
+    if weights is None:
+        parts = [epochs(each, None) for each in corpora]
+        sizes = [len(each) for each in parts]
+        return Blend(parts, _normalized(sizes), min(size or sum(sizes), sum(sizes)), size is None)
+    if size is None:
+        raise DataError("A blend with weights needs num_samples. Give that of the run.")
+    if len(weights) != len(corpora) or not all(map(_is_positive, [*weights, 1 + surplus])):
+        raise DataError(
+            f"weights must be a list of {len(corpora)} numbers above 0, one for each corpus, not "
+            f"{weights!r}."
+        )
+    shares = _normalized(weights)
+    sizes = [math.ceil(size * each) for each in shares]
+    parts = [epochs(c, math.ceil(n * (1 + surplus))) for c, n in zip(corpora, sizes, strict=True)]
+    # Megatron normalizes twice, and the last bit can decide a tie.
+    return Blend(parts, _normalized(shares), sum(sizes), False)
+
+
+def _share(split: str, part: str) -> tuple[float, float]:
+    check_choice("part", part, _PARTS)
+    number = r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*"
+    sizes = [0.0]
+    if isinstance(split, str) and re.fullmatch(f"{number}([,/ ]{number}){{0,2}}", split):
+        sizes = list(map(float, re.findall(number, split)))
+    if not any(sizes):
+        raise DataError(f"split must be text with up to three sizes, as '969,30,1', not {split!r}.")
+    bounds = [0.0, *itertools.accumulate(_normalized([*sizes, 0, 0][:3]))]
+    low, high = bounds[_PARTS.index(part) :][:2]
+    if low == high:
+        raise DataError(f"split={split!r} leaves nothing for {part!r}. Give the run's --split.")
+    return low, high
+
+
+def _is_positive(weight: object) -> bool:
+    return isinstance(weight, numbers.Real) and 0 < float(weight) < math.inf
+
+
+def _normalized(weights: Sequence[float]) -> list[float]:
+    values = np.array(weights, np.float64)
+    return (values / values.sum()).tolist()
