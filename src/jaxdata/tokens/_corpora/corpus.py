@@ -13,6 +13,7 @@ from jaxdata._files.columns import CHUNK, Column, SubsetColumn
 from jaxdata._loading.source import Arrays, checked_indices
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.ranges import Runs, join_ranges
+from jaxdata._util.tokenizer_identity import TokenizerNote
 from jaxdata.errors import DataError
 from jaxdata.tokens._formats.shard import IGNORE, LARGEST_ID, Kind
 from jaxdata.tokens._rows.keys import side_by_side
@@ -29,7 +30,10 @@ class Corpus(abc.ABC):
         eos_id: The end-of-text id, if it is known.
         kind: `"documents"`; `"examples"`, which say which of their targets count; or `"pairs"`,
             in which an item is two documents, with keys prefixed `chosen_` and `rejected_`.
+        tokenizer: What the manifest says of the tokenizer, such as its `name`; None if unknown.
     """
+
+    tokenizer: TokenizerNote | None = None
 
     not_a_source = (
         "A corpus has documents of any length, not rows. Make rows from it first, with "
@@ -184,6 +188,7 @@ class Subset(Corpus):
         }
         values = {k: v[join_ranges(items.starts, items.lengths)] for k, v in parent.values.items()}
         super().__init__(f"part of {parent.name}", columns, parent.eos_id, parent.kind, values)
+        self.tokenizer = parent.tokenizer
         self._items = items
         self._parent = parent
         self._documents = documents

@@ -17,6 +17,8 @@ from jaxdata._files.paths import (
 )
 from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError, warn
+from jaxdata.tokens._formats import litdata
+from jaxdata.tokens._formats.companions import without_companions
 from jaxdata.tokens._formats.manifest import MANIFEST_NAME, SHARD_NAME, listed_files
 from jaxdata.tokens._formats.table import SUFFIXES, data_path_of
 
@@ -29,9 +31,11 @@ def find_token_files(paths: Paths, access: Access = DEFAULT_ACCESS) -> list[File
     if len(listed) > 1:
         listed = [path for path in listed if not MANIFEST_NAME.fullmatch(os.path.basename(path))]
     named = set(listed)
-    listed = [path for path in listed if data_path_of(path) not in named]
+    folders = {os.path.dirname(path) for path in listed if path.endswith(SUFFIXES)}
+    indexes = {os.path.join(folder, litdata.INDEX_NAME) for folder in folders}
+    listed = [path for path in listed if data_path_of(path) not in named and path not in indexes]
     found = map_waiting(lambda path: _expand(path, access), listed, remote=any(map(is_url, listed)))
-    files = [file for each in found for file in each]
+    files = _without_companions([file for each in found for file in each])
     others = [file for file in files if not file.name.endswith(SUFFIXES)]
     if others and len(others) < len(files):
         raise DataError(
@@ -45,6 +49,10 @@ def _expand(path: str, access: Access) -> list[File]:
     if is_url(path) and is_glob(path):
         return _matching(path, access)
     if file := find_file(path, access):
+        if file.name == litdata.INDEX_NAME and (
+            chunks := _chunks(list_folder(os.path.dirname(file.path), access), access)
+        ):
+            return chunks
         data_path = data_path_of(path)
         return [_data_file(data_path, path, access)] if data_path else [file]
     if not path.endswith("/") and (file := find_file(path + ".bin", access, optional=True)):
@@ -59,7 +67,8 @@ def _expand(path: str, access: Access) -> list[File]:
 def _in_folder(folder: str, access: Access) -> list[File]:
     if (listed := listed_files(folder, access)) is not None:
         return listed
-    files = _token_files(list_folder(folder, access), access)
+    paths = list_folder(folder, access)
+    files = _chunks(paths, access) or _token_files(paths, access)
     if not files:
         raise DataError(
             f"{folder} holds no token files ({', '.join(SUFFIXES)}). Check the folder; to search "
@@ -107,8 +116,26 @@ def _token_files(paths: list[str], access: Access) -> list[File]:
         elif (data_path := data_path_of(path)) and data_path not in joined:
             named_by.setdefault(data_path, path)
     remote = any(map(is_url, paths))
+    kept = without_companions([*named_by])
+    return map_waiting(lambda path: _data_file(path, named_by[path], access), kept, remote=remote)
+
+
+def _without_companions(files: list[File]) -> list[File]:
+    kept = set(without_companions([file.path for file in files]))
+    return [file for file in files if file.path in kept]
+
+
+def _chunks(paths: list[str], access: Access) -> list[File]:
+    """What litData's index lists, if these are the files of a folder that litData wrote."""
+    if not (chunks := litdata.listed_chunks(paths, access)):
+        return []
+    if others := sorted({path for path in paths if path.endswith(SUFFIXES)}.difference(chunks)):
+        warn(
+            f"{others[0]} is left out, since the {litdata.INDEX_NAME} beside it does not list it "
+            f"({len(others):,} such files in all). If it is from an earlier run, remove it."
+        )
     return map_waiting(
-        lambda path: _data_file(path, named_by[path], access), [*named_by], remote=remote
+        lambda path: _data_file(path, litdata.INDEX_NAME, access), chunks, remote=is_url(chunks[0])
     )
 
 

@@ -1,6 +1,7 @@
 """The corpus that is made of shards."""
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,6 +9,11 @@ import numpy as np
 from jaxdata._files.columns import Part, join
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.ranges import offsets_of
+from jaxdata._util.tokenizer_identity import (
+    TokenizerNote,
+    tokenizer_difference,
+    warn_of_other_tokenizers,
+)
 from jaxdata.errors import DataError
 from jaxdata.tokens._corpora.corpus import Corpus, mark_last_tokens
 from jaxdata.tokens._formats.shard import Kind, Shard
@@ -33,6 +39,7 @@ class ShardedCorpus(Corpus):
         values = {key: np.concatenate([s.values[key] for s in shards]) for key in shards[0].values}
         super().__init__(shards[0].name + others, columns, eos_id, kind, values)
         self.shards = shards
+        self.tokenizer = _common_tokenizer(shards)
         self._offsets = offsets_of([len(shard.tokens) for shard in shards])
         self._indexed = all(shard.index for shard in shards)
         self._scanned_alike = not any(
@@ -87,6 +94,17 @@ def _part(shard: Shard, key: str) -> Part:
     if key in shard.columns:
         return shard.columns[key]
     return np.broadcast_to(_WHERE_NOT_STORED[key], len(shard.tokens))
+
+
+def _common_tokenizer(shards: Sequence[Shard]) -> TokenizerNote | None:
+    """Warns if the shards that name a tokenizer or an end-of-text id disagree."""
+    warn_of_other_tokenizers(
+        {shard.name: {**(shard.tokenizer or {}), "eos_id": shard.eos_id} for shard in shards}
+    )
+    notes = list({repr(s.tokenizer): s.tokenizer for s in shards if s.tokenizer}.values())
+    if any(itertools.starmap(tokenizer_difference, itertools.combinations(notes, 2))):
+        return None
+    return max(notes, key=len, default=None)
 
 
 def _check_alike(shards: Sequence[Shard]) -> None:

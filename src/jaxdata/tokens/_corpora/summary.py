@@ -34,6 +34,7 @@ def summarize(
         "documents": len(corpus),
         "boundaries": _boundaries(corpus),
         "eos_id": corpus.eos_id,
+        "tokenizer": corpus.tokenizer and corpus.tokenizer["name"],
         "ids": id_range(corpus, full=full, progress=progress),
         "lengths": _lengths(corpus),
         "fingerprint": corpus.fingerprint,

@@ -24,7 +24,7 @@ def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
     if not file.name.endswith(".ds"):
         return None
     index_file, metadata, loss = (find_sidecar(file, file.path + suffix) for suffix in _SIDECARS)
-    stored = _dtype_in(metadata) if metadata else None
+    name, stored = _described_in(metadata) if metadata else ("", None)
     index = None
     if index_file:
         refuse_lfs_pointer(index_file)
@@ -48,7 +48,7 @@ def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
     columns: dict[str, Part] = {"input_ids": tokens}
     if loss:
         columns["loss_mask"] = loss_mask(loss, tokens)
-    return Shard(file.path, "datatrove", columns, index)
+    return Shard(file.path, "datatrove", columns, index, tokenizer={"name": name} if name else None)
 
 
 def loss_mask(file: File, tokens: Extent) -> Extent:
@@ -60,12 +60,13 @@ def loss_mask(file: File, tokens: Extent) -> Extent:
     return Extent(file, 0, file.size, np.dtype("u1"))
 
 
-def _dtype_in(metadata: File) -> np.dtype | None:
+def _described_in(metadata: File) -> tuple[str, np.dtype | None]:
     """From the first line, `tokenizer|bytes a token`. Early files name only the tokenizer."""
     text = metadata.head(4096).decode("utf-8-sig", "replace")
-    match = re.match(r"\s*[^\r\n]*\|\s*([0-9]{1,9})\s*?(?:[\r\n]|$)", text)
+    match = re.match(r"\s*([^\r\n]*)\|\s*([0-9]{1,9})\s*?(?:[\r\n]|$)", text)
     if not match:
-        return None
-    if int(match[1]) not in _DTYPES:
-        raise damaged(metadata, f"it gives {match[1]} bytes a token, not 2 or 4")
-    return _DTYPES[int(match[1])]
+        return text.strip().partition("\n")[0].strip(), None
+    if int(match[2]) not in _DTYPES:
+        raise damaged(metadata, f"it gives {match[2]} bytes a token, not 2 or 4")
+    # datatrove writes a placeholder where it was given no tokenizer's name.
+    return match[1].strip().replace("Unknown Tokenizer", ""), _DTYPES[int(match[2])]

@@ -11,13 +11,14 @@ from jaxdata._tensors.pickles.placeholders import LazyArray
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.ranges import offsets_of
 from jaxdata.errors import DataError, warn
+from jaxdata.tokens._formats.example import Example, sequence_starts
 from jaxdata.tokens._formats.shard import IGNORE, LARGEST_ID, SIDES, EndsIndex, Kind, Shard
 
 REFERENCE_KEYS = ("reference_chosen_logps", "reference_rejected_logps")
 _MASK_KEYS = ("loss_mask", "completion_mask", "assistant_masks")
 _FIELD_ENDINGS = (
     *("input_ids", "target_ids", "target_weights", "labels", "attention_mask"),
-    *("seq_lens", "seq_lengths", *_MASK_KEYS, *REFERENCE_KEYS),
+    *("position_ids", "seq_lens", "seq_lengths", *_MASK_KEYS, *REFERENCE_KEYS),
 )
 _ENCODER_FRAMES = ([101], [102]), ([0], [2])  # The first and last ids of BERT, and of RoBERTa.
 _USE_PADDED = (
@@ -28,30 +29,6 @@ _USE_PADDED = (
 
 class _NotForDecoders(Exception):
     """The example is sound, and is for another kind of model."""
-
-
-@dataclasses.dataclass
-class Example:
-    """With `targets`, the other arrays run beside it. Without, `inputs` is a plain document."""
-
-    inputs: np.ndarray
-    targets: np.ndarray | None = None
-    weights: np.ndarray | None = None
-    seq_lens: np.ndarray | None = None
-    is_bare: bool = False
-    """Whether it was stored as an array, and not in a dict."""
-
-    def shifted(self) -> "Example":
-        if self.targets is not None:
-            return self
-        return Example(self.inputs[:-1], self.inputs[1:], self.weights, self.seq_lens)
-
-    def unpadded_length(self) -> int:
-        if self.targets is None:
-            return len(self.inputs)
-        if not len(self.targets) or self.targets[-1] != IGNORE:
-            return len(self.targets)
-        return int(np.flatnonzero(self.targets != IGNORE).max(initial=-1)) + 1
 
 
 @dataclasses.dataclass
@@ -215,7 +192,9 @@ def _example(fields: Mapping[str, Any], prefix: str, ignore_index: int) -> Examp
     size = len(inputs)
     seq_lens = optional("seq_lens" if prefix + "seq_lens" in fields else "seq_lengths", "iu", None)
     masks = [mask for key in _MASK_KEYS if (mask := optional(key, "biuf", size)) is not None]
+    numbering = [_beside(fields, prefix + key, size) for key in ("attention_mask", "position_ids")]
     if (targets := optional("target_ids", "iu", size)) is not None:
+        firsts = sequence_starts(*numbering)
         if masks or ignore_index != IGNORE:  # Beside shifted targets, a mask is shifted too.
             targets = _masked(targets, [*masks, targets.astype(np.int64) != ignore_index])
         example = Example(inputs, targets, seq_lens=seq_lens)
@@ -231,8 +210,11 @@ def _example(fields: Mapping[str, Any], prefix: str, ignore_index: int) -> Examp
             labels = _masked(inputs if labels is None else labels, masks)
         if (real := optional("attention_mask", "biuf", size)) is not None:
             inputs, labels = inputs[real != 0], None if labels is None else labels[real != 0]
+            numbering = [None if each is None else each[real != 0] for each in numbering]
+        firsts, own = sequence_starts(*numbering), len(inputs)
         if "prompt_input_ids" in fields:
             inputs, labels = _after_prompt(_field(fields, "prompt_input_ids", "iu"), inputs, labels)
+            firsts = firsts + len(inputs) - own
         example = Example(inputs)
         if labels is not None or seq_lens is not None or prefix + "target_weights" in fields:
             example = _shifted(inputs, inputs if labels is None else labels, seq_lens)
@@ -244,7 +226,15 @@ def _example(fields: Mapping[str, Any], prefix: str, ignore_index: int) -> Examp
         if not len(seq_lens) or seq_lens.min() < 0 or seq_lens.sum() < needed:
             raise ValueError(f"seq_lens is {seq_lens.tolist()}, and should cover {needed} tokens")
         example.seq_lens = np.minimum(seq_lens.astype(np.int64), len(example.inputs))
-    return example
+    return example.divided(firsts, was_shifted=targets is not None) if len(firsts) else example
+
+
+def _beside(fields: Mapping[str, Any], key: str, size: int) -> np.ndarray | None:
+    """A field that is used only if it has a number for each token, which 2-D positions have not."""
+    if key not in fields or _shape_of(fields[key]) != (size,):
+        return None
+    array = _field(fields, key, "biuf", None)
+    return array if array.ndim == 1 else None
 
 
 def _masked(ids: np.ndarray, masks: list[np.ndarray]) -> np.ndarray:

@@ -23,8 +23,10 @@ _OTHER_FILES = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint",
     b"\x1f\x8b\x08": "compressed with gzip",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"MMIDIDX\0": "a Megatron index",
 }
+_INDEXES = {b"MMIDIDX\0": "a Megatron index", b"TNTIDX\0\0": "a fairseq index"}
+_ZIP_END = b"PK\x05\x06"
+_NEVER_RAW = (".json", ".jsonl", ".csv", ".tsv", ".txt", ".md", ".yaml", ".yml", ".gz", ".zst")
 
 
 def open_llmc(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
@@ -37,33 +39,38 @@ def open_llmc(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
     if version != known_version:
         raise damaged(file, f"its llm.c header has version {version}, not {known_version}")
     check_stored_dtype(file, stored, dtype)
-    tokens = _whole_extent(file, _LLMC_HEADER_BYTES, count, stored)
+    tokens = whole_extent(file, _LLMC_HEADER_BYTES, count, stored)
     return Shard(file.path, "llm.c", {"input_ids": tokens}, eos_leads=True)
 
 
 def open_npy(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
     if not head.startswith(np.lib.format.MAGIC_PREFIX):
         return None
-    try:
-        shape, fortran_order, stored, start = npy_header(file)
-    except Damaged as error:
-        raise damaged(file, str(error)) from error
-    if stored.kind not in "iu" or len(shape) not in (1, 2):
-        raise DataError(
-            f"{file.path} holds {stored} of shape {shape}, which are not tokens. "
-            "Save a 1-D or 2-D array of integers."
-        )
-    if fortran_order and len(shape) == 2 and min(shape) > 1:
-        raise DataError(
-            f"{file.path} is stored column by column. Save np.ascontiguousarray(tokens) instead."
-        )
-    check_stored_dtype(file, stored, dtype)
-    tokens = _whole_extent(file, start, math.prod(shape), stored)
+    tokens, shape = npy_values(file, "iu", "tokens")
+    check_stored_dtype(file, tokens.dtype, dtype)
     index = RowsIndex(*shape) if len(shape) == 2 and len(tokens) else None
     return Shard(file.path, "npy", {"input_ids": tokens}, index)
 
 
-def _whole_extent(file: File, offset: int, count: int, dtype: np.dtype) -> Extent:
+def npy_values(file: File, kinds: str, content: str) -> tuple[Extent, tuple[int, ...]]:
+    """The values of a NumPy file, row by row, and their shape."""
+    try:
+        shape, fortran_order, stored, start = npy_header(file)
+    except Damaged as error:
+        raise damaged(file, str(error)) from error
+    if stored.kind not in kinds or len(shape) not in (1, 2):
+        raise DataError(
+            f"{file.path} holds {stored} of shape {shape}, which are not {content}. "
+            "Save a 1-D or 2-D array of integers."
+        )
+    if fortran_order and len(shape) == 2 and min(shape) > 1:
+        raise DataError(
+            f"{file.path} is stored column by column. Save np.ascontiguousarray({content}) instead."
+        )
+    return whole_extent(file, start, math.prod(shape), stored), shape
+
+
+def whole_extent(file: File, offset: int, count: int, dtype: np.dtype) -> Extent:
     expected = offset + count * dtype.itemsize
     if file.size != expected:
         raise damaged(
@@ -77,9 +84,14 @@ def raw_tokens(file: File, head: bytes, dtype: np.dtype | None) -> Extent:
     """A file with no header. A given `dtype` is trusted; uint16 is assumed, and checked."""
     if not file.size:
         raise DataError(f"{file.path} is empty. Write it again, or remove it.")
+    stored = np.dtype("<u2") if dtype is None else dtype
+    if stored.itemsize > 1 and (kind := _surely_other_file(file, head)):
+        raise DataError(
+            f"{file.path} does not look like tokens: it is {kind}. Leave it out, and give the "
+            "token files themselves."
+        )
     if dtype is None:
         _refuse_other_files(file, head)
-    stored = np.dtype("<u2") if dtype is None else dtype
     count, remainder = divmod(file.size, stored.itemsize)
     if remainder:
         raise DataError(
@@ -93,6 +105,22 @@ def raw_tokens(file: File, head: bytes, dtype: np.dtype | None) -> Extent:
             f"Give the dtype: dtype='{wider}', or --dtype {wider} (or uint16, if it is that)."
         )
     return tokens
+
+
+def _surely_other_file(file: File, head: bytes) -> str | None:
+    """What the file is, on evidence that tokens do not give by chance, whatever their dtype."""
+    if file.name.lower().endswith(_NEVER_RAW):
+        return "text or a compressed file, going by its name"
+    if head.startswith(b"PK\x03\x04") and file.read(file.size - 22, 4) == _ZIP_END:
+        return _OTHER_FILES[head[:4]]
+    # llm.c's magic numbers are dates.
+    if int.from_bytes(head[:4], "little") // 10_000 == 2024 and head[64:] == bytes(HEAD_BYTES - 64):
+        return "a model, a tokenizer or an evaluation set of llm.c's"
+    if len(head) >= 16 and max(head) <= 1:
+        flags = sample(Extent(file, 0, file.size, np.dtype("u1")))
+        if flags.max() == 1 and b"\1\1" in flags.tobytes():
+            return "a mask, since every byte is 0 or 1"
+    return _INDEXES.get(head[:8])
 
 
 def _refuse_other_files(file: File, head: bytes) -> None:

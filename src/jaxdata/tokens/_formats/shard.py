@@ -11,6 +11,7 @@ import numpy as np
 from jaxdata._files.columns import CHUNK, Extent, FileColumn, Part
 from jaxdata._files.file import File
 from jaxdata._util.fingerprint import fingerprint, spread
+from jaxdata._util.tokenizer_identity import TokenizerNote
 from jaxdata.errors import DataError, warn
 
 Kind: TypeAlias = Literal["documents", "examples", "pairs"]
@@ -99,7 +100,8 @@ class Shard:
     values: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     """What is stored once for each pair."""
     origin: File | None = None
-    """The file that was read, if the columns are in memory."""
+    """A file that was read, besides those that the columns and the index lie in."""
+    tokenizer: TokenizerNote | None = None
 
     @property
     def tokens(self) -> Part:

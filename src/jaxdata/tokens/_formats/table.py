@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxdata._files.file import File
 from jaxdata.errors import DataError
-from jaxdata.tokens._formats import datatrove, flat, megatron, pickled
+from jaxdata.tokens._formats import datatrove, flat, litdata, litgpt, megatron, olmo, pickled
 from jaxdata.tokens._formats.shard import Shard
 
 
@@ -25,6 +25,9 @@ FORMATS = (
     TokenFormat((".ds",), datatrove.open_file, datatrove.data_path_of),
     TokenFormat(pickled.SUFFIXES, pickled.open_file),
     TokenFormat((".bin",), flat.open_llmc),
+    TokenFormat((".bin",), litgpt.open_file),
+    TokenFormat((".bin",), litdata.open_file),
+    TokenFormat((".npy", ".bin"), olmo.open_file),
     TokenFormat((".npy",), flat.open_npy),
 )
 """In the order in which they are tried. A file that none of them opens holds raw tokens."""
