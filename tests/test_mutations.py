@@ -33,6 +33,7 @@ from tests.helpers import DATA, Numbers, documents_of, every_row, random_documen
 from tests.mutations import assert_only_data_errors, json_mutants, mutants
 from tests.sources.files import FILES, PIXELS, encoded
 from tests.tiny_tokenizer import tiny_tokenizer
+from tests.tokens.trainers import write_litdata, write_litgpt, write_olmo
 
 TRIALS = int(os.environ.get("MUTATION_TRIALS", 64))
 SEED = int(os.environ.get("MUTATION_SEED", 0))
@@ -95,6 +96,29 @@ def loss_mask(folder):
 def fairseq(folder):
     path = write_megatron(folder / "a", random_documents(0, 6), fairseq=True)
     return folder / "a.idx", partial(read_tokens, path)
+
+
+def other_trainer(write, name, folder):
+    write(folder, random_documents(0, 6))
+    return folder / name, partial(read_tokens, folder, eos_id=999)
+
+
+def saved_records(name, folder):
+    datasets = pytest.importorskip("datasets")
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk(folder)
+
+    def read():
+        with contextlib.suppress(jaxdata.DataError):
+            opened = open_records(folder)
+            list(opened.pick(np.arange(opened.count)))
+        list(open_records(folder).read())
+
+    return min(folder.rglob(name)), read
+
+
+def titled_table(folder):
+    (path := folder / "a.csv").write_text("Export of March,\n,\n" + TEXTS["csv"])
+    return path, lambda: list(open_records(path).read())
 
 
 def npy(folder):
@@ -391,6 +415,8 @@ DATA_SETS = {
 JSON_CASES = {
     "state.json": partial(data_set, "save_to_disk", "state.json"),
     "manifest": partial(stored, "corpus_v1/tokens.manifest.json", read_tokens, opened=""),
+    "index.json": partial(other_trainer, write_litdata, "index.json"),
+    "dataset_dict.json": partial(saved_records, "dataset_dict.json"),
     "shard index": shard_index,
     **{f"{family} config": partial(config, family) for family in CONFIGS},
     "_METADATA": partial(orbax, "_METADATA"),
@@ -410,6 +436,12 @@ CASES = {
     "small.ds.metadata": partial(stored, "tokens/small.ds.metadata", read_tokens),
     "small.ds.loss": loss_mask,
     "fairseq": fairseq,
+    "lit-gpt": partial(other_trainer, write_litgpt, "train_0000000000.bin"),
+    "litData": partial(other_trainer, write_litdata, "chunk-0-0.bin"),
+    "OLMo mask": partial(other_trainer, write_olmo, "labels_mask_part_0000.npy"),
+    "OLMo bounds": partial(other_trainer, write_olmo, "token_ids_part_0000.csv.gz"),
+    "saved records": partial(saved_records, "*.arrow"),
+    "titled table": titled_table,
     "stock _METADATA": partial(stock_orbax, "_METADATA"),
     "stock manifest": partial(stock_orbax, "manifest.ocdbt"),
     "arrays in a torch file": arrays_beside_tensors,

@@ -158,6 +158,8 @@ def _nothing_at(name: str, others: list[str]) -> DataError:
         kind = {"tsv": "csv", "jsonl": "json", "txt": "text"}.get(
             suffix := others[0].lower().rpartition(".")[2], suffix
         )
-        call = f"datasets.load_dataset({kind!r}, data_files=path, split='train')"
+        tabs = ", delimiter='\\t'" * (suffix == "tsv")
+        call = f"datasets.load_dataset({kind!r}, data_files=path, split='train'{tabs})"
         fix = f"Rows of text have no index, so open them with {call}."
+        fix += " If a title stands above the header, add skiprows." * (kind == "csv")
     return DataError(f"{name} is not a source: it {problem} ({formats}). {fix}")

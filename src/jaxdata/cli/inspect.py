@@ -6,11 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
+from jaxdata.cli import examples
 from jaxdata.cli.calibration import describe_recipe
 from jaxdata.cli.data_sets import describe_columns, is_data_set, list_columns
 from jaxdata.cli.options import Dtype, EosId, Json, Key, one_or_paths
-from jaxdata.cli.output import progress_bar, table
+from jaxdata.cli.output import printable, progress_bar, table
 from jaxdata.cli.weights import describe_tokenizer, list_tokenizer
+from jaxdata.errors import DataError
 
 _BAR_WIDTH = 40
 
@@ -29,10 +31,25 @@ def inspect(
         bool, typer.Option("--full", help="Scan every id, even beyond a billion tokens.")
     ] = False,
     as_json: Json = False,
+    show: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Print a corpus's first N examples, and what is trained on."
+        ),
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="To decode with for --show; by default the corpus's own.")
+    ] = None,
 ) -> None:
     """Show what is in token files, the columns of a data set, or the tensors of a checkpoint."""
-    from jaxdata import calibration, checkpoints, weights
+    from jaxdata import calibration, checkpoints, tokens, weights
 
+    if show is not None:
+        corpus = tokens.load(paths, dtype=dtype, eos_id=eos_id)
+        print(examples.show(corpus, show, tokenizer, as_json))
+        return
+    if tokenizer is not None:
+        raise DataError("--tokenizer is for decoding examples. Add --show N, or leave it out.")
     if len(paths) == 1 and calibration.is_saved_set(paths[0]):
         recipe = calibration.load(paths[0]).recipe
         print(json.dumps(recipe, indent=2) if as_json else describe_recipe(recipe))
@@ -50,8 +67,6 @@ def inspect(
         listing = list_columns(one_or_paths(paths))
         print(json.dumps(listing, indent=2) if as_json else describe_columns(listing))
         return
-
-    from jaxdata import tokens
 
     with progress_bar("Reading") as progress:
         corpus = tokens.load(paths, dtype=dtype, eos_id=eos_id)
@@ -97,6 +112,8 @@ def _describe(summary: dict[str, Any]) -> str:
         facts["documents"] += " (a file with no index counts as one; --eos-id finds more)"
     if summary["eos_id"] is not None:
         facts["eos id"] = str(summary["eos_id"])
+    if summary["tokenizer"]:
+        facts["tokenizer"] = printable(summary["tokenizer"]).replace("\n", "\\n")
     if summary["tokens"]:
         sampled = " (sampled; --full scans all)" if ids["sampled"] else ""
         facts["ids"] = f"{ids['min']:,} to {ids['max']:,}{sampled}"

@@ -5,29 +5,19 @@ import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any, TypedDict
+from typing import Any
 
-from jaxdata._files.decoding import read_json
 from jaxdata._files.file import File
-from jaxdata._files.find import find_file
 from jaxdata._loading.source import BaseSource
 from jaxdata._sources.arrow_values import arrow
 from jaxdata._sources.chunks import Chunk, Chunks
 from jaxdata._sources.options import SourceOptions
 from jaxdata._sources.scratch import Scratch
 from jaxdata._sources.tables import TableSource, check_same_columns
+from jaxdata._text.records.formats.saved_dataset import saved_files
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.parsing import damage_on, expect, parsing
 from jaxdata._util.ranges import offsets_of
-from jaxdata.errors import DataError
-
-
-class _SavedFile(TypedDict):
-    filename: str
-
-
-class _SavedState(TypedDict):
-    _data_files: list[_SavedFile]
 
 
 class ArrowChunks(Chunks):
@@ -70,18 +60,7 @@ def open_arrow(files: Sequence[File], name: str, options: SourceOptions) -> Base
 
 
 def open_saved_dataset(state: File, options: SourceOptions) -> BaseSource:
-    """From its `state.json`, which lists the files. Others beside them are caches of `map`."""
-    folder, files = os.path.dirname(state.path), []
-    with parsing(state.path, "the state of a saved Dataset"):
-        listed = read_json(state, _SavedState)["_data_files"]
-    for each in listed:
-        path = f"{folder}/{os.path.basename(each['filename'])}"
-        if (file := find_file(path, state.access)) is None:
-            raise DataError(f"{path} is missing, though state.json lists it. Copy it again.")
-        files.append(file)
-    if not files:
-        raise DataError(f"{folder} holds a Dataset with no rows. Save it again.")
-    return open_arrow(files, folder, options)
+    return open_arrow(saved_files(state), os.path.dirname(state.path), options)
 
 
 def _mapped(file: File, scratch: Scratch) -> tuple[Any, list[Any]]:

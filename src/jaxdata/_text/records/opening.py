@@ -19,13 +19,24 @@ from jaxdata._files.paths import (
     match_glob,
     train_and_held_out,
 )
+from jaxdata._text.records.file_piece import FilePiece
+from jaxdata._text.records.formats.saved_dataset import (
+    SPLITS_NAME,
+    STATE_NAME,
+    ArrowStream,
+    is_state,
+    saved_files,
+    state_of_split,
+)
 from jaxdata._text.records.formats.table import FORMATS, format_of, open_piece
 from jaxdata._text.records.hub import hub_records
 from jaxdata._text.records.pieces import StreamPiece
 from jaxdata._text.records.records import Records
 from jaxdata.errors import DataError, warn
 
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.(txt|json|md))?", re.IGNORECASE)
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|dataset_(infos?|dict))(\.(txt|json|md))?", re.IGNORECASE
+)
 
 
 def open_records(
@@ -42,10 +53,10 @@ def open_records(
 
     Args:
         data: A file, folder or glob, or a list of them; a hub id (`owner/name`); a `datasets`
-            object; or any iterable of strings or dicts. A list of strings is taken for paths
-            only if each ends like a file of a known format.
+            object or its `save_to_disk` folder; or any iterable of strings or dicts. A list of
+            strings is taken for paths only if each ends like a file of a known format.
         config, split, revision: Of a hub data set. `split` is `train` by default, and also
-            chooses within a `DatasetDict`.
+            chooses within a `DatasetDict`, saved or not.
         encoding: Of text files with no byte-order mark; UTF-8 by default.
         quoting: Whether quotes in CSV and TSV enclose cells. By default they do, unless in doubt.
         access: How URLs and the hub are reached.
@@ -60,18 +71,26 @@ def open_records(
         if (split := split or "train") not in data:
             raise DataError(f"There is no split {split!r}. Choose among: {', '.join(data)}.")
         data, split = data[split], None
-    if config or split or revision:
+    paths = as_paths(data) if names_files(data) else []
+    saved_dicts = [_saved_dict(path, access) for path in paths]
+    if config or revision or (split and not (paths and all(saved_dicts))):
         raise DataError(
-            "config, split and revision are for hub data sets, and this input is none. Leave "
-            "them out, and choose files with a glob."
+            "config, split and revision are for hub data sets, and this input is none; split is "
+            "also for a DatasetDict. Leave them out, and choose files with a glob."
         )
-    if not names_files(data):
+    if not paths:
         piece = _stream(data)
         return Records(piece.name, [piece])
     _check_encoding(encoding)
-    files = [file for path in as_paths(data) for file in _expand(path, access)]
-    others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
-    return Records(files[0].path + others, [open_piece(file, encoding, quoting) for file in files])
+    pieces: list[FilePiece] = []
+    for path, saved in zip(paths, saved_dicts, strict=True):
+        for file in [state_of_split(saved, split or "train")] if saved else _expand(path, access):
+            if is_state(file):
+                pieces += [ArrowStream(each, None, None) for each in saved_files(file)]
+            else:
+                pieces.append(open_piece(file, encoding, quoting))
+    others = f" and {len(pieces) - 1:,} more" if len(pieces) > 1 else ""
+    return Records(pieces[0].name + others, pieces)
 
 
 def names_files(data: Any) -> bool:
@@ -85,6 +104,15 @@ def names_files(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def _saved_dict(path: str, access: Access) -> File | None:
+    """The list of splits, if `path` is a saved DatasetDict or that list."""
+    if os.path.basename(path) != SPLITS_NAME:
+        if format_of(path) or (is_url(path) and is_glob(path)):
+            return None
+        path = os.path.join(path, SPLITS_NAME)
+    return find_file(path, access, optional=True)
+
+
 def _expand(path: str, access: Access) -> list[File]:
     if not (is_url(path) and is_glob(path)) and (file := find_file(path, access)):
         return [file]
@@ -96,6 +124,9 @@ def _expand(path: str, access: Access) -> list[File]:
     folder = is_folder(path, access)
     listed = list_folder(path, access) if folder else match_glob(path, access)
     listed = [each for each in listed if not _NOT_DATA.fullmatch(os.path.basename(each))]
+    # The state.json of a saved Dataset stands for its Arrow files.
+    saved = {os.path.dirname(each) for each in listed if os.path.basename(each) == STATE_NAME}
+    listed = [e for e in listed if not e.endswith(".arrow") or os.path.dirname(e) not in saved]
     found = {each: file for each in filter(format_of, listed) if (file := find_file(each, access))}
     files = list(found.values())
     if not files:

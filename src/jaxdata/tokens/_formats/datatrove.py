@@ -48,7 +48,8 @@ def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
     columns: dict[str, Part] = {"input_ids": tokens}
     if loss:
         columns["loss_mask"] = loss_mask(loss, tokens)
-    return Shard(file.path, "datatrove", columns, index, tokenizer={"name": name} if name else None)
+    tokenizer = None if name in ("", "Unknown Tokenizer") else {"name": name}
+    return Shard(file.path, "datatrove", columns, index, tokenizer=tokenizer)
 
 
 def loss_mask(file: File, tokens: Extent) -> Extent:
@@ -68,5 +69,4 @@ def _described_in(metadata: File) -> tuple[str, np.dtype | None]:
         return text.strip().partition("\n")[0].strip(), None
     if int(match[2]) not in _DTYPES:
         raise damaged(metadata, f"it gives {match[2]} bytes a token, not 2 or 4")
-    # datatrove writes a placeholder where it was given no tokenizer's name.
-    return match[1].strip().replace("Unknown Tokenizer", ""), _DTYPES[int(match[2])]
+    return match[1].strip(), _DTYPES[int(match[2])]

@@ -47,7 +47,7 @@ def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
     if bounds := find_sidecar(file, os.path.splitext(file.path)[0] + ".csv.gz"):
         index = EndsIndex(_ends_in(bounds, file, len(tokens)))
     columns = {"input_ids": tokens, "loss_mask": mask}
-    return Shard(file.path, _FORMAT, columns, index, kind="examples", origin=bounds)
+    return Shard(file.path, _FORMAT, columns, index, origin=bounds)
 
 
 def _flags(file: File) -> Extent:

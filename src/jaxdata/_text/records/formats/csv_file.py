@@ -9,12 +9,12 @@ from typing import Any
 
 from jaxdata._files.file import File
 from jaxdata._text.records.file_piece import FilePiece, Values
+from jaxdata._text.records.formats import csv_header
 from jaxdata._text.records.lines import read_lines, too_long
 from jaxdata._text.records.record import Only
 from jaxdata._util import limits
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 
-_DELIMITERS = "\t,;|"
 _UNQUOTED = "If quotes are just text in this file, give --no-quoting (quoting=False)."
 _LONGEST_CELL = (1 << 31) - 1
 
@@ -23,6 +23,7 @@ class CsvFile(FilePiece):
     def __init__(self, file: File, encoding: str | None, quoting: bool | None) -> None:
         super().__init__(file, encoding, quoting)
         self.format = "unquoted csv" if quoting is False else "csv"
+        self._has_warned = False
 
     def values(self, raw: Any, only: Only) -> Values:
         lines = read_lines(raw, self.name, self.encoding)
@@ -30,9 +31,36 @@ class CsvFile(FilePiece):
         for number, line in enumerate(lines, 1):
             if hint := re.fullmatch(r'"?sep=(.)"?\n', line):  # Excel's way to name the delimiter.
                 delimiter = hint[1]
-            elif line.strip(_DELIMITERS + " \n"):
-                yield from self._records(line, number, lines, delimiter or _delimiter_of(line))
+            elif line.strip(csv_header.DELIMITERS + " \n"):
+                head, place = [line], 0
+                if not csv_header.is_usual_header(line, delimiter):
+                    head += itertools.islice(lines, csv_header.LINES_EXAMINED)
+                    place = self._header_in(head, number, delimiter)
+                delimiter = delimiter or csv_header.delimiter_of(head[place])
+                rest = itertools.chain(head[place + 1 :], lines)
+                yield from self._records(head[place], number + place, rest, delimiter)
                 return
+
+    def _header_in(self, head: list[str], number: int, delimiter: str | None) -> int:
+        """One line above a header can be no record. Where more is at stake, this warns."""
+        place = csv_header.header_below_title(head, delimiter)
+        first = f"line {number}, {head[0].strip()[:80]!r}"
+        if sum(not csv_header.is_empty(line) for line in head[:place]) > 1:
+            self._warn_once(
+                f"{self.name}: line {number + place} is taken for the header, and the lines from "
+                f"{first}, for a title, which is left out. To be sure, remove the title."
+            )
+        elif not place and csv_header.may_be_title(head):
+            self._warn_once(
+                f"{self.name}: {first}, is taken for the header of the only column. If it is a "
+                "title, remove it; if not, put quotes around each row."
+            )
+        return place
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warn(message)
 
     def _records(self, top: str, start: int, lines: Iterator[str], delimiter: str) -> Values:
         if top.count(delimiter) >= limits.MOST_COLUMNS:
@@ -63,8 +91,8 @@ class CsvFile(FilePiece):
                 raise DataError(
                     f"{self.name}, line {line}: the row has {len(cells)} cells, and the header has "
                     f"{len(names)} ({', '.join(names)[:200]}). Put quotes around any text that "
-                    f"holds {delimiter!r} or a line break, and keep the header on the first "
-                    f"line. If the file is cut, copy it again.{hint}"
+                    f"holds {delimiter!r} or a line break. If line {start} is a title and no "
+                    f"header, remove it. If the file is cut, copy it again.{hint}"
                 )
 
     def _rows(
@@ -98,17 +126,6 @@ class CsvFile(FilePiece):
                 "quotes around the whole cell, and double each quote within it. If the file is "
                 f"cut, copy it again. {_UNQUOTED}"
             ) from None
-
-
-def _delimiter_of(header: str) -> str:
-    """Only the header is sniffed, since the rows are prose, full of commas and semicolons."""
-    header = re.sub(r'"[^"]*"|\'', "x", header[: 1 << 16])  # It would go by what is around a quote.
-    sniffer = csv.Sniffer()
-    sniffer.preferred = sorted(_DELIMITERS, key=header.count, reverse=True)
-    try:
-        return sniffer.sniff(header, _DELIMITERS).delimiter
-    except csv.Error:
-        return "\x1f"  # There is one column, so nothing divides a row.
 
 
 def _names(header: list[str], place: str) -> list[str]:

@@ -36,5 +36,7 @@ def open_piece(file: File, encoding: str | None, quoting: bool | None) -> FilePi
             f"{file.path} has no known format. Its name must end in {', '.join(FORMATS)}, "
             f"and that of a text file may go on with {', '.join(COMPRESSIONS)}. Unpack or convert "
             "it, or rename it if it is one of those."
+            + " Of a Dataset that save_to_disk wrote, give the folder."
+            * file.name.endswith(".arrow")
         )
     return format(file, encoding, quoting)
