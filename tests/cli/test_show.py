@@ -6,6 +6,7 @@ import pytest
 import tokenizers
 
 from jaxdata import DataWarning, tokens
+from jaxdata._text.vocabulary import vocabulary_fingerprint
 from jaxdata.cli.examples import show
 from tests.helpers import write_raw
 from tests.tiny_tokenizer import tiny_tokenizer
@@ -48,6 +49,7 @@ def test_the_margin_marks_what_is_trained_and_text_stays_text(command, chats):
     assert text == TOKENIZER.decode(document["input_ids"])
 
 
+@pytest.mark.filterwarnings("default::jaxdata.errors.DataWarning")
 def test_a_lost_or_wrong_tokenizer_is_told(command, chats, tmp_path):
     words = {f"w{number}": number for number in range(400)}
     tokenizers.Tokenizer(tokenizers.models.WordLevel(words)).save(str(tmp_path / "other.json"))
@@ -61,6 +63,16 @@ def test_a_lost_or_wrong_tokenizer_is_told(command, chats, tmp_path):
     assert "Add --show" in command("inspect", chats, "--tokenizer", "a")[2]
     with pytest.warns(DataWarning, match="no token with the id 5000"):
         assert "<bos><id 5000><eos>" in show(tokens.from_arrays([[0, 1, 5000, 0]]), 1, TOKENIZER)
+
+
+def test_a_recorded_vocabulary_decides_whatever_the_name():
+    corpus, other = tokens.from_arrays([[5, 6]]), tiny_tokenizer()
+    other.add_tokens(["more"])
+    vocabulary = vocabulary_fingerprint(TOKENIZER.backend_tokenizer)
+    corpus.tokenizer = {"name": "elsewhere", "vocabulary": vocabulary}
+    show(corpus, 1, tiny_tokenizer(template=None))
+    with pytest.warns(DataWarning, match="another vocabulary"):
+        show(corpus, 1, other)
 
 
 def test_pairs_show_both_sides(tmp_path):

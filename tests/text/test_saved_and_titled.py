@@ -29,6 +29,7 @@ def table(folder, content):
         "\nExport of March\n\n\n{0},note\na,b\n",
         '"Export, March";\n;\n{0};note\na;b\n',
         "Export, March\n\n{0}\tnote\na\tb\n",
+        "# Exported: 2025-04-15\n{0},note\na,b\n",
         "sep=;\nExport of March;\n{0};note\na;b\n",
     ],
 )

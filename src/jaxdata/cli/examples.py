@@ -127,6 +127,7 @@ class _SpanDecoder:
 
     def warn_of_misfit(self) -> None:
         from jaxdata._text import tokenizers
+        from jaxdata._text.vocabulary import vocabulary_fingerprint
 
         if self._backend is None:
             return
@@ -135,7 +136,7 @@ class _SpanDecoder:
         if self._unknown:
             cause = f"has no token with the id {min(self._unknown)}"
         elif "vocabulary" in note:
-            if note["vocabulary"] == tokenizers.vocabulary_fingerprint(self._backend):
+            if note["vocabulary"] == vocabulary_fingerprint(self._backend):
                 return
             cause = "has another vocabulary than the manifest records"
         elif not note:

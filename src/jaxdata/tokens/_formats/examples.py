@@ -11,7 +11,8 @@ from jaxdata._tensors.pickles.placeholders import LazyArray
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.ranges import offsets_of
 from jaxdata.errors import DataError, warn
-from jaxdata.tokens._formats.example import Example, sequence_starts
+from jaxdata.tokens._formats.example import Example as Example
+from jaxdata.tokens._formats.example import sequence_starts
 from jaxdata.tokens._formats.shard import IGNORE, LARGEST_ID, SIDES, EndsIndex, Kind, Shard
 
 REFERENCE_KEYS = ("reference_chosen_logps", "reference_rejected_logps")

@@ -72,6 +72,8 @@ def _is_header(lines: list[str], place: int, delimiter: str) -> bool:
         return True
     if any(sum(map(bool, cells)) > 1 for cells in above):
         return False
+    if all(cells[0].startswith("# ") for cells in above) and not names[0].startswith("#"):
+        return is_usual or (len(names) > 1 and _is_table(lines[place:], delimiter))
     is_phrase = " " in lines[0].strip()
     if len(names) == 1:
         return is_usual and is_phrase and place == 1
