@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
 
 import jaxdata
 from jaxdata import DataError, tokens
@@ -91,3 +92,18 @@ def test_rows_with_no_targets_cannot_be_mixed_by_tokens():
     for row in {"x": 1}, {"target_ids": [-100]}:
         with pytest.raises(DataError, match="'a' has no target"):
             jaxdata.mix({"a": [row]}, {"a": 1}, size=2, by="tokens")
+
+
+def test_rows_of_different_tokenizers_are_not_mixed_in_silence(tmp_path):
+    def corpus(*words):
+        tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}))
+        return tokens.load(
+            tokens.tokenize(["a"] * 9, tmp_path / "".join(words), tokenizer, eos_id=0)
+        )
+
+    one, other = corpus("end", "a", "b"), corpus("end", "b", "a")
+    sources = {"one": tokens.pack(one, 4), "other": jaxdata.select(tokens.pad(other, 4), [0])}
+    with pytest.warns(jaxdata.DataWarning, match="'one' and 'other' .* different tokenizers"):
+        jaxdata.mix(sources, {"one": 1, "other": 1}, size=2)
+    with pytest.warns(jaxdata.DataWarning, match="different tokenizers"):
+        tokens.megatron([one, other], 4, num_samples=None)

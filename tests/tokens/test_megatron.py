@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pytest
 
-from jaxdata import DataError, loader, tokens
+from jaxdata import DataError, loader, select, tokens
 from jaxdata.tokens._megatron import blend
 from tests.helpers import assert_same, every_row, random_documents, write_megatron
 
@@ -80,6 +80,15 @@ def test_splits_and_blends(core, tmp_path, counts, weights, size, split):
         if dataset is not None:
             options = {"num_samples": size, "split": split, "part": part, "weights": weights}
             assert_same_rows(tokens.megatron(corpora, LENGTH, **options), dataset)
+
+
+def test_sentences_are_shuffled_as_megatron_does(core, tmp_path):
+    write_megatron(prefix := tmp_path / "c", random_documents(0, 30), firsts=[0, 4, 4, 21, 30])
+    corpus = tokens.load(prefix)
+    ours = tokens.megatron(corpus, LENGTH, num_samples=40, split="9,1")
+    assert_same_rows(ours, theirs(core, [str(prefix)], 40, "9,1")[0])
+    with pytest.raises(DataError, match="several sequences for a document"):
+        tokens.megatron(select(corpus, [0, 2]), LENGTH, num_samples=40)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -15,6 +15,7 @@ from jaxdata._loading.rows.trees import dotted, leaves_of
 from jaxdata._loading.schedule import Weights
 from jaxdata._loading.source import BaseSource, Source
 from jaxdata._sources.tables import TableSource
+from jaxdata._util.tokenizer_identity import warn_of_other_tokenizers
 from jaxdata.errors import DataError, check_choice, warn, whole_number
 
 
@@ -88,6 +89,12 @@ def _check_alike(parts: dict[str, BaseSource]) -> None:
             "The sources have different classes, so one label stands for several. Open each with "
             "the same as_source(..., classes=...)."
         )
+    warn_of_other_tokenizers(
+        {
+            repr(name): next(filter(None, (x.tokenizer for x in part.lineage())), None)
+            for name, part in parts.items()
+        }
+    )
     (first, expected), *others = forms.items()
     for name, form in others:
         for key in expected | form:

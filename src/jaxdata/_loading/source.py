@@ -18,6 +18,7 @@ from jaxdata._loading.rows.converting import as_arrays
 from jaxdata._loading.rows.stacking import RowName, stack, unstack
 from jaxdata._loading.rows.trees import map_leaves
 from jaxdata._util.fingerprint import fingerprint
+from jaxdata._util.tokenizer_identity import TokenizerNote
 from jaxdata.errors import DataError
 
 Arrays: TypeAlias = dict[str, Any]
@@ -90,6 +91,8 @@ class BaseSource(abc.ABC):
     """Whether a row differs each time that it is read. Known once the fingerprint is."""
     group: int | None = None
     """Set if only each run of this many rows has one shape."""
+    tokenizer: TokenizerNote | None = None
+    """What is known of the tokenizer behind its ids."""
     parents: Sequence["BaseSource"] = ()
     """The sources that it is made from."""
 

@@ -29,6 +29,7 @@ from jaxdata.checkpoints._rules.expressions import (
 )
 from jaxdata.checkpoints._rules.table import Rules, load_rules
 from jaxdata.checkpoints._suggesting.outcome import UndecidedError
+from jaxdata.checkpoints._suggesting.port import port
 from jaxdata.checkpoints._suggesting.suggest import suggest
 from jaxdata.checkpoints._tracing.record import record
 from jaxdata.checkpoints._tracing.trace import Trace, load_trace
@@ -57,6 +58,7 @@ __all__ = [
     "metadata",
     "part",
     "plan",
+    "port",
     "read",
     "record",
     "register",

@@ -28,7 +28,9 @@ ChatTemplate = Annotated[
 ]
 Template = Annotated[str | None, typer.Option(help="Another spelling of a template in --field.")]
 Config = Annotated[str | None, typer.Option(help="Of a hub data set.")]
-Split = Annotated[str | None, typer.Option(help="Of a hub data set; train by default.")]
+Split = Annotated[
+    str | None, typer.Option(help="Of a hub data set or a saved DatasetDict; train by default.")
+]
 Revision = Annotated[str | None, typer.Option(help="Of a hub data set.")]
 Encoding = Annotated[str | None, typer.Option(help="Of text files; UTF-8 by default.")]
 Quoting = Annotated[

@@ -1,6 +1,5 @@
 """`jaxdata port`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +8,6 @@ import typer
 from jaxdata.cli import mapping_options as shared
 from jaxdata.cli.options import Overwrite
 from jaxdata.cli.output import printable, progress_bar
-from jaxdata.errors import DataError
 
 
 def port(
@@ -34,44 +32,16 @@ def port(
     Example: jaxdata port trace.safetensors --like my_net:make
     """
     from jaxdata import checkpoints
-    from jaxdata.checkpoints._suggesting.deciding import porter_for
-    from jaxdata.checkpoints._weights import weights_of
 
-    rules_file, checkpoint = output / "rules.json", output / "checkpoint"
-    is_given = rules is not None and os.path.abspath(rules) == os.path.abspath(rules_file)
-    for path in [checkpoint] if is_given else [rules_file, checkpoint]:
-        if path.exists() and not overwrite:
-            raise DataError(f"{path} exists. Choose another --output, or give --overwrite.")
-    recorded, make = checkpoints.load_trace(trace), shared.function_named(like)
-    given = None if rules is None else checkpoints.load_rules(rules)
-    porter = porter_for(
-        weights_of(recorded), make, (), [*(keep or ()), *(given.keep if given else ())]
-    )
-    outcome = porter.by_trace(recorded) if given is None else porter.prove(recorded, given)
-    print(printable(repr(outcome.rules)))
-    if outcome.comparison is not None:
-        print(printable(f"\n{outcome.comparison!r}"))
-    output.mkdir(parents=True, exist_ok=True)
-    draft = output / "rules.draft.json"
-    if not outcome.comparison:
-        problem = "The models differ."
-        if outcome.open:
-            problem = f"{trace} leaves these choices open:{outcome.open_lines}"
-        if given is None:
-            outcome.rules.save(draft)
-            problem += f"\nFix the model, or edit {draft} and give it as --rules."
-        raise DataError(f"{problem} No checkpoint was written.")
-    outcome.warn_of_doubts()
     with progress_bar("Converting", in_bytes=True) as progress:
-        checkpoints.convert(
-            recorded,
-            checkpoint,
-            like=make,
-            rules=outcome.rules,
+        checkpoints.port(
+            trace,
+            shared.function_named(like),
+            output,
+            rules=rules,
+            keep=keep or (),
             overwrite=overwrite,
+            show=lambda text: print(printable(text)),
             progress=progress,
         )
-    outcome.rules.save(rules_file)
-    if rules is None:  # One that the user has edited is theirs.
-        draft.unlink(missing_ok=True)
-    print(printable(f"Wrote {rules_file} and {checkpoint}."))
+    print(printable(f"Wrote {output / 'rules.json'} and {output / 'checkpoint'}."))

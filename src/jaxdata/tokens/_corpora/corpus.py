@@ -77,6 +77,14 @@ class Corpus(abc.ABC):
         """Where each document ends in the stream."""
         return cached_integers(self.cache_name("ends"), self._find_ends)
 
+    @property
+    def tokenizer_note(self) -> TokenizerNote:
+        return {**(self.tokenizer or {}), "eos_id": self.eos_id}
+
+    def sequence_ends(self) -> np.ndarray:
+        """`ends`, but of the sequences where Megatron's files hold several for a document."""
+        return self.ends
+
     def cache_name(self, kind: str, *options: object) -> str | None:
         """A name for something worked out from the documents, if it is worth keeping."""
         if self.num_tokens < CACHED_FROM or self.stamp is None:
@@ -212,6 +220,14 @@ class Subset(Corpus):
             run = self._documents.run_of(places)
             ends = self._parent.ends[places + self._documents.shifts[run]]
             yield ends - self._token_runs.shifts[run]
+
+    def sequence_ends(self) -> np.ndarray:
+        if not np.array_equal(self._parent.sequence_ends(), self._parent.ends):
+            raise DataError(
+                f"{self._parent.name} holds several sequences for a document, and Megatron "
+                "shuffles those. Give the whole corpus, and choose its part with split=."
+            )
+        return self.ends
 
     def __len__(self) -> int:
         return self._items.total

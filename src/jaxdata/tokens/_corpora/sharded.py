@@ -71,6 +71,13 @@ class ShardedCorpus(Corpus):
             for ends in shard.document_ends(self.eos_id):
                 yield ends + offset
 
+    def sequence_ends(self) -> np.ndarray:
+        if not self._indexed:
+            return self.ends
+        starts = zip(self.shards, self._offsets[:-1], strict=True)
+        ends = (x + at for shard, at in starts if shard.index for x in shard.index.sequence_ends())
+        return np.concatenate([np.empty(0, np.int64), *ends])
+
     def last_tokens(self, starts: np.ndarray, windows: np.ndarray) -> np.ndarray:
         if not self._scanned_alike:
             return super().last_tokens(starts, windows)

@@ -116,6 +116,10 @@ class MegatronIndex(Index):
                 raise self._mismatch("its documents are not in order")
             yield self._sequence_starts(int(firsts[0]), int(firsts[-1]))[firsts[1:] - firsts[0]]
 
+    def sequence_ends(self) -> Iterator[np.ndarray]:
+        for start in range(0, len(self._lengths), CHUNK):
+            yield self._sequence_starts(start, min(start + CHUNK, len(self._lengths)))[1:]
+
     def _sequence_starts(self, first: int, last: int) -> np.ndarray:
         """In tokens, from `first` to `last` inclusive, where one past the end is the total."""
         offsets = self._offsets[first : last + 1]

@@ -47,6 +47,10 @@ class Index(abc.ABC):
     def ends(self) -> Iterator[np.ndarray]:
         """Where each document ends, in tokens from the start of the file, in chunks."""
 
+    def sequence_ends(self) -> Iterator[np.ndarray]:
+        """Likewise for sequences, in a format that has several for a document."""
+        return self.ends()
+
     @abc.abstractmethod
     def identity(self) -> object:
         """Enough to tell this index from another, without reading it all."""

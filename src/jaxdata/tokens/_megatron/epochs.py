@@ -78,7 +78,7 @@ class Epochs(Windows):
 
 def _plan(corpus: Corpus, sampling: Sampling) -> Iterator[np.ndarray]:
     """A count of sequences; their starts in the corpus, and in the run; and the order of rows."""
-    bounds = np.append(0, corpus.ends)
+    bounds = np.append(0, corpus.sequence_ends())
     first, stop = (round(each * (len(bounds) - 1)) for each in sampling.share)
     tokens, length = int(bounds[stop] - bounds[first]), sampling.length
     wanted = sampling.num_samples or 0

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxdata._util.tokenizer_identity import warn_of_other_tokenizers
 from jaxdata.errors import DataError, check_choice, whole_number
 from jaxdata.tokens._corpora.corpus import Corpus
 from jaxdata.tokens._megatron.blend import Blend
@@ -49,6 +50,7 @@ def megatron(
     """
     given = corpus if isinstance(corpus, list | tuple) and corpus else [corpus]
     corpora = [plain_documents(each, "megatron") for each in given]
+    warn_of_other_tokenizers({each.name: each.tokenizer_note for each in corpora})
     length, share = whole_number("length", length), _share(split, part)
     size = None if num_samples is None else whole_number("num_samples", num_samples)
     if whole_number("seed", seed, 0) >= 2**32:

@@ -60,6 +60,7 @@ class Windows(BaseSource):
 
     def __init__(self, corpus: Corpus, size: int, length: int, segments: bool) -> None:
         super().__init__(size, blank_row(length, segments=segments))
+        self.tokenizer = corpus.tokenizer_note
         self._corpus = corpus
         self._length = length
         self._segments = segments

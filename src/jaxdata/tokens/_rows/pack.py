@@ -83,6 +83,7 @@ class Planned(BaseSource):
     """Rows of documents. `stats` counts the fill, and all that was cut or dropped."""
 
     def __init__(self, corpus: Corpus, recipe: PackingOptions, pad_id: int) -> None:
+        self.tokenizer = corpus.tokenizer_note
         self._corpus = corpus
         self._recipe = recipe
         self._pad_id = pad_id

@@ -1,0 +1,70 @@
+"""`port`."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxdata._files.paths import PathLike
+from jaxdata._util.progress import Progress
+from jaxdata.checkpoints._convert import convert
+from jaxdata.checkpoints._rules.table import Rules, globs, load_rules
+from jaxdata.checkpoints._tracing.trace import load_trace
+from jaxdata.checkpoints._weights import weights_of
+from jaxdata.errors import DataError
+
+
+def port(
+    trace: PathLike,
+    like: Any,
+    output: PathLike,
+    *,
+    rules: PathLike | None = None,
+    keep: Sequence[str] = (),
+    overwrite: bool = False,
+    show: Callable[[str], object] | None = None,
+    progress: Progress | None = None,
+) -> Rules:
+    """`jaxdata port`: finds and proves the rules, and writes `rules.json` and `checkpoint`.
+
+    If the model differs from torch's, it writes only `rules.draft.json`, and raises `DataError`.
+
+    Args:
+        trace: The file that a trace was saved to.
+        like, keep: As for `suggest`.
+        output: A local folder.
+        rules: A rules file to prove, in place of looking for rules.
+        show: Is given the rules and the comparison, as text. It may be `print`.
+        overwrite, progress: As for `convert`.
+    """
+    from jaxdata.checkpoints._suggesting.deciding import porter_for
+
+    rules_file, draft, checkpoint = (
+        Path(output, name) for name in ("rules.json", "rules.draft.json", "checkpoint")
+    )
+    is_given = rules is not None and os.path.abspath(rules) == os.path.abspath(rules_file)
+    for path in [checkpoint] if is_given else [rules_file, checkpoint]:
+        if path.exists() and not overwrite:
+            raise DataError(f"{path} exists. Choose another --output, or give --overwrite.")
+    recorded, given = load_trace(trace), None if rules is None else load_rules(rules)
+    kept = [*globs("keep", keep), *(given.keep if given else ())]
+    porter = porter_for(weights_of(recorded), like, (), kept)
+    outcome = porter.by_trace(recorded) if given is None else porter.prove(recorded, given)
+    if show:
+        show("\n\n".join(repr(x) for x in (outcome.rules, outcome.comparison) if x is not None))
+    Path(output).mkdir(parents=True, exist_ok=True)
+    if not outcome.comparison:
+        problem = "The models differ."
+        if outcome.open:
+            problem = f"{trace} leaves these choices open:{outcome.open_lines}"
+        if given is None:
+            outcome.rules.save(draft)
+            problem += f"\nFix the model, or edit {draft} and give it as --rules."
+        raise DataError(f"{problem} No checkpoint was written.")
+    outcome.warn_of_doubts()
+    found = outcome.rules
+    convert(recorded, checkpoint, like=like, rules=found, overwrite=overwrite, progress=progress)
+    found.save(rules_file)
+    if rules is None:  # A draft that the user has edited is theirs.
+        draft.unlink(missing_ok=True)
+    return found
