@@ -117,7 +117,9 @@ def test_a_template_that_drops_earlier_thoughts(tmp_path):
     content = "{{ m.content if loop.last else m.content.split('|')[-1] }}"
     template = CHATML.replace("{{ m.content }}", content)
     data = [{"messages": chat("a", "hm|b", "c", "hm|d")}]
-    assert trained_on(tmp_path, data, chat_template=template) == [shown("a", "*b", "c", "*hm|d")]
+    with pytest.warns(DataWarning, match="some of the content of message 2"):
+        texts = trained_on(tmp_path, data, chat_template=template)
+    assert texts == [shown("a", "*b", "c", "*hm|d")]
 
 
 def test_tool_calls_count_and_their_results_do_not(tmp_path):
@@ -221,7 +223,7 @@ def test_chats_with_nothing_to_learn_are_counted(tmp_path):
     [
         (None, CHOSEN, "no default chat template"),
         (CHATML.replace("in messages", "in messages[-2:]"), CHOSEN, "message 2.*cannot be decided"),
-        (CHATML.replace("m.content", "m.content | lower"), CHOSEN, "cannot be decided"),
+        (CHATML.replace("m.content", "m.content | length"), CHOSEN, "cannot be decided"),
         ("{{ raise_exception('Roles must alternate') }}", CHOSEN, "Roles must alternate"),
         ("{{ messages.__class__.__base__.__subclasses__() }}", CHOSEN, "SecurityError"),
         (CHATML, "hello", "holds str, not a list of messages"),
@@ -287,9 +289,15 @@ def test_what_would_be_lost_is_refused(tmp_path, record, message):
 
 
 def test_an_ignored_question_is_named(tmp_path):
-    data = [{"system": "", "question": "why", "chosen": "yes", "rejected": "no"}]
+    data = [{"system": "", "question": "why", "prompt": "a", "completion": " no"}]
     with pytest.warns(DataWarning, match="record 1: .*--field prompt=question"):
         trained_on(tmp_path, data)
+
+
+def test_a_question_that_runs_into_its_answer_is_named(tmp_path):
+    data = [{"question": "why", "chosen": "yes", "rejected": "no"}]
+    with pytest.warns(DataWarning, match="record 1: .*runs into.*--chat"):
+        assert trained_on(tmp_path, data)[0] == "why[yes<eos>]"
 
 
 def test_empty_answers_are_counted(tmp_path):

@@ -3,7 +3,7 @@
 import numbers
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxdata._text.records.record import Record
 from jaxdata.errors import DataError, warn
@@ -50,9 +50,19 @@ class FieldTemplate:
             for literal, name in self._pieces
         )
 
-    def fill(self, record: Record, *, always: bool = False) -> str | None:
-        """Unless `always`: None if every field is null, and empty if each is null or blank."""
-        values = {name: record.get(name) for name in self.names}
+    def fill(
+        self, record: Record, *, always: bool = False, optional: Collection[str] = ()
+    ) -> str | None:
+        """Unless `always`: None if every field is null, and empty if each is null or blank.
+
+        A record may lack the `optional` fields and Alpaca's `input`, which then count as null.
+        """
+
+        def is_absent(name: str) -> bool:
+            may_be = name in optional or (name == "input" and record.has("instruction"))
+            return may_be and not record.has(name)
+
+        values = {name: None if is_absent(name) else record.get(name) for name in self.names}
         for name, value in values.items():
             if not isinstance(value, str | numbers.Number | None):
                 raise record.error(

@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxdata._text.chat import Message, as_messages, parsed, tools_of
+from jaxdata._text.chats.messages import Message, as_messages, spells_messages
+from jaxdata._text.chats.tools import tools_of
+from jaxdata._text.chats.values import listed, parsed
 from jaxdata._text.records.record import Record
 from jaxdata._text.templates import FieldTemplate
 from jaxdata.calibration._data import Data
@@ -76,6 +78,10 @@ class Cleaner:
                 f"the field {name!r} starts like a list of messages, and is not valid JSON. "
                 "Write it with json.dumps, not as Python prints it; or fix the record."
             )
+        if name.lower() in _USUAL_FIELDS[1:] and (
+            not isinstance(value, str) or spells_messages(value)
+        ):
+            value = listed(value)
         return f"the field {name!r}", value
 
     def _rendered(self, value: Any, record: Record) -> str | None:

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdata._text import tokenizers
-from jaxdata._text.chat import ChatTemplate, Message
+from jaxdata._text.chat import ChatTemplate
+from jaxdata._text.chats.messages import Message
 from jaxdata._text.special_tokens import Backends
 from jaxdata.calibration._documents import Document
 from jaxdata.errors import DataError, checked_pad_id

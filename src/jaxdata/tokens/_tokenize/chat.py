@@ -1,122 +1,181 @@
 """Renders a conversation, and finds the characters that the assistant wrote."""
 
+import bisect
 import functools
+import itertools
+import operator
 import re
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jaxdata._text.chat import ChatTemplate, Span
+from jaxdata._text.chats.edges import TurnEdges
+from jaxdata._text.chats.places import (
+    ARGUMENTS,
+    CALLS,
+    THOUGHTS,
+    MessagePart,
+    PartFinder,
+    PlacedPart,
+)
+from jaxdata._text.chats.tools import function_of
 from jaxdata.errors import DataError
 from jaxdata.tokens._tokenize.items import Conversation
 
-_STAND_IN = "JAXDATA0STAND0IN"
 _MARKERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
-_SAMPLE_TOOL = {
-    "type": "function",
-    "function": {"name": "f", "description": "", "parameters": {"properties": {}}},
+_ADVICE = {
+    THOUGHTS: ", or make each answer the last one of a record",
+    "system prompt": ", or write it into the first user's message",
 }
+
+
+class RenderedChat(NamedTuple):
+    text: str
+    spans: list[Span]
+    problems: dict[str, str]
+    """What the user should be warned of, by its kind."""
+
+
+class _Speech(NamedTuple):
+    """Text of one assistant's turn. Some templates put a tool's result in the middle of a turn."""
+
+    message: int
+    header_end: int
+    start: int
+    stop: int
+    stopped: bool
+    """Whether a token stops it, or the assistant goes on."""
 
 
 class Template:
     """Raises `DataError`s that lack only the record's place."""
 
     def __init__(self, template: ChatTemplate, added: re.Pattern[str]) -> None:
-        self._text, self._render = template.text, template.render
+        self._template = template
         self._added = added
+        self._finder = PartFinder(template)
         self._marked = bool(_MARKERS.search(template.source))
 
-    def render(self, conversation: Conversation) -> tuple[str, list[Span]]:
+    @functools.cached_property
+    def _edges(self) -> TurnEdges:
+        return TurnEdges(self._template, self._added)
+
+    def render(self, conversation: Conversation) -> RenderedChat:
         messages, turns, tools = conversation
-        text, spans = self._render(messages, tools, marks=self._marked)
-        self._check_calls(conversation, text)
-        assistants = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
-        if len(spans) == len(assistants):
-            spans = [spans[assistants.index(turn)] for turn in turns]
-        elif not spans or turns != assistants:
-            return text, [self._find_turn(conversation, turn, text) for turn in turns]
-        return text, [(start, self._closed(text, stop) or stop) for start, stop in spans]
-
-    def _check_calls(self, conversation: Conversation, text: str) -> None:
-        messages, turns, tools = conversation
-        for turn in turns:
-            if not messages[turn].get("tool_calls"):
-                continue
-            bare = {key: each for key, each in messages[turn].items() if key != "tool_calls"}
-            try:
-                without = self._text([*messages[:turn], bare, *messages[turn + 1 :]], tools)
-            except DataError:  # The template needs the calls, so it reads them.
-                continue
-            if without == text:
-                raise DataError(
-                    f"the chat template leaves out the tool_calls of message {turn + 1}. Give a "
-                    "chat_template that prints them, or write them into the message's content."
-                )
-
-    def _find_turn(self, conversation: Conversation, turn: int, text: str) -> Span:
-        """A turn is what it adds to the prompt before it, unless later turns rewrite it."""
-        messages, _, tools = conversation
-        start = stop = None
-        if turn and self._prompts_fully:
-            prompt = self._text(messages[:turn], tools, prompt=True)
-            start = len(prompt) if text.startswith(prompt) else None
-        upto = text if turn == len(messages) - 1 else self._text(messages[: turn + 1], tools)
-        if text.startswith(upto):
-            stop = len(upto.removesuffix(self._ending[1]))
-        if (start is None or stop is None) and (span := self._content(conversation, turn, text)):
-            start = span[0] if start is None else start
-            stop = self._closed(text, span[1]) if stop is None else stop
-        if start is None or stop is None or start > stop:
-            raise DataError(
-                f"the chat template does not show which text belongs to message {turn + 1}, so "
-                "the loss mask cannot be decided. Give a chat_template that has "
-                "{% generation %} and {% endgeneration %} around the assistant's text."
+        text, marked = self._template.render(messages, tools, marks=self._marked)
+        found, missing = self._finder.find(messages, tools, text)
+        _refuse_lost_turns(turns, found, missing)
+        problems = _omissions(conversation, text, found, missing)
+        last = found[-1]
+        if last.message == turns[-1] == len(messages) - 1:
+            calls = "tool_calls" in messages[-1]
+            if self._edges.stop(text[last.stop :], calls) is None:
+                text += self._edges.lacking(calls)
+        speeches = list(self._speeches(conversation, text, found))
+        trained = [each for each in speeches if each.message in turns]
+        spans = _as_marked(text, marked, speeches, turns) if marked else []
+        if not spans and (open_ended := [each for each in trained if not each.stopped]):
+            problems["stop"] = (
+                f"the chat template ends message {open_ended[0].message + 1} with no token, so "
+                "the model may not learn to stop. Give a chat_template that ends each answer "
+                "with {{ eos_token }}."
             )
-        return start, stop
+        return RenderedChat(text, spans or [(each.start, each.stop) for each in trained], problems)
 
-    def _content(self, conversation: Conversation, turn: int, text: str) -> Span | None:
-        """Where the text changes if the message's content does."""
-        messages, _, tools = conversation
-        if messages[turn].get("tool_calls"):  # They lie outside the content.
-            return None
-        changed = [
-            *messages[:turn],
-            {**messages[turn], "content": _STAND_IN},
-            *messages[turn + 1 :],
-        ]
-        before, *rest = self._text(changed, tools).split(_STAND_IN)
-        if len(rest) == 1 and text.startswith(before) and text[len(before) :].endswith(rest[0]):
-            return len(before), len(text) - len(rest[0])
-        return None
+    def _speeches(
+        self, conversation: Conversation, text: str, found: list[PlacedPart]
+    ) -> Iterator[_Speech]:
+        messages, edges = conversation.messages, self._edges
+        groups = [list(own) for _, own in itertools.groupby(found, operator.attrgetter("message"))]
+        at, previous = 0, -1
+        for group, following in itertools.zip_longest(groups, groups[1:]):
+            first, last, number = group[0], group[-1], group[0].message
+            if messages[number]["role"] == "assistant":
+                after_tool = previous >= 0 and messages[previous]["role"] == "tool"
+                skips = any(each["role"] == "assistant" for each in messages[previous + 1 : number])
+                opening = edges.start(text[at : first.start], after_tool, skips)
+                if opening:
+                    header_end, start = at + opening[0], at + opening[1]
+                elif previous >= 0 and messages[previous]["role"] == "assistant":
+                    header_end = start = at
+                elif first.kind == CALLS and number in conversation.turns and not self._marked:
+                    raise DataError(
+                        f"the chat template does not show where message {number + 1} begins, so "
+                        "the loss mask cannot be decided. Give a chat_template that has "
+                        "{% generation %} and {% endgeneration %} around the assistant's text."
+                    )
+                else:
+                    header_end, start = at, first.start
+                gap = text[last.stop : following[0].start if following else None]
+                calls = "tool_calls" in messages[number]
+                stop = edges.stop(gap, calls)
+                goes_on = bool(following) and messages[following[0].message]["role"] == "assistant"
+                at = last.stop + (edges.plain_stop(gap, calls) if stop is None else stop)
+                yield _Speech(number, header_end, start, at, stop is not None or goes_on)
+            else:
+                at = last.stop
+            previous = number
 
-    def _closed(self, text: str, stop: int) -> int | None:
-        """Past the end of the turn, if that is what follows."""
-        closing = self._ending[0]
-        return stop + len(closing) if text.startswith(closing, stop) else None
 
-    @functools.cached_property
-    def _sample(self) -> tuple[str, str, str]:
-        """A one-turn chat: the question alone, with the prompt to answer, and with its answer."""
-        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _STAND_IN}]
-        tools = None
-        try:
-            self._text(chat)
-        except DataError:  # Some templates insist on a system message, or on tools.
-            chat, tools = [{"role": "system", "content": "Hi"}, *chat], [_SAMPLE_TOOL]
-        question, prompt = (self._text(chat[:-1], tools, prompt=each) for each in (False, True))
-        return question, prompt, self._text(chat, tools)
+def _as_marked(
+    text: str, marked: list[Span], speeches: list[_Speech], turns: list[int]
+) -> list[Span]:
+    """The template's own spans for the trained turns, less a header and with the stop token."""
+    starts, stops = [each.start for each in speeches], [each.stop for each in speeches]
+    spans, ends = [], dict[_Speech, int]()
+    for start, stop in marked:
+        first, end = bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop)
+        owners = speeches[first:end]
+        if not owners and first and not text[stops[first - 1] : start].strip():
+            owners = [speeches[first - 1]]  # Such as the end-of-text token after the last turn.
+        for owner in owners:
+            if start < stop and owner.message in turns:
+                ends[owner] = stop if owner is owners[-1] else owner.stop
+                spans.append((owner.start if start < owner.header_end else start, ends[owner]))
+    return spans + [(end, own.stop) for own, end in ends.items() if own.stopped and end < own.stop]
 
-    @functools.cached_property
-    def _ending(self) -> tuple[str, str]:
-        """What follows an answer: up to its end-of-turn token, and the rest, which is not said."""
-        _, found, after = self._sample[2].rpartition(_STAND_IN)
-        if not found:
+
+def _refuse_lost_turns(
+    turns: list[int], found: list[PlacedPart], missing: list[MessagePart]
+) -> None:
+    for part in missing:
+        if part.kind == CALLS and part.message in turns:
             raise DataError(
-                "the chat template does not print the assistant's content as it is, so the loss "
-                "mask cannot be decided. Give another chat_template."
+                f"the chat template leaves out the tool_calls of message {part.message + 1}. Give "
+                "a chat_template that prints them, or write them into the message's content."
             )
-        token = self._added.search(after)
-        return (after[: token.end()], after[token.end() :]) if token else (after, "")
+    if lost := set(turns).difference(each.message for each in found):
+        raise DataError(
+            f"the chat template leaves out message {min(lost) + 1}, so the loss mask cannot be "
+            "decided. Give a chat_template that prints every turn."
+        )
 
-    @functools.cached_property
-    def _prompts_fully(self) -> bool:
-        """False if the template has a header for the assistant, and cannot end a prompt with it."""
-        question, prompt, whole = self._sample
-        return prompt != question or not whole.partition(_STAND_IN)[0].removeprefix(prompt).strip()
+
+def _omissions(
+    conversation: Conversation, text: str, found: list[PlacedPart], missing: list[MessagePart]
+) -> dict[str, str]:
+    messages, _, tools = conversation
+    lost = [(part.kind, part.message) for part in missing]
+    # Numbers cannot be marked, so arguments are also looked for by their names.
+    for each in found:
+        if each.kind == CALLS:
+            calls = messages[each.message]["tool_calls"]
+            stored = (function_of(call)["arguments"] for call in calls)
+            if any(key not in text for own in stored if isinstance(own, dict) for key in own):
+                lost.append((ARGUMENTS, each.message))
+    problems: dict[str, str] = {}
+    for kind, number in lost:
+        role = messages[number]["role"]
+        what = f"the {kind} of message {number + 1} ({role})"
+        problems.setdefault(f"{kind} {role}", _left_out(what, _ADVICE.get(kind, "")))
+    names = (function_of(tool).get("name") for tool in tools or () if isinstance(tool, dict))
+    if any(isinstance(name, str) and name not in text for name in names):
+        problems["tools"] = _left_out("the record's tools", "")
+    return problems
+
+
+def _left_out(what: str, advice: str) -> str:
+    return (
+        f"the chat template leaves out all or some of {what}. Other records may lose theirs too. "
+        f"To keep it, give a chat_template that prints it{advice}."
+    )

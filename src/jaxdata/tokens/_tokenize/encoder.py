@@ -1,6 +1,7 @@
 """Turns a batch of items into ids and loss masks. The tokenizer spreads it over all cores."""
 
 import array
+import bisect
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from jaxdata._text import tokenizers
 from jaxdata._text.chat import ChatTemplate, Span
 from jaxdata._text.records.record import Record
 from jaxdata._util.fingerprint import fingerprint
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 from jaxdata.tokens._tokenize.chat import Template
 from jaxdata.tokens._tokenize.items import Completion, Item
 from jaxdata.tokens._tokenize.tokenizer import TextTokenizer
@@ -36,6 +37,7 @@ class BatchEncoder:
         self._tokenizer = tokenizer
         self._stored = chat_template or getattr(tokenizer.original, "chat_template", None)
         self._template = functools.cache(self._make_template)
+        self._warned: dict[str, object] = {}
         variables = dict(getattr(tokenizer.original, "special_tokens_map", {}))
         self.fingerprint = fingerprint(tokenizer.fingerprint, self._stored, variables)
 
@@ -64,7 +66,7 @@ class BatchEncoder:
             own = encodings[number].ids
             prefix, suffix = self._frame(own) if each.framed else ([], [])
             ids.fromlist(prefix + own + suffix)
-            flags = bytearray(len(prefix)) + _overlaps(encodings[number].offsets, each.spans)
+            flags = bytearray(len(prefix)) + _overlaps(encodings[number], each.spans)
             flags += b"\1" * len(suffix)
             mask += flags
             lengths.append(len(flags))
@@ -86,9 +88,12 @@ class BatchEncoder:
         messages, tools = tokenizer.escape([item.messages, item.tools])
         escaped = item._replace(messages=messages, tools=tools)
         try:
-            text, spans = self._template(bool(tools)).render(escaped)
+            text, spans, problems = self._template(bool(tools)).render(escaped)
         except DataError as error:
             raise record.error(str(error)) from error
+        for kind, problem in problems.items():
+            if self._warned.setdefault(kind, problems) is problems:  # Once, in any thread.
+                warn(str(record.error(problem)))
         backend = tokenizer.for_chats if escaped == item else tokenizer.for_escaped_chats
         return _Rendered(backend, text, spans, False)
 
@@ -97,10 +102,13 @@ class BatchEncoder:
         return Template(template, self._tokenizer.added_tokens)
 
 
-def _overlaps(offsets: list[Span], spans: list[Span]) -> bytes:
+def _overlaps(encoding: Any, spans: list[Span]) -> bytearray:
     """A byte for each token, 1 where it has a character of a span."""
-    bounds = np.array(offsets, np.int64).reshape(-1, 2)
-    flags = np.zeros(len(bounds), bool)
+    # Listing all offsets would take longer than rendering the chat.
+    tokens, bounds = range(len(encoding)), encoding.token_to_chars
+    flags = bytearray(len(tokens))
     for start, stop in spans:
-        flags |= (bounds[:, 1] > start) & (bounds[:, 0] < stop)
-    return flags.tobytes()
+        first = bisect.bisect_right(tokens, start, key=lambda token: bounds(token)[1])
+        end = bisect.bisect_left(tokens, stop, first, key=lambda token: bounds(token)[0])
+        flags[first:end] = b"\1" * (end - first)
+    return flags

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxdata._text.chats.values import plain
 from jaxdata._text.records.record import Record
 from jaxdata._text.templates import FieldTemplate, checked_fields
 from jaxdata.errors import DataError
@@ -15,8 +16,12 @@ KINDS: dict[tuple[str, ...], Kind] = {
     ("messages",): "examples",
     ("prompt", "completion"): "examples",
     ("text",): "documents",
+    ("instruction", "output"): "examples",
 }
-_CHOICES = "text; messages; prompt and completion; or chosen and rejected, with or without prompt"
+_CHOICES = (
+    "text; messages; prompt and completion; instruction and output; or chosen and rejected, with "
+    "or without prompt"
+)
 
 
 class TemplateFields:
@@ -29,12 +34,14 @@ class TemplateFields:
         # A blank text or answer is skipped and counted, but a prompt keeps its fixed words.
         self._prompt = roles.get("prompt")
         self.names = [name for each in self._templates.values() for name in each.names]
+        # JSONL leaves out what a table holds as null. A name that the first lacks is a mistake.
+        self._optional = {name for name in self.names if first.has(name)}
 
     def __call__(self, record: Record) -> Record:
         if not self._templates or record.fields is None:
             return record
         texts = {
-            name: each.fill(record, always=name == self._prompt)
+            name: each.fill(record, always=name == self._prompt, optional=self._optional)
             for name, each in self._templates.items()
         }
         return record._replace(fields={**record.fields, **texts})
@@ -69,7 +76,7 @@ def choose_fields(field: str | Mapping[str, str] | None, first: Record) -> dict[
 
 
 def holds(record: Record, name: str) -> bool:
-    return record.has(name) and record.get(name) not in (None, "", [])
+    return record.has(name) and plain(record.get(name)) not in (None, "", [])
 
 
 def field_or_template(field: Any, template: str | None, fields: Sequence[str] | None) -> Any:

@@ -4,7 +4,9 @@ import os
 import re
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxdata._text.chat import Message, as_messages, parsed, tools_of
+from jaxdata._text.chats.messages import Message, as_messages, spells_messages
+from jaxdata._text.chats.tools import tools_of
+from jaxdata._text.chats.values import listed, parsed, plain
 from jaxdata._text.records.record import Record
 from jaxdata.errors import DataError, warn
 from jaxdata.tokens._tokenize.fields import KINDS, TemplateFields, holds
@@ -28,6 +30,11 @@ Item: TypeAlias = str | Completion | Conversation
 BLANK, UNANSWERED = "blank or null", "without an assistant's turn"
 EMPTY = "with an empty answer"
 _SYSTEM_NAMES = ("system", "system_prompt")
+_PAIR_PROMPTS = (
+    *("conversations", "conversation", "messages"),
+    *("instruction", "question", "query", "problem", "input", "context"),
+)
+_LOSS_FLAGS = ("weight", "loss_mask", "loss", "train", "training")
 _PROMPT_NAME = re.compile(
     r"(user_?)?(prompt|question|instruction|input|query|context|problem|history)s?(_text)?"
     r"|system(_?(prompt|message))?",
@@ -35,6 +42,7 @@ _PROMPT_NAME = re.compile(
 )
 # Thai, Lao, Tibetan, Burmese, Khmer, Chinese and Japanese have no spaces to end a word.
 _UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
+_FUSED = re.compile(rf"[^\W{_UNSPACED}]{{2}}")
 _WORD_AND_SPACE = re.compile(rf"[^\W{_UNSPACED}]*\s?")
 
 
@@ -71,15 +79,19 @@ class ItemMaker:
             if not text or text.isspace():
                 raise Skipped(BLANK)
             return (text,)
-        values = {role: self._value(record, role) for role in self._fields}
-        if self.kind == "pairs" and "prompt" not in values and record.key("prompt"):
-            values["prompt"] = self._value(record, "prompt")  # The first record had none.
+        values = {role: _value(record, name, role) for role, name in self._fields.items()}
         prompt = values.pop("prompt", None)
+        if "instruction" in values:
+            prompt = _alpaca_prompt(record, values.pop("instruction"), as_chat=True)
         answers = list(values.values())
         if not all(answer.strip() if isinstance(answer, str) else answer for answer in answers):
             raise Skipped(BLANK)
-        if prompt is None and "completion" in values:
+        if prompt is None and values.keys() & {"completion", "output"}:
             raise Skipped(BLANK)
+        if not prompt and self.kind == "pairs":
+            prompt = self._pair_prompt(record, answers)
+        if prompt == "[]" and isinstance(answers[0], list):  # An empty list, in a table's cell.
+            prompt = None
         if not self._chat and not any(isinstance(each, list) for each in (prompt, *answers)):
             if self._has_template:
                 raise record.error(
@@ -101,21 +113,53 @@ class ItemMaker:
             name = str(key).lower()
             if name in self._used or name in self._warned or not _PROMPT_NAME.fullmatch(name):
                 continue
-            if isinstance(value, str):
-                if any(value.strip() in text for text in texts):
-                    continue
-            elif not (isinstance(value, list) and value) or name == "prompt":
+            if name == "prompt" and not isinstance(value, str):
+                continue
+            if all(any(own.strip() in text for text in texts) for own in _texts_in(value)):
                 continue
             self._warned.add(name)
             if name.startswith("system"):
                 fix = "name it 'system', and give --chat with a prompt and an answer"
             elif "prompt" in self._fields:
                 fix = f"join it to {self._fields['prompt']!r}, or give --field prompt={key}"
+            elif "instruction" in self._fields:
+                fix = f"join it to {self._fields['instruction']!r}, or name it 'input'"
             else:
                 answer = "" if self.kind == "pairs" else " --field completion=NAME"
                 fix = f"give --field prompt={key}{answer}"
             problem = f"the field {key!r} is ignored, though its name suggests a prompt"
             warn(f"{record.origin} {record.number}: {problem}. To use it, {fix}.")
+
+    def _pair_prompt(self, record: Record, answers: list[Any]) -> Any:
+        """From the first usual field that has one, unless the answers bring their own."""
+        if "prompt" not in self._fields and record.key("prompt") and holds(record, "prompt"):
+            return _value(record, "prompt", "prompt")  # The first record had none.
+        if all(isinstance(each, list) and _has_question(each) for each in answers):
+            return None
+        for name in _PAIR_PROMPTS:
+            if name in self._used or not holds(record, name):
+                continue
+            is_chat = name in _PAIR_PROMPTS[:3]
+            prompt = _value(record, name, "messages" if is_chat else "prompt")
+            if isinstance(prompt, str):
+                if all(isinstance(each, str) and prompt.strip() in each for each in answers):
+                    return None
+                prompt = _alpaca_prompt(record, prompt) if name == "instruction" else prompt
+                self._warn_of_fused_words(record, name, prompt, answers[0])
+                return prompt
+            if prompt:  # Some sets keep the whole chosen chat there.
+                return prompt[:-1] if prompt[-1]["role"] == "assistant" else prompt
+        return None
+
+    def _warn_of_fused_words(self, record: Record, name: str, prompt: Any, answer: Any) -> None:
+        is_text = isinstance(prompt, str) and isinstance(answer, str) and not self._chat
+        if is_text and name not in self._warned and _FUSED.fullmatch(prompt[-1:] + answer[:1]):
+            self._warned.add(name)
+            warn(
+                f"{record.origin} {record.number}: the field {name!r} is taken as the prompt, and "
+                "its last word runs into the answer's first. Give --chat to make them turns, or "
+                f"--field prompt={name} if that is meant."
+            )
 
     def _system(self, record: Record) -> list[Message]:
         for name in _SYSTEM_NAMES:
@@ -125,14 +169,45 @@ class ItemMaker:
                     return [{"role": "system", "content": text}]
         return []
 
-    def _value(self, record: Record, role: str) -> str | list[Message] | None:
-        name = self._fields.get(role, role)
-        value = parsed(record.get(name)) if role == "messages" else record.get(name)
-        if value is None or (isinstance(value, str) and role != "messages"):
-            return value
-        if isinstance(value, str) and not value.strip():
-            return None
-        return as_messages(value, name, record)
+
+def _value(record: Record, name: str, role: str) -> str | list[Message] | None:
+    value = record.get(name)
+    if isinstance(value, str):
+        if role != "messages" and not spells_messages(value):
+            return str(value)
+        value = parsed(value) if value.strip() else None
+    return None if value is None else as_messages(value, name, record)
+
+
+def _texts_in(value: Any) -> list[str]:
+    """The texts in a field that may hold a prompt: text, messages, or Alpaca's history."""
+    value = plain(listed(value) if str(value).startswith("[") else value)
+    if isinstance(value, dict):
+        value = [value.get("content", value.get("value"))]
+    if isinstance(value, list):
+        return [text for each in value for text in _texts_in(each)]
+    return [value] if isinstance(value, str) else []
+
+
+def _alpaca_prompt(record: Record, instruction: Any, as_chat: bool = False) -> Any:
+    """The instruction and any `input` on a line each, after the rounds of any `history`."""
+    if isinstance(instruction, list):
+        return instruction
+    lines = instruction, record.text("input") if holds(record, "input") else None
+    if not (text := "\n".join(line for line in lines if line and line.strip())):
+        return None
+    history = plain(listed(record.get("history"))) if holds(record, "history") else []
+    if not history and not as_chat:
+        return text
+    if isinstance(history, list) and all(isinstance(e, list) and len(e) == 2 for e in history):
+        history = [
+            {"role": role, "content": content}
+            for each in history
+            for role, content in zip(("user", "assistant"), each, strict=True)
+        ]
+    if (earlier := as_messages(history, "history", record)) is None:
+        raise Skipped(BLANK)
+    return [*earlier, {"role": "user", "content": text}]
 
 
 def _completions(prompt: Any, answers: list[Any]) -> tuple[Item, ...]:
@@ -169,9 +244,12 @@ def _said(messages: list[Message]) -> list[tuple[str, str]]:
     return [(message["role"], message["content"].strip()) for message in messages]
 
 
+def _has_question(answer: list[Message]) -> bool:
+    return any(each["role"] != "assistant" for each in _split_system(answer)[1][:1])
+
+
 def _asks(answer: list[Message], question: Message) -> bool:
-    said = _said(_split_system(answer)[1])
-    return bool(said) and said[0][0] != "assistant" and _said([question])[0] in said
+    return _has_question(answer) and _said([question])[0] in _said(answer)
 
 
 def _split_system(messages: list[Message]) -> tuple[list[Message], list[Message]]:
@@ -187,7 +265,7 @@ def _joined(
     systems = [each for each in (of_answer, of_prompt, system) if each] or [[]]
     if any(_said(each) != _said(systems[0]) for each in systems[1:]):
         raise record.error("the record has two system prompts that differ. Remove one of them.")
-    asked, said = _said(prompt), _said(answer)
+    asked, said = _said(prompt), _said(answer) if prompt else []
     repeated = 0
     if asked and said and (said[0][0] != "assistant" or said[: len(asked)] == asked):
         repeated = next((n for n in range(len(asked), 0, -1) if asked[-n:] == said[:n]), 0)
@@ -199,11 +277,15 @@ def _joined(
     return systems[0] + prompt + answer[repeated:], len(systems[0]) + len(prompt)
 
 
+def _has_loss(message: Message) -> bool:
+    return len(message) == 2 or all(message.get(flag) not in (0, "0") for flag in _LOSS_FLAGS)
+
+
 def _turns(messages: list[Message], first: int) -> list[int]:
     turns = [
         number
         for number, message in enumerate(messages)
-        if number >= first and message["role"] == "assistant" and message.get("weight") != 0
+        if number >= first and message["role"] == "assistant" and _has_loss(message)
     ]
     if not turns:
         raise Skipped(UNANSWERED)

@@ -1,0 +1,95 @@
+"""The normal form of tools and of calls to them.
+
+Each is an object with a `name`, bare or under OpenAI's `function`. Templates that print one whole
+show the difference, so it is kept until a `Dialect` needs the other.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxdata._text.chats.values import listed, parsed, plain
+from jaxdata._text.records.record import Record
+
+
+def function_of(call: dict[str, Any]) -> dict[str, Any]:
+    return call.get("function", call)
+
+
+def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    return call | ({"function": call["function"] | changes} if "function" in call else changes)
+
+
+def as_calls(value: Any, place: str, record: Record) -> list[dict[str, Any]]:
+    """Arguments become an object. Only text that holds none stays text."""
+    stored = listed(value)
+    calls = [_unpacked(each) for each in stored] if isinstance(stored, list) else [stored]
+    if not all(_is_named(call) for call in calls):
+        raise record.error(
+            f"{place} leaves out the tool_calls' names, or they are not valid JSON: "
+            f'{str(value)[:80]!r}. Write each call as {{"name": ..., "arguments": {{...}}}}.'
+        )
+    return [with_function(call, arguments=_arguments(function_of(call))) for call in calls]
+
+
+def tools_of(record: Record) -> list[Any] | None:
+    stored = (record.fields or {}).get("tools")
+    if isinstance(stored, str) and not stored.strip():
+        return None
+    # JSON text has no filler, so its nulls are meant.
+    tools = listed(stored if isinstance(stored, str) else plain(stored))
+    if not tools:
+        return None
+    if not isinstance(tools, list) or not all(isinstance(t, dict) or callable(t) for t in tools):
+        raise record.error(
+            f"the field 'tools' holds {str(stored)[:80]!r}, not a list of tools. Write each as a "
+            "JSON schema, or rename the field."
+        )
+    return [_with_parsed_schema(tool) if isinstance(tool, dict) else tool for tool in tools]
+
+
+def with_integers(call: dict[str, Any], tools: list[Any]) -> dict[str, Any]:
+    """Arrow turns 3 into 3.0 in a column that has 2.5. The tool's schema says which was meant."""
+    function = function_of(call)
+    for tool in tools:
+        if _is_named(tool) and function_of(tool)["name"] == function["name"]:
+            schema = function_of(tool).get("parameters")
+            return with_function(call, arguments=_integers(function["arguments"], schema))
+    return call
+
+
+def _integers(value: Any, schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return value
+    if isinstance(value, dict) and isinstance(known := schema.get("properties"), dict):
+        return {key: _integers(each, known.get(key)) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_integers(each, schema.get("items")) for each in value]
+    is_whole = isinstance(value, float) and value.is_integer()
+    return int(value) if is_whole and schema.get("type") == "integer" else value
+
+
+def _is_named(call: Any) -> bool:
+    function = function_of(call) if isinstance(call, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def _unpacked(call: Any) -> Any:
+    if isinstance(call, Mapping) and "function" in (call := plain(call)):
+        call["function"] = plain(parsed(call["function"]))
+    return call
+
+
+def _arguments(function: dict[str, Any]) -> Any:
+    stored = function.get("arguments", function.get("parameters", {}))
+    if isinstance(stored, str):
+        value = parsed(parsed(stored)) if stored.strip() else None  # Text in a JSON column.
+        return {} if value is None else value if isinstance(value, dict) else stored
+    return stored or {}
+
+
+def _with_parsed_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    if "function" in tool:
+        tool = tool | {"function": parsed(tool["function"])}
+    if _is_named(tool) and "parameters" in function_of(tool):
+        return with_function(tool, parameters=parsed(function_of(tool)["parameters"]))
+    return tool

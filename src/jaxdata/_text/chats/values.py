@@ -1,0 +1,45 @@
+"""Undoes what storage does to nested values: JSON text, NumPy arrays and Arrow's filler nulls."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def parsed(value: Any) -> Any:
+    """What JSON text holds. Any other value is returned as it is."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def plain(value: Any) -> Any:
+    """In JSON's types, without null keys: Arrow gives each object the keys of all the others."""
+    if type(value) is str or value is None:
+        return value
+    if isinstance(value, dict | Mapping):
+        return {key: own for key, each in value.items() if (own := plain(each)) is not None}
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    if isinstance(value, np.ndarray | np.generic):
+        own = value.tolist()
+        return own if isinstance(own, np.generic) else plain(own)
+    return None if isinstance(value, float) and value != value else value
+
+
+def listed(value: Any) -> Any:
+    """A list of what may each be JSON text. One object is a list of one."""
+    value = parsed(value)
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return [value]
+    return [parsed(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def as_json(value: Any) -> str:
+    """As a template's `tojson` writes it."""
+    return json.dumps(value, ensure_ascii=False, default=str)
