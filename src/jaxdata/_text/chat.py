@@ -82,7 +82,7 @@ class ChatTemplate:
 
     @functools.cached_property
     def _dialect(self) -> Dialect:
-        return find_dialect(self._trial)
+        return find_dialect(self._trial, self.source)
 
     def _trial(
         self, dialect: Dialect, messages: list[Message], tools: Any, prompt: bool = False

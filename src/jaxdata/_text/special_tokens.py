@@ -67,7 +67,9 @@ class Backends:
 
     def escape(self, value: Any) -> Any:
         """Breaks up special tokens in users' text, so that only a template can write them."""
-        if isinstance(value, str) and not self._parses:
+        if self._parses or (self._survive_repr and not self._special_tokens.search(repr(value))):
+            return value  # One search is much quicker than a walk.
+        if isinstance(value, str):
             while match := self._special_tokens.search(value):
                 value = value.replace(match[0], match[0][0] + _BREAK + match[0][1:])
         elif isinstance(value, dict):
@@ -75,6 +77,11 @@ class Backends:
         elif isinstance(value, list):
             return [self.escape(each) for each in value]
         return value
+
+    @functools.cached_property
+    def _survive_repr(self) -> bool:
+        texts = (token.content for token in self._added.values() if token.special)
+        return all(text.isprintable() and not {"'", "\\"} & set(text) for text in texts)
 
     @functools.cached_property
     def _special_tokens(self) -> re.Pattern[str]:

@@ -5,7 +5,10 @@ import itertools
 from jaxdata import tokens
 from tests.tiny_tokenizer import CHATML, read_corpus, tiny_tokenizer
 
-CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+CALLS = (
+    "{% for c in m.tool_calls %}{{ c.function.name }}"
+    "{{ c.function.arguments | tojson }}{% endfor %}"
+)
 WITH_TOOLS = "{{ tools | tojson if tools }}" + CHATML.replace(
     "{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}" + CALLS
 )

@@ -1,5 +1,6 @@
 """Every template that trl ships. Its training variants, which mark the answers, are the oracle."""
 
+import datetime
 import importlib.util
 import pathlib
 import re
@@ -39,6 +40,7 @@ CHATS = {
         say("assistant", "SAID2"),
     ],
 }
+DAY = datetime.date(2025, 1, 1)
 TOKEN = r"<[^<>\s'\"{}]+>|\[/?[A-Z_]+\]"
 
 
@@ -51,6 +53,9 @@ def tokenizer_for(source):
 def by_transformers(tokenizer, source, chat, tools):
     """None if the template does not print the chat, with its contents as text or as parts."""
     parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat]
+    source = re.sub(
+        r"strftime_now\((.*?)\)", lambda call: repr(DAY.strftime(call[1][1:-1])), source
+    )
     for messages in (chat, parts):
         try:
             result = tokenizer.apply_chat_template(

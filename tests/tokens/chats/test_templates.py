@@ -1,6 +1,7 @@
 """Small templates, each with one habit of the real ones."""
 
 import pytest
+from transformers.utils import chat_template_utils
 
 from jaxdata import DataError, DataWarning
 from tests.tiny_tokenizer import CHATML
@@ -113,6 +114,34 @@ def test_empty_turns_get_no_loss(tmp_path):
     (text,) = trained_on(tmp_path, [{"messages": messages}])
     assert text.count("«") == 1
     assert text.endswith("<start>user\n<end>\n<start>assistant\n«d<end>»\n")
+
+
+def test_chats_of_one_shape_are_rendered_once_each(tmp_path, monkeypatch):
+    render, calls = chat_template_utils.render_jinja_template, []
+
+    def counted(*arguments, **options):
+        calls.append(None)
+        return render(*arguments, **options)
+
+    def record(n):
+        calling = say("assistant", "", tool_calls=[call(f"f{n}", x=f'"{n}', y=n) | {"id": str(n)}])
+        messages = [*ROUND[:2], calling, say("tool", f"{n}", tool_call_id=str(n)), TWO_TURNS[1]]
+        return {"messages": messages, "tools": [tool(f"f{n}")]}
+
+    monkeypatch.setattr(chat_template_utils, "render_jinja_template", counted)
+    trained_on(tmp_path / "a", [record(0)])
+    for_one = len(calls)
+    texts = trained_on(tmp_path / "b", [record(n) for n in range(20)])
+    assert len(calls) - for_one == for_one + 19
+    assert texts[19].endswith(
+        chatml(
+            "system s",
+            "user user",
+            'assistant *f19{"x": "\\"19", "y": 19}',
+            "tool 19",
+            "assistant *b",
+        )
+    )
 
 
 def test_a_role_that_the_template_lacks_is_named(tmp_path):

@@ -1,5 +1,6 @@
 """The form in which a template wants a chat, found by trying it on small samples."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,18 +9,21 @@ from jaxdata._text.chats.tools import function_of, with_function, with_integers
 from jaxdata._text.chats.values import as_json
 from jaxdata.errors import DataError
 
-QUESTION, ANSWER, THOUGHT, RULES = "Question0", "Answer0", "Thought0", "Rules0"
-NAME, VALUE, RESULT = "name0", "Value0", "Result0"
+# Digits, since a template may change the case of a content.
+QUESTION, ANSWER, THOUGHT, RULES, RESULT = "808001", "808002", "808003", "808004", "808005"
+NAME, VALUE, TOOL_NAME = "name0", "Value0", "tool0"
 
 USER = {"role": "user", "content": QUESTION}
 SYSTEM = {"role": "system", "content": RULES}
 ANSWERING = {"role": "assistant", "content": ANSWER}
 THINKING = {**ANSWERING, REASONING: THOUGHT}
 TOOL_RESULT = {"role": "tool", "content": RESULT}
+# A list of parts that is printed whole, or arguments as Python prints them.
+_DUMPED = re.compile(r"""["']type["']: ?["'](text|thinking)["']|\{'key0': """)
 _ARGUMENTS = {"key0": VALUE}
 _BARE_CALL = {"name": NAME, "arguments": _ARGUMENTS}
 _BARE_TOOL = {
-    "name": "tool0",
+    "name": TOOL_NAME,
     "description": "A tool.",
     "parameters": {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}},
 }
@@ -90,21 +94,21 @@ Trial: TypeAlias = Callable[[Dialect, list[Message], Any], str]
 """Renders a sample with some tools. Gives no text if the template fails."""
 
 
-def find_dialect(trial: Trial) -> Dialect:
+def find_dialect(trial: Trial, source: str) -> Dialect:
     """Changes one thing at a time, and only where a sample's text is otherwise lost or garbled."""
     dialect = Dialect()
 
     def shows(option: Dialect, chat: list[Message], *texts: str, tools: Any = None) -> bool:
         text = trial(option, chat, tools)
-        printed_by_python = "'text': '" in text or "{'key0': " in text
-        return all(each in text for each in texts) and not printed_by_python
+        return all(each in text for each in texts) and not _DUMPED.search(text)
 
     def first(changes: list[dict[str, Any]], *sample: Any, tools: Any = None) -> Dialect:
         options = (dialect._replace(**change) for change in ({}, *changes))
         return next((each for each in options if shows(each, *sample, tools=tools)), dialect)
 
     def for_role(role: str, *others: str) -> list[dict[str, Any]]:
-        renamed = [{"roles": (*dialect.roles, (role, other))} for other in others]
+        known = (other for other in others if re.search(f"[\"']{other}[\"']", source))
+        renamed = [{"roles": (*dialect.roles, (role, other))} for other in known]
         return [{"parts": dialect.parts | {role}}, *renamed]
 
     chat = [USER, ANSWERING]
@@ -114,8 +118,8 @@ def find_dialect(trial: Trial) -> Dialect:
     dialect = first(for_role("developer", "system"), [SYSTEM | {"role": "developer"}, USER], RULES)
     keys = [{"reasoning": key} for key in ("reasoning", "thought", "part")]
     dialect = first(keys, [USER, THINKING], THOUGHT, ANSWER)
-    dialect = first([{"nested_tools": False}], chat, "tool0", tools=TOOLS)
-    dialect = first([{"nested_tools": True}], chat, "tool0", tools=[_BARE_TOOL])
+    dialect = first([{"nested_tools": False}], chat, TOOL_NAME, tools=TOOLS)
+    dialect = first([{"nested_tools": True}], chat, TOOL_NAME, tools=[_BARE_TOOL])
 
     forms = [
         {"linked": linked, "nested_calls": nested, "text_arguments": text}

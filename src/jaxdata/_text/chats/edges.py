@@ -18,7 +18,7 @@ _THINK, _END_THINK = "<think>", "</think>"
 _SAID = re.compile(
     "|".join((samples.QUESTION, samples.ANSWER, samples.THOUGHT, samples.NAME, samples.RESULT))
 )
-_LATER_ROUND = [USER | {"content": "Question0 again"}, ANSWERING | {"content": "Again"}]
+_LATER_ROUND = [USER, ANSWERING | {"content": "Again"}]
 
 
 class _Opening(NamedTuple):
@@ -116,7 +116,7 @@ class TurnEdges:
     def _endings(self, turn: Message, said: str, following: list[Message]) -> tuple[str, str]:
         """The text after a turn that ends the chat, and after one that does not."""
         last, earlier = (
-            _SAID.split(self._template.sample([USER, turn, *more]).rpartition(said)[2])[0]
+            _SAID.split(self._template.sample([USER, turn, *more]).partition(said)[2])[0]
             for more in ([], following)
         )
         header, prefills = self._after_user
@@ -135,7 +135,8 @@ class TurnEdges:
 
     def _closing(self, found: list[re.Match[str]]) -> str:
         """The end-of-text token, or else the last of those that stand together at the start."""
-        if (eos := self._template.variables.get("eos_token")) in (each[0] for each in found):
+        eos = self._template.variables.get("eos_token")
+        if any(each[0] == eos for each in found):
             return str(eos)
         apart = (one for one, other in itertools.pairwise(found) if one.end() < other.start())
         return next(apart, found[-1])[0]

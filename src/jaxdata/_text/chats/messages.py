@@ -16,6 +16,7 @@ Message: TypeAlias = dict[str, Any]
 
 REASONING = "reasoning_content"
 _REASONING_KEYS = (REASONING, "thinking", "reasoning")
+_ROLE_KEYS = ("role", "from")
 _CALL_KEYS = ("tool_calls", "function_call")
 _SAYING_KEYS = frozenset(("content", "value", *_CALL_KEYS))
 _CALLING_ROLES = ("function_call", "tool_call")
@@ -92,8 +93,9 @@ def _message(stored: Any, place: str, record: Record) -> Message | None:
         raise record.error(f"{place} is {type(stored).__name__}, not an object. {_FORM}")
     if not (role := _role(stored)) or not stored.keys() & _SAYING_KEYS:
         raise record.error(f"{place} has the keys {list(stored)}. {_FORM}")
-    rest = {key: each for key, each in plain(stored).items() if each != []}
-    rest.pop("role", None), rest.pop("from", None)
+    rest = {
+        key: each for key, each in plain(stored).items() if each != [] and key not in _ROLE_KEYS
+    }
     content = rest.pop("content", rest.pop("value", None))
     calls = [each for key in _CALL_KEYS if (each := parsed(rest.pop(key, None)))]
     if role in _CALLING_ROLES and not calls and content is not None:
@@ -108,7 +110,7 @@ def _message(stored: Any, place: str, record: Record) -> Message | None:
         raise record.error(f"the content of {place} is not text. Only text can be tokenized.")
     thoughts = [rest.pop(key) for key in _REASONING_KEYS if isinstance(rest.get(key), str)]
     message = {"role": role, "content": text, **rest}
-    if thought := next(filter(None, (*thoughts, thought)), None):
+    if thought := next(filter(None, thoughts), thought):
         message[REASONING] = thought
     if calls:
         message["tool_calls"] = as_calls(calls[0], place, record)

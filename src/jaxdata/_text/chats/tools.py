@@ -4,7 +4,6 @@ Each is an object with a `name`, bare or under OpenAI's `function`. Templates th
 show the difference, so it is kept until a `Dialect` needs the other.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 from jaxdata._text.chats.values import listed, parsed, plain
@@ -74,7 +73,9 @@ def _is_named(call: Any) -> bool:
 
 
 def _unpacked(call: Any) -> Any:
-    if isinstance(call, Mapping) and "function" in (call := plain(call)):
+    """JSON text under `function` may hide filler too."""
+    call = plain(call)
+    if isinstance(call, dict) and isinstance(call.get("function"), str):
         call["function"] = plain(parsed(call["function"]))
     return call
 

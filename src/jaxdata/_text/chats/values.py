@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+_LISTS, _OBJECTS = (list, tuple), (dict, Mapping)  # Asking for a `dict` first is quicker.
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
+
 
 def parsed(value: Any) -> Any:
     """What JSON text holds. Any other value is returned as it is."""
@@ -18,12 +21,16 @@ def parsed(value: Any) -> Any:
 
 def plain(value: Any) -> Any:
     """In JSON's types, without null keys: Arrow gives each object the keys of all the others."""
-    if type(value) is str or value is None:
+    if value is None or type(value) in (str, int, bool):
         return value
-    if isinstance(value, dict | Mapping):
-        return {key: own for key, each in value.items() if (own := plain(each)) is not None}
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LISTS):
         return [plain(each) for each in value]
+    if isinstance(value, _OBJECTS):
+        return {
+            key: own
+            for key, each in value.items()
+            if (own := each if type(each) is str else plain(each)) is not None
+        }
     if isinstance(value, np.ndarray | np.generic):
         own = value.tolist()
         return own if isinstance(own, np.generic) else plain(own)
@@ -35,11 +42,11 @@ def listed(value: Any) -> Any:
     value = parsed(value)
     if isinstance(value, np.ndarray):
         value = value.tolist()
-    if isinstance(value, Mapping):
-        return [value]
-    return [parsed(each) for each in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, _LISTS):
+        return [parsed(each) for each in value]
+    return [value] if isinstance(value, _OBJECTS) else value
 
 
 def as_json(value: Any) -> str:
     """As a template's `tojson` writes it."""
-    return json.dumps(value, ensure_ascii=False, default=str)
+    return _ENCODER.encode(value)

@@ -10,14 +10,8 @@ from typing import NamedTuple
 
 from jaxdata._text.chat import ChatTemplate, Span
 from jaxdata._text.chats.edges import TurnEdges
-from jaxdata._text.chats.places import (
-    ARGUMENTS,
-    CALLS,
-    THOUGHTS,
-    MessagePart,
-    PartFinder,
-    PlacedPart,
-)
+from jaxdata._text.chats.marks import ARGUMENTS, CALLS, THOUGHTS, MessagePart
+from jaxdata._text.chats.places import PartFinder, PlacedPart
 from jaxdata._text.chats.tools import function_of
 from jaxdata.errors import DataError
 from jaxdata.tokens._tokenize.items import Conversation
