@@ -9,8 +9,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from jaxdata import DataError, DataWarning
-from tests.tokens.chats.helpers import call, chatml, say, tool, trained_on
+from jaxdata import DataError, DataWarning, calibration
+from tests.helpers import every_row
+from tests.tiny_tokenizer import tiny_tokenizer
+from tests.tokens.chats.helpers import WITH_TOOLS, call, chatml, say, tool, trained_on
 
 TOOLS = [tool("fly", to="string", seats="integer"), tool("pay", sum="number", tags="array")]
 RECORDS = [
@@ -241,3 +243,14 @@ def test_a_field_that_some_records_lack(tmp_path, order):
 def test_what_cannot_be_read_is_refused(tmp_path, record, message):
     with pytest.raises(DataError, match=f"record 1: .*{message}"):
         trained_on(tmp_path, [record])
+
+
+@pytest.mark.parametrize("store", ["csv", "json feature", "numpy"])
+def test_calibration_reads_the_same_form(tmp_path, store):
+    tokenizer = tiny_tokenizer(template=WITH_TOOLS)
+    sets = [
+        calibration.build(data, tokenizer, num_samples=2, length=200, seed=None)
+        for data in (jsonl(tmp_path), STORES[store](tmp_path))
+    ]
+    one, other = (every_row(each)["input_ids"].tolist() for each in sets)
+    assert one == other
