@@ -15,30 +15,30 @@ def figures(name, *arguments):
     return [float(figure) for figure in re.findall(r": ([\d.]+)$", result.stdout, re.MULTILINE)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_packed_sft_learns_its_task():
     before, after = figures("sft.py", "--steps", 150)
     assert after < before / 4
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_dpo_learns_its_preference():
     assert figures("dpo.py", "--steps", 100)[0] > 0.85
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_dpo_takes_stored_references():
     assert figures("dpo.py", "--data", DATA / "allamo/dpo.alm", "--steps", 1)[0] in (0, 1)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_generated_classifiers_are_nearly_as_good_as_their_zoo():
     zoo, samples = figures("generate_weights.py", "--zoo-size", 2, "--steps", 400)
     assert zoo > 0.95
     assert samples > zoo - 0.03
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_calibrated_int8_keeps_the_perplexity(tmp_path):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     from tests.tiny_tokenizer import tiny_tokenizer
@@ -53,7 +53,7 @@ def test_calibrated_int8_keeps_the_perplexity(tmp_path):
     assert 0 < abs(after - before) < 0.03 * before
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_of_ones_own_is_analysed(tmp_path):
     for module in "torch", "transformers", "matplotlib":
         pytest.importorskip(module)
@@ -63,7 +63,7 @@ def test_a_run_of_ones_own_is_analysed(tmp_path):
     assert len(list(tmp_path.glob("*.png"))) == 5
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_image_classifier_learns_and_resumes(tmp_path):
     whole = figures("image_classifier.py", tmp_path, "--epochs", 4)
     assert whole[-1] > 0.85
@@ -72,7 +72,7 @@ def test_the_image_classifier_learns_and_resumes(tmp_path):
     assert figures("image_classifier.py", tmp_path, "--epochs", 4, "--threads", 0) == whole[2:]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_text_classifier_learns_and_resumes(tmp_path):
     whole = figures("text_classifier.py", tmp_path, "--steps", 100)
     assert whole[-1] < 0.1

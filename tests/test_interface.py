@@ -53,4 +53,6 @@ def test_lower_bounds_are_the_versions_that_the_tests_run_with(name):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     pinned = re.sub("_", "-", (ROOT / "constraints.txt").read_text().lower()).splitlines()
     required = project.get(name) or project["optional-dependencies"][name]
-    assert [each for each in required if each.split(";")[0].replace(">=", "==") not in pinned] == []
+    assert [
+        each for each in required if re.split("[;,]", each)[0].replace(">=", "==") not in pinned
+    ] == []
