@@ -1,10 +1,12 @@
 """The package's errors and warning, and the argument checks that raise them."""
 
+import contextlib
+import contextvars
 import importlib
 import inspect
 import numbers
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 
@@ -38,8 +40,25 @@ class DataWarning(UserWarning):
     """Input that can be used, but not all of it, or probably not as was meant."""
 
 
+_collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("", default=None)
+
+
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[str]]:
+    """Holds back what `warn` is given. Unlike `catch_warnings`, it affects only this thread."""
+    messages: list[str] = []
+    token = _collected.set(messages)
+    try:
+        yield messages
+    finally:
+        _collected.reset(token)
+
+
 def warn(message: str) -> None:
     """Issues a `DataWarning` that points at the first caller outside this package."""
+    if (held := _collected.get()) is not None:
+        held.append(message)
+        return
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("jaxdata."):
         frame, level = frame.f_back, level + 1

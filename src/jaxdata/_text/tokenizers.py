@@ -53,7 +53,15 @@ def backend_of(tokenizer: Any) -> Any:
 
 def plain_copy(backend: Any) -> Any:
     """A copy that never cuts or pads, and gives the same tokens each time."""
-    copy = type(backend).from_str(backend.to_str())
+    model = backend.model
+    if isinstance(model, library().models.BPE) and not model.dropout:
+        # The model is most of a tokenizer, and nothing changes this one, so it is shared.
+        copy = type(backend)(model)
+        for step in "normalizer", "pre_tokenizer", "post_processor", "decoder":
+            setattr(copy, step, getattr(backend, step))
+        copy.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
+    else:
+        copy = type(backend).from_str(backend.to_str())
     copy.no_truncation()
     copy.no_padding()
     copy.encode_special_tokens = backend.encode_special_tokens

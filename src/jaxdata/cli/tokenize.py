@@ -1,15 +1,17 @@
 """`jaxdata tokenize`."""
 
+import contextlib
 import dataclasses
 import json
 import re
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
 from jaxdata.cli import options
 from jaxdata.cli.output import printable, progress_bar
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, require, warn
 
 
 def tokenize(
@@ -45,6 +47,13 @@ def tokenize(
         str, typer.Option(metavar="I/N", help="Write part I of N, from 0, into a common folder.")
     ] = "0/1",
     shard_tokens: Annotated[int, typer.Option(min=1, help="Tokens in each file.")] = 1 << 27,
+    processes: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Tokenize in N processes, one for each core.")
+    ] = 0,
+    dask: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Tokenize on the cluster of this Dask scheduler."),
+    ] = None,
     config: options.Config = None,
     split: options.Split = None,
     revision: options.Revision = None,
@@ -55,9 +64,11 @@ def tokenize(
     """Turn text, chats or preference pairs into token files."""
     if not (part := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)):
         raise DataError(f"--shard must be I/N, such as 0/4, not {shard!r}.")
+    if processes and dask is not None:
+        raise DataError("--processes and --dask each say where the work is done. Give only one.")
     from jaxdata import tokens
 
-    with progress_bar("Tokenizing") as progress:
+    with _cluster(dask) as executor, progress_bar("Tokenizing") as progress:
         result = tokens.tokenize(
             options.one_or_paths(inputs),
             output,
@@ -69,6 +80,8 @@ def tokenize(
             parse_special_tokens=parse_special_tokens,
             shard=(int(part[1]), int(part[2])),
             shard_tokens=shard_tokens,
+            processes=processes,
+            executor=executor,
             config=config,
             split=split,
             revision=revision,
@@ -88,6 +101,34 @@ def tokenize(
         "skipped": f"{sum(result.skipped.values()):,}",
     }
     print("\n".join(f"{name:<11}{value}" for name, value in facts.items()))
+
+
+@contextlib.contextmanager
+def _cluster(address: str | None) -> Iterator[Any]:
+    """The executor of a running Dask cluster, which is left running."""
+    if address is None:
+        yield None
+        return
+    distributed = require("distributed", "dask", "--dask")
+    try:
+        if not address.strip():
+            raise ValueError("the address is empty")
+        client = distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise DataError(
+            f"No Dask scheduler answers at {address!r}: {error}. Start one, and give the address "
+            "that it prints, such as tcp://HOST:8786."
+        ) from error
+    with client:
+        if not client.nthreads():
+            warn(f"The Dask cluster at {address} has no workers yet. Waiting for them.")
+        try:
+            yield client.get_executor(pure=False)
+        except distributed.KilledWorker as error:
+            raise DataError(
+                f"{error} If the workers ran out of memory, give each more. Run the same command "
+                "again to continue."
+            ) from error
 
 
 def _fields(given: list[str], template: str | None) -> dict[str, Any]:

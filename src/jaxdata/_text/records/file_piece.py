@@ -3,6 +3,7 @@
 import abc
 import functools
 import hashlib
+import itertools
 from collections.abc import Generator, Iterator
 from typing import Any, ClassVar, TypeAlias
 
@@ -11,6 +12,7 @@ import numpy as np
 from jaxdata._files.decoding import decompressed
 from jaxdata._files.file import File, refuse_lfs_pointer
 from jaxdata._text.records import line_index
+from jaxdata._text.records.cursor import START, Cursor
 from jaxdata._text.records.lines import not_text
 from jaxdata._text.records.pieces import NO_POSITION, Piece, as_record, at_ordinals, updated_crc
 from jaxdata._text.records.record import Only, Position, Record
@@ -35,11 +37,15 @@ class FilePiece(Piece):
         self.encoding = encoding
         self.quoting = quoting
         self._raw: Any = None
-        self._origin = f"{self.name}, {self.unit}"
+        self.origin = f"{self.name}, {self.unit}"
 
     @abc.abstractmethod
     def values(self, raw: Any, only: Only) -> Values:
         """Parses the open binary file from its start."""
+
+    def values_from(self, raw: Any, only: Only, start: Cursor) -> Values:
+        """A format overrides this if it can begin in the middle."""
+        return itertools.islice(self.values(raw, only), start.records, None)
 
     def picked_values(self, raw: Any, ordinals: np.ndarray, only: Only) -> Values:
         """The values at ascending ordinals. A format overrides this if it can skip the others."""
@@ -51,18 +57,19 @@ class FilePiece(Piece):
         with self.file.opened() as raw:
             return sum(1 for _ in self.values(raw, None))
 
-    def read(self, piece: int = 0, only: Only = None) -> Generator[Record]:
+    def read(self, piece: int = 0, only: Only = None, start: Cursor = START) -> Generator[Record]:
         refuse_lfs_pointer(self.file)
-        crc = 0
+        crc = start.crc
         with self.file.opened() as self._raw:
-            for ordinal, (number, value) in enumerate(self.values(self._raw, only)):
+            values = self.values_from(self._raw, only, start)
+            for ordinal, (number, value) in enumerate(values, start.records):
                 crc = updated_crc(value, crc)
-                yield as_record(value, self._origin, number, Position(piece, ordinal, crc))
+                yield as_record(value, self.origin, number, Position(piece, ordinal, crc))
 
     def pick(self, ordinals: np.ndarray, only: Only = None) -> Iterator[Record]:
         with self.file.opened() as raw:
             for number, value in self.picked_values(raw, ordinals, only):
-                yield as_record(value, self._origin, number, NO_POSITION)
+                yield as_record(value, self.origin, number, NO_POSITION)
 
     @property
     def done(self) -> int:
@@ -86,6 +93,12 @@ class LinesPiece(FilePiece):
 
     @abc.abstractmethod
     def parse_line(self, text: str, number: int) -> Any: ...
+
+    def values(self, raw: Any, only: Only) -> Values:
+        return self.values_from(raw, only, START)
+
+    @abc.abstractmethod
+    def values_from(self, raw: Any, only: Only, start: Cursor) -> Values: ...
 
     def count(self) -> int:
         if self._blocks is None:

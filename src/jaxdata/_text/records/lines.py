@@ -2,20 +2,24 @@
 
 import codecs
 import contextlib
+import io
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from jaxdata._files.decoding import COMPRESSIONS, as_text, decompressed, decompression_errors
+from jaxdata._text.records.cursor import START, Cursor
 from jaxdata._util import limits
 from jaxdata.errors import DataError, warn
 
 
-def read_lines(raw: Any, path: str, encoding: str | None, most: int = 0) -> Iterator[str]:
+def read_lines(
+    raw: Any, path: str, encoding: str | None, most: int = 0, start: Cursor = START
+) -> Iterator[str]:
     """Each ends in a plain newline. A line of more than `most` characters comes in parts."""
-    line, starts_line = 1, True
+    line, starts_line = start.lines + 1, True
     try:
-        with decompressed(raw, path) as stream, as_text(stream, encoding) as text:
+        with decompressed(raw, path) as stream, _text_from(stream, encoding, start) as text:
             if not codecs.lookup(text.encoding).name.startswith("utf"):
                 _warn_if_utf8(stream.peek(), path, text.encoding)
             while part := text.readline(most or limits.LONGEST_RECORD + 1):
@@ -40,6 +44,13 @@ def read_lines(raw: Any, path: str, encoding: str | None, most: int = 0) -> Iter
             f"{path} is cut or damaged, at line {line} or later: {error}. Copy it again. If it is "
             "not compressed as its suffix says, rename it."
         ) from error
+
+
+def _text_from(stream: io.BufferedReader, encoding: str | None, start: Cursor) -> io.TextIOWrapper:
+    if not start.offset:
+        return as_text(stream, encoding)
+    stream.seek(start.offset)
+    return io.TextIOWrapper(stream, "utf-8")  # No other file has cursors past its start.
 
 
 def _warn_if_utf8(start: bytes, path: str, encoding: str) -> None:

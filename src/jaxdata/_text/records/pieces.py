@@ -109,13 +109,18 @@ _serialized = json.JSONEncoder(
 
 
 def updated_crc(value: Any, crc: int) -> int:
+    for data in crc_content(value):
+        crc = zlib.crc32(data, crc)
+    return crc
+
+
+def crc_content(value: Any) -> tuple[bytes, ...]:
+    """What stands for a record in a running CRC. Manifests hold those, so it may not change."""
     if type(value) is dict and type(text := value.get("text")) is str:
         # Escaping a long text as JSON would cost more than its checksum.
-        crc, value = (
-            zlib.crc32(text.encode(errors="surrogatepass"), crc),
-            value | {"text": len(text)},
-        )
-    return zlib.crc32(_serialized(value).encode(errors="surrogatepass"), crc)
+        rest = _serialized(value | {"text": len(text)})
+        return text.encode(errors="surrogatepass"), rest.encode(errors="surrogatepass")
+    return (_serialized(value).encode(errors="surrogatepass"),)
 
 
 def at_ordinals(items: Iterator[Any], ordinals: np.ndarray) -> Iterator[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
+from jaxdata._text.records.cursor import START, Cursor
 from jaxdata._text.records.file_piece import FilePiece
 from jaxdata._text.records.pieces import Piece
 from jaxdata._text.records.record import Only, Position, Record
@@ -48,16 +49,27 @@ class Records:
 
     def read(self, after: Position | None = None, only: Only = None) -> Generator[Record]:
         """The records, or those after a position. Fields other than `only` may be left out."""
-        index, count = self.interleave
         for number in range(after.piece if after else 0, len(self.pieces)):
-            with contextlib.closing(self.pieces[number].read(number, only)) as records:
-                if after and number == after.piece:
-                    self._skip(records, after)
-                for record in records:
-                    # Each round starts at the next reader. Otherwise, long and short records in
-                    # turn would leave one reader all the work.
-                    if count == 1 or sum(divmod(record.position.ordinal, count)) % count == index:
-                        yield record
+            yield from self.read_piece(number, after, only)
+
+    def read_piece(
+        self, number: int, after: Position | None, only: Only, start: Cursor = START
+    ) -> Generator[Record]:
+        """The part of `read` that is in one piece. A file may be begun at a cursor."""
+        index, count = self.interleave
+        piece = self.pieces[number]
+        if isinstance(piece, FilePiece):
+            records = piece.read(number, only, start)
+        else:
+            records = piece.read(number, only)
+        with contextlib.closing(records):
+            if after and number == after.piece:
+                self._skip(records, after)
+            for record in records:
+                # Each round starts at the next reader. Otherwise, long and short records in
+                # turn would leave one reader all the work.
+                if count == 1 or sum(divmod(record.position.ordinal, count)) % count == index:
+                    yield record
 
     @property
     def is_stream(self) -> bool:
@@ -83,12 +95,17 @@ class Records:
             if len(own):
                 yield from piece.pick(own - first, only)
 
-    def progress(self, piece: int) -> tuple[int, int | None]:
-        """How much is done, of how much, while that piece is being read."""
-        sizes = [each.size for each in self.pieces if each.size is not None]
-        if len(sizes) == len(self.pieces):
-            return sum(sizes[:piece]) + self.pieces[piece].done, sum(sizes)
-        return (piece, len(self.pieces)) if len(self.pieces) > 1 else (self.pieces[0].done, None)
+    def progress(self, piece: int, done: int | None = None) -> tuple[int, int | None]:
+        """How much is done, of how much, while that piece is being read or has come to `done`."""
+        done = self.pieces[piece].done if done is None else done
+        if self._sizes is not None:
+            return int(self._sizes[piece]) + done, int(self._sizes[-1])
+        return (piece, len(self.pieces)) if len(self.pieces) > 1 else (done, None)
+
+    @functools.cached_property
+    def _sizes(self) -> np.ndarray | None:
+        """The size of all before each piece."""
+        return None if self.is_stream else offsets_of([each.size or 0 for each in self.pieces])
 
     def _skip(self, records: Iterator[Record], after: Position) -> None:
         reached = next((each for each in records if each.position.ordinal == after.ordinal), None)

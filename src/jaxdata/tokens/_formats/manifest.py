@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import re
-from typing import Annotated, Any, TypeAlias, TypedDict
+from typing import Annotated, Any, NotRequired, TypeAlias, TypedDict
 
 import msgspec
 
@@ -39,6 +39,8 @@ class _TokenizerNote(TypedDict):
     name: str
     fingerprint: str
     """Covers all that decides the ids."""
+    vocabulary: NotRequired[str]
+    """Covers only the map from tokens to ids. Older manifests lack it."""
 
 
 class _ReadNote(TypedDict):

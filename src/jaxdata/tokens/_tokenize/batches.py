@@ -2,59 +2,62 @@
 
 import dataclasses
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 from jaxdata._text.records.record import Record
-from jaxdata.tokens._tokenize.items import Completion, Item, ItemMaker, Skipped
+from jaxdata.tokens._tokenize.items import Item, ItemMaker, Skipped
 
 CHARACTERS = (1 << 18) * max(os.cpu_count() or 1, 2)
 """In a batch: enough to keep every core busy. The output does not depend on it."""
 _RECORD_COST = 64  # So that a batch of tiny records is bounded too.
 
+Counts: TypeAlias = dict[str, int]
+
 
 @dataclasses.dataclass
 class Batch:
-    """The lists run alike: a pair has two entries in each."""
+    """The lists run alike: a pair has two entries in each. Records are kept without fields."""
 
     items: list[Item] = dataclasses.field(default_factory=list)
     records: list[Record] = dataclasses.field(default_factory=list)
-    skipped: list[dict[str, int]] = dataclasses.field(default_factory=list)
+    skipped_before: list[Counts] = dataclasses.field(default_factory=list)
     """The counts as they stood at each record, for a shard that ends there."""
+    skipped: Counts = dataclasses.field(default_factory=dict)
+    first_skipped: Record | None = None
+    last: Record | None = None
+    """Whether it was skipped or not. None if no record was left."""
 
 
-class Batcher:
-    def __init__(self, maker: ItemMaker, skipped: dict[str, int]) -> None:
-        self._maker = maker
-        self.skipped = skipped
-        self.first_skipped: Record | None = None
-        self.last: Record | None = None
-
-    def batches(self, records: Iterable[Record]) -> Iterator[Batch]:
-        batch, size = Batch(), 0
-        for record in records:
-            self.last = record
-            try:
-                items = self._maker.items(record)
-            except Skipped as skip:
-                self.first_skipped = self.first_skipped or record
-                self.skipped = self.skipped | {str(skip): self.skipped.get(str(skip), 0) + 1}
-                continue
-            place = Record(None, *record[1:])  # Unused fields may be far larger than the text.
-            for item in items:
-                batch.items.append(item)
-                batch.records.append(place)
-                batch.skipped.append(self.skipped)
-                size += _characters(item) + _RECORD_COST
-            if size >= CHARACTERS:
-                yield batch
-                batch, size = Batch(), 0
-        if batch.items:
-            yield batch
+def next_batch(maker: ItemMaker, records: Iterator[Record], size: float = float("inf")) -> Batch:
+    """Takes records until they have about `size` characters."""
+    batch = Batch()
+    for record in records:
+        # Unused fields may be far larger than the text.
+        batch.last = place = Record(None, *record[1:])
+        try:
+            items = maker.items(record)
+        except Skipped as skip:
+            batch.first_skipped = batch.first_skipped or place
+            batch.skipped = added(batch.skipped, {str(skip): 1})
+            continue
+        for item in items:
+            batch.items.append(item)
+            batch.records.append(place)
+            batch.skipped_before.append(batch.skipped)
+            size -= _characters(item) + _RECORD_COST
+        if size <= 0:
+            break
+    return batch
 
 
-def _characters(item: Item) -> int:
-    if isinstance(item, str):
-        return len(item)
-    if isinstance(item, Completion):
-        return len(item.text)
-    return sum(len(message["content"]) + _RECORD_COST for message in item.messages)
+def added(counts: Counts, more: Counts) -> Counts:
+    return counts | {reason: counts.get(reason, 0) + count for reason, count in more.items()}
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_characters, value.values())) + _RECORD_COST
+    return sum(map(_characters, value)) if isinstance(value, list | tuple) else 0

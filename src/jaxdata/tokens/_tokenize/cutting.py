@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jaxdata._text.records.record import Record
 from jaxdata._util.ranges import offsets_of
-from jaxdata.tokens._tokenize.batches import Batch
+from jaxdata.tokens._tokenize.driver import Bookmark, Placed
 from jaxdata.tokens._tokenize.encoder import Encoded
 
 
@@ -13,17 +12,15 @@ class Stretch(NamedTuple):
     """Whole records that go into one shard."""
 
     encoded: Encoded
-    last: Record
-    skipped: dict[str, int]
-    fills_shard: bool
+    shard_end: Bookmark | None
+    """None unless they fill it."""
 
 
-def cut_at_shards(
-    results: Iterable[tuple[Batch, Encoded]], shard_tokens: int, step: int
-) -> Iterator[Stretch]:
+def cut_at_shards(results: Iterable[Placed], shard_tokens: int, step: int) -> Iterator[Stretch]:
     """`step` is the count of documents in a record, which stay together."""
     room = shard_tokens
-    for batch, (ids, lengths, mask) in results:
+    for result in results:
+        ids, lengths, mask = result.outcome.encoded
         offsets = offsets_of(lengths)[::step]
         start, count = 0, len(offsets) - 1
         while start < count:
@@ -33,6 +30,5 @@ def cut_at_shards(
             encoded = Encoded(
                 ids[own], lengths[start * step : stop * step], None if mask is None else mask[own]
             )
-            last = stop * step - 1
-            yield Stretch(encoded, batch.records[last], batch.skipped[last], room <= 0)
+            yield Stretch(encoded, result.after(stop * step - 1) if room <= 0 else None)
             start, room = stop, room if room > 0 else shard_tokens

@@ -50,6 +50,8 @@ def claimed(folder: str, wanted: Manifest) -> Iterator[Manifest]:
         if manifest is wanted:
             save(folder, manifest)
         if not manifest.finished:
+            # An older manifest gains the vocabulary, which its equal fingerprint has covered.
+            manifest.tokenizer = wanted.tokenizer | {"name": manifest.tokenizer["name"]}
             _remove_leftovers(folder, manifest)
         yield manifest
         with contextlib.suppress(OSError):

@@ -1,29 +1,32 @@
 """`tokenize`: reads, encodes and writes at once, and records its place after each shard."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
 from typing import Any
 
 from jaxdata._files.access import access_with
 from jaxdata._files.paths import PathLike, as_path
 from jaxdata._text.records.opening import open_records
-from jaxdata._text.records.record import Position, Record
+from jaxdata._text.records.record import Position
 from jaxdata._text.records.records import Records
 from jaxdata._util import limits
 from jaxdata._util.progress import Progress
-from jaxdata._util.threads import map_ahead
 from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.tokens._formats.manifest import Manifest
 from jaxdata.tokens._formats.shard import Kind
-from jaxdata.tokens._tokenize.batches import Batch, Batcher
 from jaxdata.tokens._tokenize.cutting import cut_at_shards
 from jaxdata.tokens._tokenize.destination import claimed, other_run, save, verify
-from jaxdata.tokens._tokenize.encoder import BatchEncoder, Encoded
+from jaxdata.tokens._tokenize.driver import Bookmark, Driver, Placed
+from jaxdata.tokens._tokenize.encoder import BatchEncoder
 from jaxdata.tokens._tokenize.fields import TemplateFields, choose_fields, field_or_template
 from jaxdata.tokens._tokenize.items import ItemMaker
+from jaxdata.tokens._tokenize.tasks import Recipe
 from jaxdata.tokens._tokenize.tokenizer import TextTokenizer
+from jaxdata.tokens._tokenize.workers import LocalThreads, Workers, chosen_executor
 from jaxdata.tokens._tokenize.writer import ShardWriter
 
 
@@ -60,6 +63,8 @@ def tokenize(
     parse_special_tokens: bool = False,
     shard: tuple[int, int] = (0, 1),
     shard_tokens: int = 1 << 27,
+    processes: int = 0,
+    executor: Executor | None = None,
     config: str | None = None,
     split: str | None = None,
     revision: str | None = None,
@@ -87,6 +92,9 @@ def tokenize(
         parse_special_tokens: Reads such text as `<|endoftext|>` as that token, and not as text.
         shard: `(i, n)` writes part `i` of `n`, from 0. All parts go into one folder.
         shard_tokens: A shard ends with the record that brings it to this many tokens.
+        processes: Worker processes to start, each for one core. With 0, this one does the work.
+        executor: Does the work instead, such as a Dask client's `get_executor()`. It is left
+            open. The corpus is the same with any workers.
         config, split, revision: Of a hub data set.
         encoding: Of text files with no byte-order mark; UTF-8 by default.
         quoting: Whether quotes in CSV and TSV enclose cells. By default they do, unless in doubt.
@@ -108,33 +116,33 @@ def tokenize(
         quoting=quoting,
         access=access_with(storage_options),
     )
-    if (first := records.first()) is None:
-        raise DataError(f"{records.name} holds no records. Check the input.")
-    templates = TemplateFields(field, first)
-    roles = choose_fields(field, first := templates(first))
-    maker = ItemMaker(roles, chat, chat_template is not None, templates)
-    if maker.kind == "documents" and not field:
-        maker.warn_of_ignored(first, [str(first.get(roles["text"]))])
-    loaded = TextTokenizer(tokenizer, eos_id, parse_special_tokens)
-    encoder = BatchEncoder(loaded, chat_template)
-    wanted = Manifest(
-        kind=maker.kind,
-        eos_id=loaded.eos_id,
-        dtype=loaded.dtype,
-        tokenizer={"name": loaded.name, "fingerprint": encoder.fingerprint},
-        input=records.fingerprint,
-        options={
-            "field": roles,
-            "chat": bool(chat),
-            "parse_special_tokens": bool(parse_special_tokens),
-            "shard_tokens": shard_tokens,
-        },
-        part=part,
-        parts=parts,
-    )
-    with claimed(folder, wanted) as manifest:
-        run = _Tokenizing(folder, manifest, records.share(part, parts), maker)
-        run.complete(encoder, progress, wanted.input)
+    maker, roles = _item_maker(records, field, chat, chat_template)
+    with chosen_executor(processes, executor) as pool:
+        loaded = TextTokenizer(tokenizer, eos_id, parse_special_tokens)
+        wanted = Manifest(
+            kind=maker.kind,
+            eos_id=loaded.eos_id,
+            dtype=loaded.dtype,
+            tokenizer={
+                "name": loaded.name,
+                "fingerprint": BatchEncoder(loaded, chat_template).fingerprint,
+                "vocabulary": loaded.vocabulary,
+            },
+            input=records.fingerprint,
+            options={
+                "field": roles,
+                "chat": bool(chat),
+                "parse_special_tokens": bool(parse_special_tokens),
+                "shard_tokens": shard_tokens,
+            },
+            part=part,
+            parts=parts,
+        )
+        recipe = Recipe(copy.deepcopy(maker), loaded, chat_template)
+        workers = Workers(recipe, pool, processes or 1) if pool else LocalThreads(recipe)
+        with claimed(folder, wanted) as manifest:
+            run = _Tokenizing(folder, manifest, records.share(part, parts))
+            run.complete(maker, workers, progress, wanted.input)
     shards = manifest.shards
     return Tokenized(
         folder,
@@ -145,6 +153,20 @@ def tokenize(
         shards=len(shards),
         skipped=manifest.skipped,
     )
+
+
+def _item_maker(
+    records: Records, field: Any, chat: bool, chat_template: str | None
+) -> tuple[ItemMaker, dict[str, str]]:
+    """The first record decides the kind of corpus, and the field of each role."""
+    if (first := records.first()) is None:
+        raise DataError(f"{records.name} holds no records. Check the input.")
+    templates = TemplateFields(field, first)
+    roles = choose_fields(field, first := templates(first))
+    maker = ItemMaker(roles, chat, chat_template is not None, templates)
+    if maker.kind == "documents" and not field:
+        maker.warn_of_ignored(first, [str(first.get(roles["text"]))])
+    return maker, roles
 
 
 def _checked_part(shard: Any) -> tuple[int, int]:
@@ -163,28 +185,36 @@ def _checked_part(shard: Any) -> tuple[int, int]:
 
 
 class _Tokenizing:
-    def __init__(self, folder: str, manifest: Manifest, records: Records, maker: ItemMaker) -> None:
+    def __init__(self, folder: str, manifest: Manifest, records: Records) -> None:
         self._folder = folder
         self._manifest = manifest
         self._records = records
-        self._batcher = Batcher(maker, manifest.skipped)
 
-    def complete(self, encoder: BatchEncoder, progress: Progress | None, fingerprint: str) -> None:
-        manifest, batcher = self._manifest, self._batcher
+    def complete(
+        self,
+        maker: ItemMaker,
+        workers: LocalThreads | Workers,
+        progress: Progress | None,
+        fingerprint: str,
+    ) -> None:
+        manifest = self._manifest
         # Nothing is saved before what was read has been compared.
         input_changed, manifest.input = manifest.input != fingerprint, fingerprint
         after = Position(*manifest.read["position"]) if manifest.read else None
         if manifest.read and after and self._records.checksum(after) != manifest.read["checksum"]:
             raise other_run(self._folder, "input")
         only = manifest.options["field"].get("text")
-        with contextlib.closing(self._records.read(after, only)) as remaining:
-            if manifest.finished:
+        driver = Driver(self._records, only, maker, workers, Bookmark(after, manifest.skipped))
+        if manifest.finished:
+            with contextlib.closing(self._records.read(after, only)) as remaining:
                 if next(remaining, None):
                     raise other_run(self._folder, "input")
-                verify(self._folder, manifest)
-            else:
-                self._write(self._encoded(remaining, encoder, progress))
-        skipped = ", ".join(f"{count:,} {reason}" for reason, count in batcher.skipped.items())
+            verify(self._folder, manifest)
+        else:
+            with contextlib.closing(driver.outcomes(progress)) as outcomes:
+                self._write(outcomes)
+        counts = driver.bookmark.skipped
+        skipped = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
         fields = ", ".join(map(repr, manifest.options["field"].values()))
         if not manifest.shards and manifest.parts == 1:
             raise DataError(
@@ -194,27 +224,12 @@ class _Tokenizing:
             )
         if input_changed or not manifest.finished:
             manifest.finished = True
-            self._save(batcher.last, batcher.skipped)
+            self._save(driver.bookmark)
         if skipped:
-            first = batcher.first_skipped
-            example = f" One is at {first.origin} {first.number}." if first else ""
+            example = f" One is at {driver.first_skipped}." if driver.first_skipped else ""
             warn(f"Records were skipped: {skipped}.{example} The fields read are {fields}.")
 
-    def _encoded(
-        self, records: Iterator[Record], encoder: BatchEncoder, progress: Progress | None
-    ) -> Iterator[tuple[Batch, Encoded]]:
-        encode = encoder.documents if self._manifest.kind == "documents" else encoder.examples
-
-        def work(batch: Batch) -> tuple[Batch, Encoded]:
-            return batch, encode(batch.items, batch.records)
-
-        # With two threads, the tokenizer has its next batch while Python unpacks the last.
-        for result in map_ahead(work, self._batcher.batches(records), ahead=2, threads=2):
-            yield result
-            if progress and self._batcher.last:
-                progress(*self._records.progress(self._batcher.last.position.piece))
-
-    def _write(self, results: Iterator[tuple[Batch, Encoded]]) -> None:
+    def _write(self, results: Iterator[Placed]) -> None:
         manifest = self._manifest
         step = 2 if manifest.kind == "pairs" else 1
         runs = cut_at_shards(results, manifest.options["shard_tokens"], step)
@@ -223,15 +238,16 @@ class _Tokenizing:
             with ShardWriter(self._folder, name, manifest.dtype) as writer:
                 for run in itertools.chain([first], runs):
                     writer.add(*run.encoded)
-                    if run.fills_shard:
+                    if run.shard_end:
                         break
                 stored = writer.finish()
             manifest.shards.append(stored)
-            self._save(run.last, run.skipped)
+            if run.shard_end:  # The last shard is listed when the corpus is finished.
+                self._save(run.shard_end)
 
-    def _save(self, last: Record | None, skipped: dict[str, int]) -> None:
-        self._manifest.skipped = skipped
-        if last:
-            checksum = self._records.checksum(last.position)
-            self._manifest.read = {"position": last.position, "checksum": checksum}
+    def _save(self, bookmark: Bookmark) -> None:
+        position, self._manifest.skipped = bookmark
+        if position:
+            checksum = self._records.checksum(position)
+            self._manifest.read = {"position": position, "checksum": checksum}
         save(self._folder, self._manifest)

@@ -1,11 +1,18 @@
 """A private copy of the user's tokenizer, which never cuts, pads or adds anything by itself."""
 
+import json
+import types
 from typing import Any
 
+import numpy as np
+
 from jaxdata._text import tokenizers
+from jaxdata._text.safe_cuts import SafeCuts
 from jaxdata._text.special_tokens import Backends
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError, whole_number
+
+_SETTINGS = "name_or_path", "chat_template", "special_tokens_map"
 
 
 class TextTokenizer(Backends):
@@ -13,6 +20,8 @@ class TextTokenizer(Backends):
 
     Attributes:
         prefix, suffix: The ids around a text: the tokenizer's own, and then the end-of-text id.
+        vocabulary: A fingerprint of what the ids mean, and of nothing else.
+        original: The user's object. In a worker it has only the attributes in `_SETTINGS`.
     """
 
     def __init__(self, given: Any, eos_id: int | None, parse_special_tokens: bool) -> None:
@@ -20,13 +29,29 @@ class TextTokenizer(Backends):
         self.name = tokenizers.name_of(self.original) or type(self.original).__name__
         source = tokenizers.backend_of(self.original)
         super().__init__(source, parse_special_tokens)
-        largest = max(source.get_vocab().values())
+        self.cuts = SafeCuts(self.for_text)
+        ids = source.get_vocab()
+        tokens, largest = sorted(ids), max(ids.values())
+        self.vocabulary = fingerprint(json.dumps(tokens), np.fromiter(map(ids.get, tokens), "i8"))
         self.dtype = "uint16" if largest < 1 << 16 else "int32"
         self.eos_id = self._end_of_text(eos_id, largest)
         self.prefix, self.suffix = tokenizers.frame(source)
         if self.suffix[-1:] != [self.eos_id]:
             self.suffix.append(self.eos_id)
         self.fingerprint = fingerprint(self.config, self.prefix, self.suffix)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Only plain values, so that a worker needs no `transformers` to unpickle them."""
+        own = "name", "vocabulary", "dtype", "eos_id", "prefix", "suffix", "fingerprint"
+        stored = (name for name in _SETTINGS if hasattr(self.original, name))
+        settings = {name: getattr(self.original, name) for name in stored}
+        return self.config, self._parses, settings, {name: getattr(self, name) for name in own}
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        config, parses, settings, own = state
+        super().__init__(tokenizers.library().Tokenizer.from_str(config), parses)
+        self.original, self.cuts = types.SimpleNamespace(**settings), SafeCuts(self.for_text)
+        vars(self).update(own)
 
     def _end_of_text(self, given: int | None, largest: int) -> int:
         stored = (getattr(self.original, name, None) for name in ("eos_token_id", "sep_token_id"))

@@ -29,7 +29,7 @@ class ShardWriter(contextlib.ExitStack):
 
     def add(self, ids: np.ndarray, lengths: np.ndarray, mask: np.ndarray | None) -> None:
         self._write("bin", ids.astype(self._dtype, copy=False).data)
-        self._lengths.fromlist(lengths.tolist())
+        self._lengths.frombytes(lengths.astype(np.intc).tobytes())
         self.tokens += len(ids)
         # Nothing predicts a document's first token.
         if mask is None:

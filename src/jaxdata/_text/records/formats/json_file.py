@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxdata._files.decoding import parse_json
+from jaxdata._text.records.cursor import Cursor
 from jaxdata._text.records.file_piece import LinesPiece, Values
 from jaxdata._text.records.lines import read_lines, too_long
 from jaxdata._text.records.record import Only
@@ -27,23 +28,25 @@ _decode = json.JSONDecoder().raw_decode
 class JsonFile(LinesPiece):
     format = "json"
 
-    def values(self, raw: Any, only: Only) -> Values:
-        parsed = self._parsed(read_lines(raw, self.name, self.encoding, _BLOCK))
+    def values_from(self, raw: Any, only: Only, start: Cursor) -> Values:
+        parsed = self._parsed(
+            read_lines(raw, self.name, self.encoding, _BLOCK, start), start.lines + 1
+        )
         row_like_array = None
-        for place, (start, value) in enumerate(parsed):
+        for place, (line, value) in enumerate(parsed, start.records):
             if row_like_array:
                 raise self._ambiguous(row_like_array)
             if value is not _BRACKET:
-                yield start, value
+                yield line, value
                 continue
             has_text = False
             while (item := next(parsed))[1] is not _BRACKET:
                 has_text = has_text or isinstance(item[1], str)
                 yield item
             # Joined files also have several arrays, but of objects and over many lines.
-            row_like_array = start if has_text or item[0] == start else None
+            row_like_array = line if has_text or item[0] == line else None
             if (row_like_array and place) or (has_text and _LINES_NAME.search(self.name)):
-                raise self._ambiguous(start)
+                raise self._ambiguous(line)
 
     def parse_line(self, text: str, number: int) -> Any:
         try:
@@ -51,9 +54,9 @@ class JsonFile(LinesPiece):
         except Damaged as error:
             raise self._invalid(number, getattr(error.__cause__, "msg", str(error))) from None
 
-    def _parsed(self, lines: Iterator[str]) -> Values:
+    def _parsed(self, lines: Iterator[str], line: int) -> Values:
         """The values at the top. An array there comes as its items, between two `_BRACKET`s."""
-        text, at, line, in_array, needs_comma = "", 0, 1, False, False
+        text, at, in_array, needs_comma = "", 0, False, False
         while True:
             start = _SPACE.match(text, at).end()  # type: ignore[union-attr]
             line += text.count("\n", at, start)

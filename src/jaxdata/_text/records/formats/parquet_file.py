@@ -1,7 +1,8 @@
 """Parquet, which is counted from its footer and read a row group at a time."""
 
+import bisect
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxdata._util.ranges import offsets_of
 from jaxdata.errors import require
 
 _MISCOUNTED = "its counts of rows disagree"
+_ROW_COST = 64  # A value that repeats is stored once, so the bytes alone may say too little.
 
 
 class ParquetFile(FilePiece):
@@ -44,6 +46,47 @@ class ParquetFile(FilePiece):
                     yield from zip((wanted + 1).tolist(), rows, strict=True)
                     first += len(batch)
                 expect(first == starts[group + 1], _MISCOUNTED)
+
+    def divided(
+        self, start: int, only: Only, size: Callable[[], int]
+    ) -> Iterator[tuple[int, Any, float]]:
+        """The rows from `start` on, in runs of about `size()` bytes.
+
+        Yields each run's first row, its rows, and the share of the file that is read with it. The
+        rows are a range of groups. But a group can be read only from its start, so a large one is
+        read here, and comes as batches of Arrow's.
+        """
+        with self.file.opened() as raw, opened_parquet(raw, self.name) as file:
+            starts, columns = offsets_of(_group_sizes(file)).tolist(), _columns(file, only)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            costs = offsets_of([max(g.total_byte_size, g.num_rows * _ROW_COST) for g in groups])
+            group = bisect.bisect_right(starts, start) - 1
+            while (first := starts[group]) < starts[-1]:
+                stop = max(int(costs.searchsorted(costs[group] + size(), "right")) - 1, group + 1)
+                cost = int(costs[stop] - costs[group])
+                if first >= start and cost <= np.clip(costs[-1] // 16, size(), 32 * size()):
+                    yield first, range(group, stop), starts[stop] / starts[-1]
+                else:
+                    count = max((starts[stop] - first) * size() // max(cost, 1), 1)
+                    for batch in file.iter_batches(count, range(group, stop), columns, False):
+                        rest, first = batch[max(start - first, 0) :], first + len(batch)
+                        if len(rest):
+                            yield first - len(rest), rest, first / starts[-1]
+                    expect(first == starts[stop], _MISCOUNTED)
+                group = stop
+
+    def group_rows(self, groups: range, only: Only) -> list[dict[str, Any]]:
+        with self.file.opened() as raw, opened_parquet(raw, self.name) as file:
+            batches = file.iter_batches(256, groups, _columns(file, only), use_threads=False)
+            rows = [row for batch in batches for row in _rows(batch)]
+            counts = (file.metadata.row_group(group).num_rows for group in groups)
+            expect(len(rows) == sum(counts), _MISCOUNTED)
+            return rows
+
+
+def as_rows(batch: Any, path: str) -> list[dict[str, Any]]:
+    with parsing(path, "Parquet"):
+        return _rows(batch)
 
 
 def _rows(batch: Any) -> list[dict[str, Any]]:
