@@ -24,6 +24,7 @@ SIZES = {
     "scan_chunk": "jaxdata.tokens._formats.shard.CHUNK",
     "table_window": "jaxdata._sources.tables._WINDOW_ROWS",
     "tar_cached_from": "jaxdata._sources.formats.webdataset._CACHED_FROM",
+    "text_part": "jaxdata.tokens._tokenize.texts.PART",
     "trace_memory": "jaxdata.checkpoints._tracing.copies.MEMORY_BYTES",
     "weight_chunk": "jaxdata.weights._host.CHUNK",
     "weights_for_a_thread": "jaxdata.weights._host._VALUES_FOR_A_THREAD",

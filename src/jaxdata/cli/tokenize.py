@@ -111,8 +111,7 @@ def _cluster(address: str | None) -> Iterator[Any]:
         return
     distributed = require("distributed", "dask", "--dask")
     try:
-        if not address.strip():
-            raise ValueError("the address is empty")
+        distributed.comm.get_address_host_port(address)  # A client would take a minute to say so.
         client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise DataError(

@@ -24,6 +24,11 @@ Values: TypeAlias = Iterator[tuple[int, Any]]
 _BLOCK = 1 << 20
 
 
+def unbuffered(raw: Any) -> Any:
+    """An opened remote file reads megabytes ahead, which is too much for one slice."""
+    return getattr(raw, "raw", raw)
+
+
 class FilePiece(Piece):
     format: str
     """Stored corpora hold this name in their fingerprint, so it may not change."""

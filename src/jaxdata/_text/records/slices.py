@@ -5,10 +5,11 @@ A slice counts lines and records from its own start. Whoever takes the slices in
 
 import abc
 import dataclasses
+import functools
 import io
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ import numpy as np
 from jaxdata._files.decoding import COMPRESSIONS, decompressed, decompression_errors
 from jaxdata._files.file import File, refuse_lfs_pointer
 from jaxdata._text.records.cursor import Cursor
-from jaxdata._text.records.file_piece import FilePiece, LinesPiece
+from jaxdata._text.records.file_piece import FilePiece, LinesPiece, unbuffered
 from jaxdata._text.records.formats.parquet_file import ParquetFile, as_rows
 from jaxdata._text.records.line_index import NotLines
 from jaxdata._text.records.pieces import Piece, as_record, crc_content
@@ -49,9 +50,9 @@ class Slice(abc.ABC):
 
     def _reached(self) -> Any:
         """The piece, after a check that this process has the same file under its path."""
-        piece, file = self.piece, self.piece.file
+        piece = self.piece
         try:
-            if type(piece)(file, piece.encoding, piece.quoting).identity == piece.identity:
+            if _identity_here(type(piece), piece.file, piece.encoding) == piece.identity:
                 return piece
         except DataError as error:
             raise OutOfReach from error
@@ -78,7 +79,7 @@ class LineSlice(Slice):
     start: int
     stop: int
     content: bytes | None = None
-    """Of a compressed file, which only one reader can unpack. Empty where that one failed."""
+    """The lines, if they were read in advance. Empty where that failed."""
 
     def read(self) -> SliceRecords:
         if self.content == b"":
@@ -92,7 +93,8 @@ class LineSlice(Slice):
 
     def _own_bytes(self) -> tuple[int, bytes]:
         with self._reached().file.opened() as raw:
-            stream = io.BufferedReader(raw) if isinstance(raw, io.RawIOBase) else raw
+            # Usually one read, or one request, brings the slice and the end of its last line.
+            stream = io.BufferedReader(unbuffered(raw), self.stop - self.start + (1 << 16))
             stream.seek(max(self.start - 1, 0))
             if self.start:  # The rest of a line that began earlier belongs to an earlier slice.
                 stream.readline(self.stop - self.start + 1)
@@ -130,19 +132,29 @@ class RowSlice(Slice):
         return self._counted(((row, 0, n) for n, row in enumerate(rows, self.first + 1)), (0, 0))
 
 
+@functools.lru_cache(256)
+def _identity_here(format: Any, file: File, encoding: str | None) -> object:
+    return format(file, encoding, None).identity
+
+
 def can_be_sliced(piece: Piece) -> bool:
     is_lines = isinstance(piece, LinesPiece) and piece.encoding in (None, "utf-8")
     return is_lines or isinstance(piece, ParquetFile)
 
 
-def slices(piece: Any, index: int, start: Cursor, only: Only, size: Any) -> Iterator[Slice]:
-    """The rest of a piece that `can_be_sliced`. `size()` is about how many bytes the next has."""
+def slices(
+    piece: Any, index: int, start: Cursor, only: Only, size: Callable[[], int], read_here: bool
+) -> Iterator[Slice]:
+    """The rest of a piece that `can_be_sliced`. `size()` is about how many bytes the next has.
+
+    With `read_here`, and of a compressed file, slices hold their content, unparsed.
+    """
     refuse_lfs_pointer(piece.file)
     piece, total = _portable(piece), piece.file.size
     if isinstance(piece, ParquetFile):
-        for first, rows, share in piece.divided(start.records, only, size):
+        for first, rows, share in piece.divided(start.records, only, size, read_here):
             yield RowSlice(piece, index, int(share * total), first, rows, only)
-    elif os.path.splitext(piece.name)[1].lower() in COMPRESSIONS:
+    elif read_here or os.path.splitext(piece.name)[1].lower() in COMPRESSIONS:
         yield from _unpacked(piece, index, start.offset, size)
     else:
         stop = start.offset
@@ -151,7 +163,7 @@ def slices(piece: Any, index: int, start: Cursor, only: Only, size: Any) -> Iter
             yield LineSlice(piece, index, stop, offset, stop)
 
 
-def _unpacked(piece: Any, index: int, offset: int, size: Any) -> Iterator[Slice]:
+def _unpacked(piece: Any, index: int, offset: int, size: Callable[[], int]) -> Iterator[Slice]:
     with piece.file.opened() as raw, decompressed(raw, piece.name) as stream:
         try:
             stream.seek(offset)
@@ -173,10 +185,7 @@ def _whole_lines(stream: Any, size: int, piece: Any) -> bytes:
 
 
 def _portable(piece: FilePiece) -> FilePiece:
-    """A copy that can be pickled, and that finds its file from any working directory."""
-    file = piece.file
-    if type(file) is File:
-        file = dataclasses.replace(file, path=os.path.join(os.getcwd(), file.path))
-    copy = type(piece)(file, piece.encoding, piece.quoting)
-    copy.name, copy.origin, copy.identity = piece.name, piece.origin, piece.identity
+    """A copy that holds no open file, and that brings its identity for a worker to compare."""
+    copy = type(piece)(piece.file, piece.encoding, piece.quoting)
+    copy.identity = piece.identity
     return copy

@@ -51,9 +51,11 @@ class Placed(NamedTuple):
 
 
 class Driver:
-    """Attributes:
-    bookmark: After the last record of the outcomes so far.
-    first_skipped: The place of the first record that this run skipped.
+    """Does little for each task, and nothing for each record of a file that has slices.
+
+    Attributes:
+        bookmark: After the last record of the outcomes so far.
+        first_skipped: The place of the first record that this run skipped.
     """
 
     def __init__(
@@ -123,8 +125,8 @@ class Driver:
         return self._records.interleave[1] == 1 and can_be_sliced(self._records.pieces[piece])
 
     def _slices(self, piece: int, start: Cursor, encodes: bool = True) -> Iterator[Task]:
-        whole = self._records.pieces[piece]
-        for each in slices(whole, piece, start, self._only, self._workers.task_size):
+        whole, is_local = self._records.pieces[piece], isinstance(self._workers, LocalThreads)
+        for each in slices(whole, piece, start, self._only, self._workers.task_size, is_local):
             if piece in self._declined:
                 return
             yield Task(each, piece, each.done, encodes=encodes)

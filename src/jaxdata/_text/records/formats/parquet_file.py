@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._files.file import refuse_lfs_pointer
-from jaxdata._text.records.file_piece import FilePiece, Values
+from jaxdata._text.records.file_piece import FilePiece, Values, unbuffered
 from jaxdata._text.records.record import Only
 from jaxdata._util.parsing import Unsupported, damage_on, expect, parsing
 from jaxdata._util.ranges import offsets_of
@@ -48,13 +48,13 @@ class ParquetFile(FilePiece):
                 expect(first == starts[group + 1], _MISCOUNTED)
 
     def divided(
-        self, start: int, only: Only, size: Callable[[], int]
+        self, start: int, only: Only, size: Callable[[], int], read_here: bool
     ) -> Iterator[tuple[int, Any, float]]:
         """The rows from `start` on, in runs of about `size()` bytes.
 
         Yields each run's first row, its rows, and the share of the file that is read with it. The
         rows are a range of groups. But a group can be read only from its start, so a large one is
-        read here, and comes as batches of Arrow's.
+        read here, as all are with `read_here`, and comes as batches of Arrow's.
         """
         with self.file.opened() as raw, opened_parquet(raw, self.name) as file:
             starts, columns = offsets_of(_group_sizes(file)).tolist(), _columns(file, only)
@@ -64,7 +64,8 @@ class ParquetFile(FilePiece):
             while (first := starts[group]) < starts[-1]:
                 stop = max(int(costs.searchsorted(costs[group] + size(), "right")) - 1, group + 1)
                 cost = int(costs[stop] - costs[group])
-                if first >= start and cost <= np.clip(costs[-1] // 16, size(), 32 * size()):
+                is_small = cost <= np.clip(costs[-1] // 16, size(), 32 * size())
+                if is_small and first >= start and not read_here:
                     yield first, range(group, stop), starts[stop] / starts[-1]
                 else:
                     count = max((starts[stop] - first) * size() // max(cost, 1), 1)
@@ -76,7 +77,7 @@ class ParquetFile(FilePiece):
                 group = stop
 
     def group_rows(self, groups: range, only: Only) -> list[dict[str, Any]]:
-        with self.file.opened() as raw, opened_parquet(raw, self.name) as file:
+        with self.file.opened() as raw, opened_parquet(unbuffered(raw), self.name) as file:
             batches = file.iter_batches(256, groups, _columns(file, only), use_threads=False)
             rows = [row for batch in batches for row in _rows(batch)]
             counts = (file.metadata.row_group(group).num_rows for group in groups)
