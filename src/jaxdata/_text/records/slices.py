@@ -52,7 +52,7 @@ class Slice(abc.ABC):
         """The piece, after a check that this process has the same file under its path."""
         piece = self.piece
         try:
-            if _identity_here(type(piece), piece.file, piece.encoding) == piece.identity:
+            if _identity_here(piece.__class__, piece.file, piece.encoding) == piece.identity:
                 return piece
         except DataError as error:
             raise OutOfReach from error
@@ -170,8 +170,12 @@ def _unpacked(piece: Any, index: int, offset: int, size: Callable[[], int]) -> I
             while lines := _whole_lines(stream, size(), piece):
                 yield LineSlice(piece, index, raw.tell(), offset, offset + len(lines), lines)
                 offset += len(lines)
-        except (NotLines, *decompression_errors()):  # The parser will say where the damage is.
+        except _unreadable():  # The parser will say where the damage is.
             yield LineSlice(piece, index, raw.tell(), offset, offset, b"")
+
+
+def _unreadable() -> tuple[type[Exception], ...]:
+    return NotLines, *decompression_errors()
 
 
 def _whole_lines(stream: Any, size: int, piece: Any) -> bytes:
@@ -181,7 +185,8 @@ def _whole_lines(stream: Any, size: int, piece: Any) -> bytes:
     is_array = piece.format == "json" and data.lstrip(b"\xef\xbb\xbf \t")[:1] == b"["
     if b"\n" not in data and (is_array or b"\r" in data[:-1]):  # The whole file may be this line.
         raise NotLines
-    return data + stream.readline(limits.LONGEST_RECORD + 1)  # type: ignore[no-any-return]
+    rest: bytes = stream.readline(limits.LONGEST_RECORD + 1)
+    return data + rest
 
 
 def _portable(piece: FilePiece) -> FilePiece:

@@ -15,7 +15,7 @@ from jaxdata._util.progress import Progress
 from jaxdata.errors import collected_warnings, warn
 from jaxdata.tokens._tokenize.batches import Counts, added, next_batch
 from jaxdata.tokens._tokenize.items import ItemMaker
-from jaxdata.tokens._tokenize.tasks import Declined, Outcome, Task
+from jaxdata.tokens._tokenize.tasks import Declined, TaskOutcome, TokenTask
 from jaxdata.tokens._tokenize.workers import LocalThreads, Workers
 
 _PLACE = re.compile(r"(.*?, (?:line|row|record) )([0-9]+)(: .*)", re.DOTALL)
@@ -31,7 +31,7 @@ class Bookmark(NamedTuple):
 class Placed(NamedTuple):
     """An outcome, with what came before it."""
 
-    outcome: Outcome
+    outcome: TaskOutcome
     start: Cursor
     skipped: Counts
 
@@ -79,7 +79,7 @@ class Driver:
             if progress:
                 progress(*self._records.progress(task.piece, task.done))
 
-    def _in_order(self) -> Iterator[tuple[Task, Outcome, Cursor]]:
+    def _in_order(self) -> Iterator[tuple[TokenTask, TaskOutcome, Cursor]]:
         after = self.bookmark.position
         piece, (cursor, is_exact) = after.piece if after else 0, self._seek(after)
         tasks = self._tasks(piece, cursor, None if is_exact else after)
@@ -112,7 +112,7 @@ class Driver:
                     cursor = _advanced(cursor, outcome.cursors, -1)
         return cursor, after is None
 
-    def _tasks(self, first: int, start: Cursor, after: Position | None) -> Iterator[Task]:
+    def _tasks(self, first: int, start: Cursor, after: Position | None) -> Iterator[TokenTask]:
         for piece in range(first, len(self._records.pieces)):
             if self._has_slices(piece) and not after:
                 yield from self._slices(piece, start)
@@ -124,25 +124,25 @@ class Driver:
         # To keep one record in every few, a reader must know how many came before.
         return self._records.interleave[1] == 1 and can_be_sliced(self._records.pieces[piece])
 
-    def _slices(self, piece: int, start: Cursor, encodes: bool = True) -> Iterator[Task]:
+    def _slices(self, piece: int, start: Cursor, encodes: bool = True) -> Iterator[TokenTask]:
         whole, is_local = self._records.pieces[piece], isinstance(self._workers, LocalThreads)
         for each in slices(whole, piece, start, self._only, self._workers.task_size, is_local):
             if piece in self._declined:
                 return
-            yield Task(each, piece, each.done, encodes=encodes)
+            yield TokenTask(each, piece, each.done, encodes=encodes)
 
-    def _batches(self, piece: int, start: Cursor, after: Position | None) -> Iterator[Task]:
+    def _batches(self, piece: int, start: Cursor, after: Position | None) -> Iterator[TokenTask]:
         with contextlib.closing(self._records.read_piece(piece, after, self._only, start)) as rest:
             while True:
                 with collected_warnings() as warnings:
                     batch = next_batch(self._maker, rest, self._workers.task_size())
                 if not batch.last:
                     return
-                yield Task(batch, piece, self._records.pieces[piece].done, tuple(warnings))
+                yield TokenTask(batch, piece, self._records.pieces[piece].done, tuple(warnings))
 
     def _read_here(
         self, piece: int, start: Cursor, reason: Declined
-    ) -> Iterator[tuple[Task, Outcome, Cursor]]:
+    ) -> Iterator[tuple[TokenTask, TaskOutcome, Cursor]]:
         self._declined.add(piece)
         if reason.out_of_reach:
             name = self._records.pieces[piece].name
@@ -156,8 +156,8 @@ class Driver:
             yield from (self._reported(task, outcome, START) for task, outcome in outcomes)
 
     def _reported(
-        self, task: Task, outcome: Outcome, start: Cursor
-    ) -> tuple[Task, Outcome, Cursor]:
+        self, task: TokenTask, outcome: TaskOutcome, start: Cursor
+    ) -> tuple[TokenTask, TaskOutcome, Cursor]:
         """Every task warns anew. The user sees each problem at its first place only."""
         for message in outcome.warnings:
             if found := _PLACE.fullmatch(message):

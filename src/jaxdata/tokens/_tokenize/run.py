@@ -24,7 +24,7 @@ from jaxdata.tokens._tokenize.driver import Bookmark, Driver, Placed
 from jaxdata.tokens._tokenize.encoder import BatchEncoder
 from jaxdata.tokens._tokenize.fields import TemplateFields, choose_fields, field_or_template
 from jaxdata.tokens._tokenize.items import ItemMaker
-from jaxdata.tokens._tokenize.tasks import Recipe
+from jaxdata.tokens._tokenize.tasks import TokenRecipe
 from jaxdata.tokens._tokenize.tokenizer import TextTokenizer
 from jaxdata.tokens._tokenize.workers import LocalThreads, Workers, chosen_executor
 from jaxdata.tokens._tokenize.writer import ShardWriter
@@ -138,7 +138,7 @@ def tokenize(
             part=part,
             parts=parts,
         )
-        recipe = Recipe(copy.deepcopy(maker), loaded, chat_template)
+        recipe = TokenRecipe(copy.deepcopy(maker), loaded, chat_template)
         workers = Workers(recipe, pool, processes or 1) if pool else LocalThreads(recipe)
         with claimed(folder, wanted) as manifest:
             run = _Tokenizing(folder, manifest, records.share(part, parts))

@@ -17,7 +17,7 @@ from jaxdata.tokens._tokenize.tokenizer import TextTokenizer
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class TokenTask:
     source: Slice | Batch
     """A slice for the worker to read, or what the driver has read."""
     piece: int
@@ -29,7 +29,7 @@ class Task:
     """False while the place to continue from is being sought."""
 
 
-class Outcome(NamedTuple):
+class TaskOutcome(NamedTuple):
     """Arrays stand for the records, since the driver looks at only a few of them."""
 
     encoded: Encoded
@@ -49,7 +49,7 @@ class Declined(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class TokenRecipe:
     """All that turns records into tokens. Each worker is sent it once."""
 
     maker: ItemMaker
@@ -61,7 +61,7 @@ class Recipe:
             return encode_texts(self.tokenizer, batch.items, batch.records)
         return BatchEncoder(self.tokenizer, self.chat_template).examples(batch.items, batch.records)
 
-    def __call__(self, task: Task) -> Outcome | Declined:
+    def __call__(self, task: TokenTask) -> TaskOutcome | Declined:
         try:
             with collected_warnings() as warnings:
                 batch, cursors = self._read(task)
@@ -74,9 +74,9 @@ class Recipe:
             raise
         positions = np.array([record.position for record in batch.records], np.int64)
         bare = dataclasses.replace(batch, items=[], records=[])
-        return Outcome(encoded, bare, positions, cursors, [*task.warnings, *warnings])
+        return TaskOutcome(encoded, bare, positions, cursors, [*task.warnings, *warnings])
 
-    def _read(self, task: Task) -> tuple[Batch, np.ndarray | None]:
+    def _read(self, task: TokenTask) -> tuple[Batch, np.ndarray | None]:
         if isinstance(task.source, Batch):
             return task.source, None
         records, cursors = task.source.read()

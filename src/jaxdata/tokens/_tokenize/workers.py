@@ -21,7 +21,7 @@ from jaxdata._util.threads import map_ahead
 from jaxdata._version import __version__
 from jaxdata.errors import DataError, whole_number
 from jaxdata.tokens._tokenize import batches
-from jaxdata.tokens._tokenize.tasks import Recipe, Task
+from jaxdata.tokens._tokenize.tasks import TokenRecipe, TokenTask
 
 _TASK_BYTES = 1 << 18
 _MOST_TASKS = 2048
@@ -31,14 +31,14 @@ _KEPT_RECIPES = 4
 class LocalThreads:
     """With two threads, the tokenizer has its next batch while Python unpacks the last."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: TokenRecipe) -> None:
         self._recipe = recipe
 
     def task_size(self) -> int:
         return batches.CHARACTERS
 
-    def map(self, tasks: Iterator[Task]) -> Generator[tuple[Task, Any]]:
-        def work(task: Task | Exception) -> tuple[Task, Any]:
+    def map(self, tasks: Iterator[TokenTask]) -> Generator[tuple[TokenTask, Any]]:
+        def work(task: TokenTask | Exception) -> tuple[TokenTask, Any]:
             if isinstance(task, Exception):
                 raise task
             return task, self._recipe(task)
@@ -53,7 +53,7 @@ class Workers:
     same reason, a task is sent without the recipe, and again with it if its worker has none.
     """
 
-    def __init__(self, recipe: Recipe, executor: futures.Executor, expected: int) -> None:
+    def __init__(self, recipe: TokenRecipe, executor: futures.Executor, expected: int) -> None:
         self._executor = executor
         self._recipe = zlib.compress(pickle.dumps(recipe), 1)
         self._run = uuid.uuid4().hex, _versions()
@@ -65,7 +65,7 @@ class Workers:
         """Many workers get larger tasks, so that their scheduler keeps up."""
         return min(batches.CHARACTERS, _TASK_BYTES) * min(1 + self._window // 16, 8)
 
-    def map(self, tasks: Iterator[Task]) -> Generator[tuple[Task, Any]]:
+    def map(self, tasks: Iterator[TokenTask]) -> Generator[tuple[TokenTask, Any]]:
         upcoming = _or_error(tasks)
         pending: collections.deque[_Sent] = collections.deque()
         finished: queue.SimpleQueue[_Sent] = queue.SimpleQueue()
@@ -109,12 +109,12 @@ class Workers:
 
 
 class _Sent:
-    def __init__(self, task: Task | Exception) -> None:
+    def __init__(self, task: TokenTask | Exception) -> None:
         self.task = task
         self.future: futures.Future[Any] = futures.Future()
         self.is_answered = isinstance(task, Exception)
 
-    def result(self) -> tuple[Task, Any]:
+    def result(self) -> tuple[TokenTask, Any]:
         if isinstance(self.task, Exception):
             raise self.task
         # The future's callback refers to this object, and the cycle would keep the tokens alive.
@@ -122,7 +122,7 @@ class _Sent:
         return self.task, future.result()[1]
 
 
-def _or_error(tasks: Iterator[Task]) -> Iterator[Task | Exception]:
+def _or_error(tasks: Iterator[TokenTask]) -> Iterator[TokenTask | Exception]:
     """An error in reading waits its turn, so that all before it is written first."""
     try:
         yield from tasks
@@ -134,7 +134,7 @@ def _versions() -> str:
     return f"jaxdata {__version__} and tokenizers {tokenizers.library().__version__}"
 
 
-_recipes: dict[str, Recipe] = {}
+_recipes: dict[str, TokenRecipe] = {}
 _unpacking = threading.Lock()
 _PROCESS = uuid.uuid4().hex
 
@@ -190,7 +190,7 @@ class _BareProcess(multiprocessing.context.SpawnProcess):
 
 
 class _Spawning(multiprocessing.context.SpawnContext):
-    Process = _BareProcess  # type: ignore[assignment]
+    Process = _BareProcess
 
 
 def _start_worker() -> None:

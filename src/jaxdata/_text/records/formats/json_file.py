@@ -49,6 +49,13 @@ class JsonFile(LinesPiece):
                 raise self._ambiguous(line)
 
     def parse_line(self, text: str, number: int) -> Any:
+        try:  # The usual line, in a fifth of the time.
+            value, end = _decode(text)
+            if end == len(text):
+                limits.check_nesting(value)
+                return value
+        except (ValueError, OverLimit, RecursionError):
+            pass
         try:
             return parse_json(text)
         except Damaged as error:
