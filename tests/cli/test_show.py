@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from jaxdata import DataWarning, tokens
+from jaxdata import DataError, DataWarning, tokens
 from jaxdata._text.vocabulary import vocabulary_fingerprint
 from jaxdata.cli.examples import show
 from tests.helpers import write_raw
@@ -121,3 +121,21 @@ def test_what_is_left_out_of_a_long_document_is_counted(tmp_path, size, is_maske
     text = show(tokens.load(path), 1, TOKENIZER)
     assert "tokens not shown" in text
     assert len(text) < 4000
+
+
+def test_a_dry_run_shows_the_same_and_writes_nothing(command, chats, tmp_path):
+    turns = [say("user", "a \x1b[2J[red]\ntrained | cat"), say("assistant", "naïve 日本")]
+    (data := tmp_path / "in.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 1000 + "{")
+    arguments = data, tmp_path / "new", "--tokenizer", tmp_path / "tokenizer", "--show", 2
+    status, output, errors = command("tokenize", *arguments, "--dry-run")
+    assert (status, errors, (tmp_path / "new").exists()) == (0, "", False)
+    assert output.startswith(command("inspect", chats, "--show", 2)[1])
+    assert "The first 1,000 examples have" in output
+
+
+def test_a_trial_corpus_is_not_taken_for_the_whole(tmp_path):
+    texts = ["a cat"] * 5
+    assert tokens.tokenize(texts, tmp_path, TOKENIZER, limit=2).records == 2
+    assert tokens.tokenize(texts, tmp_path, TOKENIZER, limit=2).records == 2
+    with pytest.raises(DataError, match="another limit option"):
+        tokens.tokenize(texts, tmp_path, TOKENIZER)

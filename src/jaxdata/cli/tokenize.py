@@ -2,16 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import re
+import tempfile
 from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 
-from jaxdata.cli import options
+from jaxdata.cli import examples, options
 from jaxdata.cli.output import printable, progress_bar
 from jaxdata.errors import DataError, require, warn
+
+_TRIED = 1000
 
 
 def tokenize(
@@ -27,8 +31,8 @@ def tokenize(
         list[str] | None,
         typer.Option(
             help="The field with the text; or ROLE=FIELD, once for each of messages, prompt, "
-            "completion, chosen or rejected. A field may be a path, as answers.0.text, or a "
-            "template, as '{instruction}\\n{input}'."
+            "completion, chosen, rejected, instruction or output. A field may be a path, as "
+            "answers.0.text, or a template, as '{instruction}\\n{input}'."
         ),
     ] = None,
     template: options.Template = None,
@@ -43,6 +47,16 @@ def tokenize(
         bool,
         typer.Option("--parse-special-tokens", help="Read special tokens in the text as tokens."),
     ] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option(
+            "--dry-run",
+            help=f"Write nothing. Try the first {_TRIED:,} records, and show a few with their loss.",
+        ),
+    ] = False,
+    show: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The examples that --dry-run shows.")
+    ] = 3,
     shard: Annotated[
         str, typer.Option(metavar="I/N", help="Write part I of N, from 0, into a common folder.")
     ] = "0/1",
@@ -68,25 +82,38 @@ def tokenize(
         raise DataError("--processes and --dask each say where the work is done. Give only one.")
     from jaxdata import tokens
 
+    run = functools.partial(
+        tokens.tokenize,
+        options.one_or_paths(inputs),
+        tokenizer=tokenizer,
+        **_fields(field or [], template),
+        chat=chat,
+        chat_template=options.read_template(chat_template),
+        eos_id=eos_id,
+        parse_special_tokens=parse_special_tokens,
+        config=config,
+        split=split,
+        revision=revision,
+        encoding=encoding,
+        quoting=quoting,
+    )
+    if dry_run:
+        with tempfile.TemporaryDirectory() as folder:
+            result = run(folder, limit=max(show, _TRIED))
+            print(examples.show(tokens.load(result), show, tokenizer, as_json))
+        if not as_json:
+            print(
+                f"\nThe first {result.records:,} {result.kind} have {result.tokens:,} tokens, and "
+                f"{result.targets:,} targets with loss. Nothing was written."
+            )
+        return
     with _cluster(dask) as executor, progress_bar("Tokenizing") as progress:
-        result = tokens.tokenize(
-            options.one_or_paths(inputs),
+        result = run(
             output,
-            tokenizer,
-            **_fields(field or [], template),
-            chat=chat,
-            chat_template=options.read_template(chat_template),
-            eos_id=eos_id,
-            parse_special_tokens=parse_special_tokens,
             shard=(int(part[1]), int(part[2])),
             shard_tokens=shard_tokens,
             processes=processes,
             executor=executor,
-            config=config,
-            split=split,
-            revision=revision,
-            encoding=encoding,
-            quoting=quoting,
             progress=progress,
         )
     if as_json:

@@ -25,7 +25,7 @@ from jaxdata import DataError, tokens
 from jaxdata._text.records.opening import open_records
 from jaxdata.errors import DataWarning
 from jaxdata.tokens._tokenize import workers
-from tests.helpers import CPU_ONLY
+from tests.helpers import CPU_ONLY, run_python
 from tests.sizes import shrink
 from tests.tiny_tokenizer import EOS, contents, ids_in, sentences, tiny_tokenizer
 
@@ -355,3 +355,8 @@ def test_processes_do_not_run_the_script_and_end_with_it(tmp_path):
         assert "spawn" in " ".join(psutil.Process(int(driver.stdout.readline())).cmdline())
         driver.communicate(b"\n", timeout=60)  # Returns once the worker has closed its output too.
     assert driver.returncode == -signal.SIGKILL
+
+
+def test_workers_import_nothing_heavy():
+    code = "import sys, jaxdata.tokens._tokenize.workers; print(*sys.modules)"
+    assert not {"jax", "ml_dtypes", "torch", "transformers"} & set(run_python(code).stdout.split())

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Generator, Iterator, Sequence
 
 import numpy as np
 
 from jaxdata._text.records.cursor import START, Cursor
 from jaxdata._text.records.file_piece import FilePiece
-from jaxdata._text.records.pieces import Piece
+from jaxdata._text.records.pieces import Piece, updated_crc
 from jaxdata._text.records.record import Only, Position, Record
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.ranges import offsets_of
@@ -46,6 +47,9 @@ class Records:
         if size < count:
             return dataclasses.replace(self, interleave=(index, count))
         return Records(self.name, self.pieces[index * size // count : (index + 1) * size // count])
+
+    def head(self, count: int) -> "Records":
+        return Records(self.name, [_FirstRecords(self, count)])
 
     def read(self, after: Position | None = None, only: Only = None) -> Generator[Record]:
         """The records, or those after a position. Fields other than `only` may be left out."""
@@ -115,3 +119,27 @@ class Records:
                 f"first {after.ordinal + 1:,} records differ. "
                 "Continue with that input, in the same order, or start again in an empty folder."
             )
+
+
+class _FirstRecords(Piece):
+    def __init__(self, records: Records, count: int) -> None:
+        self.name, self.size = records.name, None
+        self._records, self._count, self._done = records, count, 0
+
+    @property
+    def done(self) -> int:
+        return self._done
+
+    @property
+    def identity(self) -> object:
+        return self._records.fingerprint, self._count
+
+    def read(self, piece: int = 0, only: Only = None) -> Generator[Record]:
+        with contextlib.closing(self._records.read(only=only)) as records:
+            crc = 0
+            for ordinal, record in enumerate(itertools.islice(records, self._count)):
+                self._done, crc = ordinal + 1, updated_crc(record.position.crc, crc)
+                yield record._replace(position=Position(piece, ordinal, crc))
+
+    def count(self) -> int:
+        return sum(1 for _ in self.read())

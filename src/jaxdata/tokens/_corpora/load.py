@@ -1,7 +1,5 @@
 """Opens token files as one corpus."""
 
-import dataclasses
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,19 +7,16 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxdata._files.access import access_with
-from jaxdata._files.find import find_sidecar
 from jaxdata._files.paths import Paths
 from jaxdata._files.remote.block_cache import BLOCK_BYTES
 from jaxdata._util.threads import map_waiting
-from jaxdata._util.tokenizer_identity import TokenizerNote
 from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.tokens._corpora.corpus import Corpus
 from jaxdata.tokens._corpora.find import find_token_files
 from jaxdata.tokens._corpora.sharded import ShardedCorpus
 from jaxdata.tokens._formats import litgpt, olmo
 from jaxdata.tokens._formats.examples import arrow_records, parse_examples
-from jaxdata.tokens._formats.manifest import SHARD_NAME, read_manifest, with_manifests
-from jaxdata.tokens._formats.shard import Shard
+from jaxdata.tokens._formats.manifest import with_manifests
 from jaxdata.tokens._formats.table import open_shard
 
 
@@ -95,7 +90,7 @@ class FileCorpus(ShardedCorpus):
         eos_id = options["eos_id"]
         olmo.refuse_lost_masks(shards)
         shards = litgpt.with_separator(shards, eos_id)
-        shards = _with_tokenizers(with_manifests(shards, options["access"]))
+        shards = with_manifests(shards, options["access"])
         stored = {shard.eos_id for shard in shards}
         if eos_id is None and len(stored) == 1:
             eos_id = stored.pop()
@@ -117,22 +112,6 @@ class FileCorpus(ShardedCorpus):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (self._paths, self._options, self.stream_fingerprint)
-
-
-def _with_tokenizers(shards: list[Shard]) -> list[Shard]:
-    """All the manifests of a folder name one tokenizer, so one is read."""
-    notes: dict[str, TokenizerNote | None] = {}
-
-    def noted(shard: Shard) -> Shard:
-        folder, name = os.path.split(shard.name)
-        if not shard.checksum or not (match := SHARD_NAME.fullmatch(name)):
-            return shard
-        if folder not in notes:
-            file = find_sidecar(shard.files[0], f"{folder}/{match['prefix']}.manifest.json")
-            notes[folder] = read_manifest(file).tokenizer if file else None
-        return dataclasses.replace(shard, tokenizer=notes[folder])
-
-    return list(map(noted, shards))
 
 
 def _reopen(paths: list[str], options: dict[str, Any], expected: str) -> Corpus:

@@ -190,7 +190,12 @@ def _described(
         columns["loss_mask"] = loss_mask(files["loss"], shard.tokens)  # type: ignore[arg-type]
     checksum = fingerprint({suffix: file["sha256"] for suffix, file in stored.files.items()})
     return dataclasses.replace(
-        shard, columns=columns, kind=manifest.kind, eos_id=manifest.eos_id, checksum=checksum
+        shard,
+        columns=columns,
+        kind=manifest.kind,
+        eos_id=manifest.eos_id,
+        checksum=checksum,
+        tokenizer=manifest.tokenizer,
     )
 
 

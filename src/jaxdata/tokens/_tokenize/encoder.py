@@ -41,18 +41,6 @@ class BatchEncoder:
         variables = dict(getattr(tokenizer.original, "special_tokens_map", {}))
         self.fingerprint = fingerprint(tokenizer.fingerprint, self._stored, variables)
 
-    def documents(self, texts: Sequence[Any], records: Sequence[Record]) -> Encoded:
-        ids, lengths = array.array("I"), []
-        encode = self._tokenizer.for_text.encode_batch_fast
-        for encoding in tokenizers.encode(encode, texts, records):
-            own = encoding.ids
-            prefix, suffix = self._frame(own)
-            ids.fromlist(prefix)
-            ids.fromlist(own)
-            ids.fromlist(suffix)
-            lengths.append(len(prefix) + len(own) + len(suffix))
-        return Encoded(np.asarray(ids).astype(self._tokenizer.dtype), np.array(lengths), None)
-
     def examples(self, items: Sequence[Item], records: Sequence[Record]) -> Encoded:
         rendered = [self._render(*each) for each in zip(items, records, strict=True)]
         encodings: dict[int, Any] = {}

@@ -61,6 +61,7 @@ def tokenize(
     chat_template: str | None = None,
     eos_id: int | None = None,
     parse_special_tokens: bool = False,
+    limit: int | None = None,
     shard: tuple[int, int] = (0, 1),
     shard_tokens: int = 1 << 27,
     processes: int = 0,
@@ -82,20 +83,22 @@ def tokenize(
         tokenizer: A hub name, a folder, a `tokenizer.json`, or a tokenizer object.
         field: The field that holds the text, or a dict from role to field, such as
             `{"prompt": "question", "completion": "answer"}`. By default, the first record's
-            fields decide: `chosen` and `rejected`, `messages`, `prompt` and `completion`, `text`.
-            A field may be a path, as `answers.0.text`, or a template, as `{title}: {body}`.
+            fields decide: `chosen` and `rejected`, `messages`, `prompt` and `completion`, `text`,
+            `instruction` and `output`. A field may be a path, as `answers.0.text`, or a template,
+            as `{title}: {body}`.
         template, fields: Other spellings of a template in `field`. `fields` are joined by spaces,
             or are `{field1}`, `{field2}` and so on in `template`.
         chat: Renders prompts and answers that are plain text as a user's and an assistant's turn.
         chat_template: Jinja source to use instead of the tokenizer's own.
         eos_id: The id that ends each text; by default the tokenizer's.
         parse_special_tokens: Reads such text as `<|endoftext|>` as that token, and not as text.
+        limit: Reads only this many records, for a trial.
         shard: `(i, n)` writes part `i` of `n`, from 0. All parts go into one folder.
         shard_tokens: A shard ends with the record that brings it to this many tokens.
         processes: Worker processes to start, each for one core. With 0, this one does the work.
         executor: Does the work instead, such as a Dask client's `get_executor()`. It is left
             open. The corpus is the same with any workers.
-        config, split, revision: Of a hub data set.
+        config, split, revision: Of a hub data set. `split` is also for a saved `DatasetDict`.
         encoding: Of text files with no byte-order mark; UTF-8 by default.
         quoting: Whether quotes in CSV and TSV enclose cells. By default they do, unless in doubt.
         storage_options: For fsspec, where the input is a URL; or `{"token": ...}` for the hub.
@@ -116,6 +119,8 @@ def tokenize(
         quoting=quoting,
         access=access_with(storage_options),
     )
+    if limit is not None:
+        records = records.head(limit := whole_number("limit", limit))
     maker, roles = _item_maker(records, field, chat, chat_template)
     with chosen_executor(processes, executor) as pool:
         loaded = TextTokenizer(tokenizer, eos_id, parse_special_tokens)
@@ -134,6 +139,7 @@ def tokenize(
                 "chat": bool(chat),
                 "parse_special_tokens": bool(parse_special_tokens),
                 "shard_tokens": shard_tokens,
+                **({} if limit is None else {"limit": limit}),
             },
             part=part,
             parts=parts,

@@ -1,14 +1,12 @@
 """A private copy of the user's tokenizer, which never cuts, pads or adds anything by itself."""
 
-import json
 import types
 from typing import Any
-
-import numpy as np
 
 from jaxdata._text import tokenizers
 from jaxdata._text.safe_cuts import SafeCuts
 from jaxdata._text.special_tokens import Backends
+from jaxdata._text.vocabulary import vocabulary_fingerprint
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError, whole_number
 
@@ -30,9 +28,8 @@ class TextTokenizer(Backends):
         source = tokenizers.backend_of(self.original)
         super().__init__(source, parse_special_tokens)
         self.cuts = SafeCuts(self.for_text)
-        ids = source.get_vocab()
-        tokens, largest = sorted(ids), max(ids.values())
-        self.vocabulary = fingerprint(json.dumps(tokens), np.fromiter(map(ids.get, tokens), "i8"))
+        self.vocabulary = vocabulary_fingerprint(source)
+        largest = max(source.get_vocab().values())
         self.dtype = "uint16" if largest < 1 << 16 else "int32"
         self.eos_id = self._end_of_text(eos_id, largest)
         self.prefix, self.suffix = tokenizers.frame(source)
