@@ -148,7 +148,7 @@ def chats(folder: Path, megabytes: float) -> None:
         "`tokenize`, 2 processes": lambda: ours(2),
     }
     peers = {"TRL, 1 process": lambda: trl(None), "TRL, 2 processes": lambda: trl(2)}
-    seconds = race(own | peers, rounds=1)
+    seconds = race(own | peers, rounds=3)
     (count,) = counts
     best, peer = (min(map(seconds.get, names)) for names in (own, peers))
     headline("Tokenizing chats", best, {"TRL": peer}, {})
@@ -175,7 +175,7 @@ def long_documents(folder: Path, sizes: list[float]) -> None:
 def main(megabytes: float) -> None:
     with tempfile.TemporaryDirectory() as folder:
         plain_text(Path(folder), megabytes)
-        chats(Path(folder), megabytes * 0.75)
+        chats(Path(folder), megabytes / 2)
         long_documents(Path(folder), [megabytes / 4, megabytes * 2.5])
 
 

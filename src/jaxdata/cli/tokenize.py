@@ -51,7 +51,7 @@ def tokenize(
         bool,
         typer.Option(
             "--dry-run",
-            help=f"Write nothing. Try the first {_TRIED:,} records, and show a few with their loss.",
+            help=f"Write nothing. Try the first {_TRIED:,} records, and show where the loss is.",
         ),
     ] = False,
     show: Annotated[

@@ -18,7 +18,7 @@ from jaxdata.checkpoints._suggesting.assignment import Claims
 from jaxdata.checkpoints._suggesting.by_names import Decision
 from jaxdata.checkpoints._suggesting.families import TensorFamily
 from jaxdata.checkpoints._suggesting.options import Option, OptionFinder, Reshapes
-from jaxdata.checkpoints._suggesting.priors import cost_of, layers_of, pattern_of
+from jaxdata.checkpoints._suggesting.priors import already_paid, cost_of, layers_of, pattern_of
 from jaxdata.checkpoints._suggesting.units import Unit
 from jaxdata.checkpoints._tracing.program import Program, Value
 from jaxdata.checkpoints._tracing.results import paired_results
@@ -136,6 +136,7 @@ class Search:
             chosen = candidate.chosen.values()
             claims, habits = Claims(chosen), set(map(pattern_of, chosen))
             blocks = set(map(layers_of, chosen)) - {None}
+            split = {each.form.families for each in chosen if each.form.part}
             takers = self._takers(candidate, unit)
             tiers = (
                 [(takers, False), (takers, True)][is_thorough or unit.source is None :]
@@ -150,7 +151,7 @@ class Search:
             for option, cost in free:
                 if is_thorough or not steps or option.form.steps in steps or not option.form.steps:
                     repeats = (pattern_of(option) in habits) + (layers_of(option) in blocks)
-                    total = candidate.cost + cost - _REPEAT * repeats
+                    total = candidate.cost + cost - _REPEAT * repeats - already_paid(option, split)
                     yield _Candidate(
                         candidate.chosen | {unit: option}, total, dict(candidate.reached)
                     )

@@ -1,7 +1,7 @@
 """How unlikely an option is, judged without running anything. Lower is likelier."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from jaxdata.checkpoints._rules.patterns import opened
 from jaxdata.checkpoints._suggesting.likeness import likeness
@@ -49,6 +49,12 @@ def cost_of(option: Option, ours: Mapping[Unit, float], theirs: Mapping[str, flo
         - likeness(unit.kind, path) / 4
         - _STEP * own.endswith(path.rpartition(".")[2])
     )
+
+
+def already_paid(option: Option, split: Container[object]) -> float:
+    """Splitting a tensor head by head is one choice, though each of its parts shows it."""
+    part = option.form.part
+    return _STEP if part and part[1][2] > 1 and option.form.families in split else 0
 
 
 def out_of_order(

@@ -37,12 +37,12 @@ class BatchEncoder:
         self._tokenizer = tokenizer
         self._stored = chat_template or getattr(tokenizer.original, "chat_template", None)
         self._template = functools.cache(self._make_template)
-        self._warned: dict[str, object] = {}
         variables = dict(getattr(tokenizer.original, "special_tokens_map", {}))
         self.fingerprint = fingerprint(tokenizer.fingerprint, self._stored, variables)
 
     def examples(self, items: Sequence[Item], records: Sequence[Record]) -> Encoded:
-        rendered = [self._render(*each) for each in zip(items, records, strict=True)]
+        warned: set[str] = set()
+        rendered = [self._render(*each, warned) for each in zip(items, records, strict=True)]
         encodings: dict[int, Any] = {}
         for backend in {id(each.backend): each.backend for each in rendered}.values():
             own = [i for i, each in enumerate(rendered) if each.backend is backend]
@@ -69,7 +69,7 @@ class BatchEncoder:
             [] if ids[-len(suffix) :] == suffix else suffix,
         )
 
-    def _render(self, item: Any, record: Record) -> _Rendered:
+    def _render(self, item: Any, record: Record, warned: set[str]) -> _Rendered:
         tokenizer = self._tokenizer
         if isinstance(item, Completion):
             return _Rendered(tokenizer.for_text, item.text, [(item.start, len(item.text))], True)
@@ -80,7 +80,8 @@ class BatchEncoder:
         except DataError as error:
             raise record.error(str(error)) from error
         for kind, problem in problems.items():
-            if self._warned.setdefault(kind, problems) is problems:  # Once, in any thread.
+            if kind not in warned:
+                warned.add(kind)
                 warn(str(record.error(problem)))
         backend = tokenizer.for_chats if escaped == item else tokenizer.for_escaped_chats
         return _Rendered(backend, text, spans, False)

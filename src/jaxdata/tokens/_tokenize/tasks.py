@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +60,12 @@ class TokenRecipe:
     def encode(self, batch: Batch) -> Encoded:
         if self.maker.kind == "documents" or not batch.items:
             return encode_texts(self.tokenizer, batch.items, batch.records)
-        return BatchEncoder(self.tokenizer, self.chat_template).examples(batch.items, batch.records)
+        return self._encoder.examples(batch.items, batch.records)
+
+    @functools.cached_property
+    def _encoder(self) -> BatchEncoder:
+        """It keeps what it has learned of the template."""
+        return BatchEncoder(self.tokenizer, self.chat_template)
 
     def __call__(self, task: TokenTask) -> TaskOutcome | Declined:
         try:
