@@ -20,6 +20,7 @@ def assert_ports_by_itself(pair):
 
 
 @pytest.mark.long
+@pytest.mark.filterwarnings("ignore:Following NumPy automatic rank", "ignore:The trace cannot tell")
 @pytest.mark.parametrize("name", SOUND)
 def test_tiny_models(name):
     assert len(assert_ports_by_itself(SOUND[name]())) < 25

@@ -99,7 +99,7 @@ def tokenize(
     )
     if dry_run:
         with tempfile.TemporaryDirectory() as folder:
-            result = run(folder, limit=max(show, _TRIED))
+            result = run(destination=folder, limit=max(show, _TRIED))
             print(examples.show(tokens.load(result), show, tokenizer, as_json))
         if not as_json:
             print(
@@ -109,7 +109,7 @@ def tokenize(
         return
     with _cluster(dask) as executor, progress_bar("Tokenizing") as progress:
         result = run(
-            output,
+            destination=output,
             shard=(int(part[1]), int(part[2])),
             shard_tokens=shard_tokens,
             processes=processes,
