@@ -112,3 +112,15 @@ def test_json_features_come_as_the_dataset_gives_them(tmp_path):
     rows = [{"messages": turns, "tools": [{"name": "f"}]}]
     datasets.Dataset.from_list(rows, features).save_to_disk(tmp_path)
     assert fields_of(tmp_path) == list(datasets.load_from_disk(tmp_path)) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "rows"),
+    [
+        ("body,kind\r\r\nWhat is it,question\r\r\nThat,answer\r\r\n", 2),
+        ("review text\nQuestion\nfoo\n", 2),
+        ("word\nalpha\n\ntext\nbeta\n", 3),
+    ],
+)
+def test_a_row_with_a_usual_word_is_no_header(tmp_path, content, rows):
+    assert len(fields_of(table(tmp_path, content))) == rows

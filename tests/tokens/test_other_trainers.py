@@ -32,6 +32,20 @@ def test_litgpt_gives_the_tokens_and_no_header_or_fill(tmp_path, dtype, code):
         tokens.load(tmp_path, dtype="int64")
 
 
+def test_a_separator_that_ends_a_full_file_is_no_fill(tmp_path):
+    write_litgpt(tmp_path, [[1, 5, 6], [1, 7, 8]], size=4, fill=1)
+    assert stream_of(tokens.load(tmp_path, eos_id=1)) == [1, 5, 6, 1, 7, 8]
+
+
+def test_a_mask_as_wide_as_its_ids_and_tokens_named_like_labels(tmp_path):
+    np.array([5, 6, 7, 8], "<u2").tofile(tmp_path / "train_input_ids.bin")
+    np.array([0, 0, 1, 1], "<u2").tofile(tmp_path / "train_loss_mask.bin")
+    assert tokens.blocks(tokens.load(tmp_path), 3)[0]["target_ids"].tolist() == [-100, 7, 8]
+    named = (tmp_path / "train_input_ids.bin").rename(tmp_path / "drug_labels.bin")
+    with pytest.warns(DataWarning, match="is read as tokens, though its name"):
+        assert stream_of(tokens.load(named)) == [5, 6, 7, 8]
+
+
 def test_tinyllamas_separator_leads_and_its_fill_is_told(tmp_path):
     documents = [[1, *document[:-1], 7] for document in DOCUMENTS]
     write_litgpt(tmp_path, documents, size=1000, fill=1)

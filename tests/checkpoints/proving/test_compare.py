@@ -14,6 +14,8 @@ from tests.checkpoints.proving import twins
 from tests.checkpoints.proving.twins import CNN, IDS, Encoder, Scanned, encoder_rules, trace_of
 from tests.optional import torch
 
+pytest.importorskip("torch")
+
 
 def compare_encoder(make=Encoder, rules=None, **faults):
     trace, rules = trace_of("Encoder"), rules or encoder_rules()

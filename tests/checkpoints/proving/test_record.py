@@ -210,6 +210,7 @@ def test_a_scripted_module_is_one_call():
 
 @pytest.mark.slow
 def test_a_transformers_model():
+    pytest.importorskip("torch")
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 9}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))

@@ -12,6 +12,8 @@ from tests.checkpoints.proving.twins import CNN, IDS, Encoder, Scanned, encoder_
 from tests.helpers import DATA
 from tests.optional import nn, torch
 
+pytest.importorskip("torch")
+
 HERE = "tests.checkpoints.proving.test_suggest"
 
 

@@ -13,6 +13,7 @@ from tests.checkpoints.oracle import randomized
 from tests.checkpoints.published.test_round_trips import IDS, load, logits, save_base, with_lora
 from tests.optional import torch
 
+pytest.importorskip("torch")
 pytestmark = pytest.mark.filterwarnings("ignore:Following NumPy automatic rank promotion")
 run = nnx.jit(lambda model: model(IDS))
 

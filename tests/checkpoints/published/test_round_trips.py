@@ -158,6 +158,7 @@ def test_an_adapter_beside_the_weights_is_applied_once(tmp_path):
 
 @pytest.mark.parametrize("is_tied", [True, False])
 def test_a_resized_vocabulary(tmp_path, is_tied):
+    pytest.importorskip("torch")
     base = save_base("llama", tmp_path / "base", tie_word_embeddings=is_tied)
     config = models.abstract(base).config
     rules = {"embed": resized("model.embed_tokens")} | (

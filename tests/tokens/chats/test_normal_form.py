@@ -12,7 +12,7 @@ import pytest
 from jaxdata import DataError, DataWarning, calibration
 from tests.helpers import every_row
 from tests.tiny_tokenizer import tiny_tokenizer
-from tests.tokens.chats.helpers import WITH_TOOLS, call, chatml, say, tool, trained_on
+from tests.tokens.chats.helpers import CALLS, WITH_TOOLS, call, chatml, say, tool, trained_on
 
 TOOLS = [tool("fly", to="string", seats="integer"), tool("pay", sum="number", tags="array")]
 RECORDS = [
@@ -254,3 +254,54 @@ def test_calibration_reads_the_same_form(tmp_path, store):
     ]
     one, other = (every_row(each)["input_ids"].tolist() for each in sets)
     assert one == other
+
+
+@pytest.mark.parametrize("key", ["parameters", "args", "input"])
+def test_other_names_of_arguments_and_tools(tmp_path, key):
+    turns = [say("user", "a"), say("assistant", "", tool_calls=[{"name": "f", key: {"n": 1}}])]
+    (text,) = trained_on(tmp_path, [{"messages": turns, "functions": [tool("listed")]}])
+    assert '«f{"n": 1}<end>»' in text
+    assert "listed" in text
+
+
+def test_arguments_under_an_unknown_name_are_refused(tmp_path):
+    turns = [say("user", "a"), say("assistant", "", tool_calls=[{"name": "f", "kw": {"n": 1}}])]
+    with pytest.raises(DataError, match="an object under 'kw'"):
+        trained_on(tmp_path, [{"messages": turns}])
+
+
+@pytest.mark.parametrize("result", [[], [{"url": "u", "text": "one"}], {"text": "one"}])
+def test_a_tools_result_stays_whole(tmp_path, result):
+    calling = [say("user", "a"), say("assistant", "", tool_calls=[call("f")])]
+    chats = [
+        [*calling, say("tool", x), say("assistant", "b")] for x in (result, json.dumps(result))
+    ]
+    as_object, as_text = trained_on(tmp_path, [{"messages": each} for each in chats])
+    assert as_object == as_text
+
+
+def test_an_empty_result_gets_no_loss_within_an_answer(tmp_path):
+    template = (
+        "{% for m in messages %}{% if m.role == 'tool' %}[{{ m.content }}]{% else %}"
+        "{{ '<start>' + m.role + '\\n' if loop.index < 3 }}{{ m.content }}" + CALLS + "<end>"
+        "{% endif %}{% endfor %}"
+        "{{ '<start>assistant\\n' if add_generation_prompt and messages | length < 2 }}"
+    )
+    calling = [say("user", "a"), say("assistant", "", tool_calls=[call("f")])]
+    chats = [{"messages": [*calling, say("tool", x), say("assistant", "b")]} for x in ("", "R")]
+    empty, full = trained_on(tmp_path, chats, chat_template=template)
+    assert empty == full.replace("R", "")
+    assert "»[]«" in empty
+
+
+def test_a_prompt_that_the_answers_quote_is_kept(tmp_path):
+    pair = {"question": "Hi", "chosen": "Hi! Yes?", "rejected": "Hi."}
+    assert trained_on(tmp_path, [pair], chat=True)[1] == chatml("user Hi", "assistant *Hi.")
+
+
+def test_a_pairs_history_is_not_left_out_in_silence(tmp_path):
+    answers = {side: [say("user", "c"), say("assistant", side)] for side in ("chosen", "rejected")}
+    with pytest.warns(DataWarning, match="'conversations' is ignored"):
+        trained_on(
+            tmp_path, [{"conversations": [say("user", "x"), say("assistant", "y")]} | answers]
+        )

@@ -268,6 +268,11 @@ def test_a_manifest_without_a_vocabulary_is_continued_and_joined(tmp_path):
     strip(tmp_path / "parts/tokens-00000-of-00002.manifest.json")
     run(ROWS, tmp_path / "parts", shard=(1, 2))
     assert len(tokens.load(tmp_path / "parts")) == len(ROWS)
+    answers = [{"prompt": "a", "completion": " b"}] * 2
+    tokens.tokenize(answers, tmp_path / "examples", TOKENIZER, shard=(0, 2))
+    strip(tmp_path / "examples/tokens-00000-of-00002.manifest.json")
+    with pytest.warns(DataWarning, match="begun by an earlier jaxdata"):
+        tokens.tokenize(answers, tmp_path / "examples", TOKENIZER, shard=(1, 2))
 
 
 def test_the_vocabulary_covers_only_what_ids_mean(tmp_path):

@@ -31,7 +31,11 @@ class PartReplacer:
         if REASONING in message:
             message[REASONING] = self._text(number, THOUGHTS, message[REASONING])
         kind = _CONTENTS.get(message["role"], "content")
-        message["content"] = self._text(number, kind, message["content"])
+        if message["role"] == "tool" and not message["content"].strip():
+            # It still needs a place, or its markup would count as the next answer's.
+            message["content"] = self._part(number, kind, "") + message["content"]
+        else:
+            message["content"] = self._text(number, kind, message["content"])
         if "tool_calls" in message:
             message["tool_calls"] = [self._call(number, call) for call in message["tool_calls"]]
         return message

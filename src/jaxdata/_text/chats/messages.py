@@ -93,8 +93,11 @@ def _message(stored: Any, place: str, record: Record) -> Message | None:
         raise record.error(f"{place} is {type(stored).__name__}, not an object. {_FORM}")
     if not (role := _role(stored)) or not stored.keys() & _SAYING_KEYS:
         raise record.error(f"{place} has the keys {list(stored)}. {_FORM}")
+    is_result = _ROLES.get(role, role) == "tool"
     rest = {
-        key: each for key, each in plain(stored).items() if each != [] and key not in _ROLE_KEYS
+        key: each
+        for key, each in plain(stored).items()
+        if key not in _ROLE_KEYS and (each != [] or (is_result and key in ("content", "value")))
     }
     content = rest.pop("content", rest.pop("value", None))
     calls = [each for key in _CALL_KEYS if (each := parsed(rest.pop(key, None)))]
@@ -104,7 +107,7 @@ def _message(stored: Any, place: str, record: Record) -> Message | None:
         return None
     role = _ROLES.get(role, role)
     thought, text = _texts("" if content is None else content)
-    if text is None and role == "tool" and not _has_media(content):
+    if is_result and (text is None or _is_data(content)) and not _has_media(content):
         text = as_json(content)
     if text is None:
         raise record.error(f"the content of {place} is not text. Only text can be tokenized.")
@@ -133,6 +136,14 @@ def _texts(content: Any) -> tuple[str, str | None]:
         else:
             return "", None
     return thought, text
+
+
+def _is_data(content: Any) -> bool:
+    """Whether a list is a tool's own, such as search hits that each have a `text`."""
+    if not isinstance(content, list):
+        return False
+    parts = list(map(parsed, content))
+    return not parts or not all(isinstance(x, dict) and x.get("type") == "text" for x in parts)
 
 
 def _has_media(content: Any) -> bool:

@@ -64,7 +64,7 @@ class PartFinder:
             if span := spans.get(index):
                 found.append(PlacedPart(*span, part.message, part.kind))
             # A number cannot be marked, so it may be in the text with no span.
-            if span[1] - span[0] < len(part.text) if span else not part.is_number:
+            if span[1] - span[0] < len(part.text) if span else part.text and not part.is_number:
                 missing.append(part)
         return sorted(found), missing
 
@@ -103,7 +103,7 @@ class PartFinder:
             for index, part in enumerate(parts):
                 if (own := attempt(index)) is not None:
                     spans |= own
-                elif (start := text.find(part.text, at)) >= 0:
+                elif part.text and (start := text.find(part.text, at)) >= 0:
                     spans[index] = start, start + len(part.text)
                 at = spans.get(index, (at, at))[1]
         return spans

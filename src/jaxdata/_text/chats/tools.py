@@ -9,6 +9,8 @@ from typing import Any
 from jaxdata._text.chats.values import listed, parsed, plain
 from jaxdata._text.records.record import Record
 
+_OTHER_ARGUMENT_KEYS = ("parameters", "args", "input")
+
 
 def function_of(call: dict[str, Any]) -> dict[str, Any]:
     return call.get("function", call)
@@ -27,11 +29,25 @@ def as_calls(value: Any, place: str, record: Record) -> list[dict[str, Any]]:
             f"{place} leaves out the tool_calls' names, or they are not valid JSON: "
             f'{str(value)[:80]!r}. Write each call as {{"name": ..., "arguments": {{...}}}}.'
         )
-    return [with_function(call, arguments=_arguments(function_of(call))) for call in calls]
+    return [_with_arguments(call, place, record) for call in calls]
+
+
+def _with_arguments(call: dict[str, Any], place: str, record: Record) -> dict[str, Any]:
+    function = function_of(call)  # `plain` has copied it.
+    stored = [function.pop(key) for key in _OTHER_ARGUMENT_KEYS if key in function]
+    unread = [key for key, value in function.items() if value and isinstance(value, dict)]
+    if unread and not stored and "arguments" not in function:
+        raise record.error(
+            f"{place} has a call with no arguments, and an object under {unread[0]!r}. Name that "
+            "'arguments', or add \"arguments\": {}."
+        )
+    return with_function(call, arguments=_arguments(function.get("arguments", *stored[:1])))
 
 
 def tools_of(record: Record) -> list[Any] | None:
-    stored = (record.fields or {}).get("tools")
+    fields = record.fields or {}
+    name = "functions" if fields.get("tools") is None else "tools"  # OpenAI's older name.
+    stored = fields.get(name)
     if isinstance(stored, str) and not stored.strip():
         return None
     # JSON text has no filler, so its nulls are meant.
@@ -40,7 +56,7 @@ def tools_of(record: Record) -> list[Any] | None:
         return None
     if not isinstance(tools, list) or not all(isinstance(t, dict) or callable(t) for t in tools):
         raise record.error(
-            f"the field 'tools' holds {str(stored)[:80]!r}, not a list of tools. Write each as a "
+            f"the field {name!r} holds {str(stored)[:80]!r}, not a list of tools. Write each as a "
             "JSON schema, or rename the field."
         )
     return [_with_parsed_schema(tool) if isinstance(tool, dict) else tool for tool in tools]
@@ -80,8 +96,7 @@ def _unpacked(call: Any) -> Any:
     return call
 
 
-def _arguments(function: dict[str, Any]) -> Any:
-    stored = function.get("arguments", function.get("parameters", {}))
+def _arguments(stored: Any) -> Any:
     if isinstance(stored, str):
         value = parsed(parsed(stored)) if stored.strip() else None  # Text in a JSON column.
         return {} if value is None else value if isinstance(value, dict) else stored

@@ -33,6 +33,11 @@ def without_companions(paths: list[str]) -> list[str]:
     kept = [path for path in paths if path not in others]
     if others and not kept:
         path, content = next(iter(others.items()))
+        if content != _MASK and path.endswith(
+            ".bin"
+        ):  # Such as drug_labels.bin, which may well be text.
+            warn(f"{path} is read as tokens, though its name suggests {content}. Check the path.")
+            return paths
         raise DataError(
             f"{path} holds {content}, going by its name, and not tokens. Give the token file or "
             "its folder; or if this one does hold tokens, rename it."
@@ -41,7 +46,8 @@ def without_companions(paths: list[str]) -> list[str]:
     unused = [
         path
         for path, content in others.items()
-        if content != _ORDER and named.isdisjoint(token_paths_of(path))
+        if not (content == _ORDER and path.endswith(".npy"))
+        and named.isdisjoint(token_paths_of(path))
     ]
     if unused:
         path = next((path for path in unused if others[path] in (_MASK, _LABELS)), unused[0])

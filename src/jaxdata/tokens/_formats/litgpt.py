@@ -45,6 +45,8 @@ def with_separator(shards: list[Shard], separator: int | None) -> list[Shard]:
             return shard
         # A separator that follows its document belongs to it, so one of the run stays.
         count = min(_before_run(shard.tokens, separator) + (not leads), len(shard.tokens))
+        if count < len(shard.tokens) and _has_successor(shard.files[0]):
+            count = len(shard.tokens)  # The next document's separator, and no fill.
         tokens = dataclasses.replace(shard.tokens, count=count)  # type: ignore[type-var]
         return dataclasses.replace(shard, columns={"input_ids": tokens}, eos_leads=leads)
 
@@ -53,6 +55,11 @@ def with_separator(shards: list[Shard], separator: int | None) -> list[Shard]:
     if filled := next(filter(None, map_waiting(_fill_of, shards, remote=remote)), None):
         warn(filled)
     return shards
+
+
+def _has_successor(file: File) -> bool:
+    following = re.sub(r"[0-9]{10}(?=\.bin$)", lambda found: f"{int(found[0]) + 1:010}", file.path)
+    return following != file.path and find_sidecar(file, following) is not None
 
 
 def _begins_with(shard: Shard, separator: int) -> bool:

@@ -41,6 +41,8 @@ def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
         if dtype is None and file.size in (4 * len(mask), 8 * len(mask)) and file.size:
             dtype = np.dtype(f"<u{file.size // len(mask)}")
         tokens, index = flat.raw_tokens(file, head, dtype), None
+        if mask.count == mask_file.size == file.size:  # The flags are as wide as the ids.
+            mask = Extent(mask_file, 0, len(tokens), tokens.dtype)
     if len(mask) != len(tokens):
         cause = f"it has {len(mask):,} flags for {len(tokens):,} {tokens.dtype.name} tokens"
         raise mismatched(mask_file, file.path, cause)

@@ -13,7 +13,7 @@ from jaxdata._files.access import is_url
 from jaxdata._files.atomic import writing
 from jaxdata._files.destinations import new_file
 from jaxdata._files.paths import is_folder, list_folder
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 from jaxdata.tokens._formats.manifest import (
     MANIFEST_NAME,
     SHARD_NAME,
@@ -45,6 +45,8 @@ def claimed(folder: str, wanted: Manifest) -> Iterator[Manifest]:
             ) from None
     with held:
         manifest = _stored(folder, wanted) or wanted
+        if not manifest.finished:
+            _warn_of_older_rules(folder)
         for shard in manifest.shards:
             stored_files(folder, shard)
         if manifest is wanted:
@@ -56,6 +58,17 @@ def claimed(folder: str, wanted: Manifest) -> Iterator[Manifest]:
         yield manifest
         with contextlib.suppress(OSError):
             os.remove(lock_path)
+
+
+def _warn_of_older_rules(folder: str) -> None:
+    """Only the first release wrote no `vocabulary`."""
+    begun = (each for each in read_manifests(list_folder(folder)) if each.shards)
+    if any(each.kind != "documents" and "vocabulary" not in each.tokenizer for each in begun):
+        warn(
+            f"{folder} was begun by an earlier jaxdata, which read some records in another way: "
+            "tool calls, turns with a loss_mask, pairs with no 'prompt', and the stop tokens of "
+            "some templates. If the input has those, tokenize it again into an empty folder."
+        )
 
 
 def save(folder: str, manifest: Manifest) -> None:

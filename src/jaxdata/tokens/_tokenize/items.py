@@ -111,7 +111,10 @@ class ItemMaker:
         """Once for each field that is named like a prompt, and that `texts` do not repeat."""
         for key, value in (record.fields or {}).items():
             name = str(key).lower()
-            if name in self._used or name in self._warned or not _PROMPT_NAME.fullmatch(name):
+            is_prompt = _PROMPT_NAME.fullmatch(name) or (
+                self.kind == "pairs" and name in _PAIR_PROMPTS
+            )
+            if name in self._used or name in self._warned or not is_prompt:
                 continue
             if name == "prompt" and not isinstance(value, str):
                 continue
@@ -142,7 +145,7 @@ class ItemMaker:
             is_chat = name in _PAIR_PROMPTS[:3]
             prompt = _value(record, name, "messages" if is_chat else "prompt")
             if isinstance(prompt, str):
-                if all(isinstance(each, str) and prompt.strip() in each for each in answers):
+                if not self._chat and all(_repeats(each, prompt) for each in answers):
                     return None
                 prompt = _alpaca_prompt(record, prompt) if name == "instruction" else prompt
                 self._warn_of_fused_words(record, name, prompt, answers[0])
@@ -177,6 +180,13 @@ def _value(record: Record, name: str, role: str) -> str | list[Message] | None:
             return str(value)
         value = parsed(value) if value.strip() else None
     return None if value is None else as_messages(value, name, record)
+
+
+def _repeats(answer: Any, prompt: str) -> bool:
+    """Whether an answer begins with the prompt, perhaps after a label such as "Human:"."""
+    return isinstance(answer, str) and bool(
+        re.match(rf"\s*(\S+:\s*)?{re.escape(prompt.strip())}", answer)
+    )
 
 
 def _texts_in(value: Any) -> list[str]:

@@ -10,6 +10,7 @@ _USUAL_NAMES = frozenset(
     {"text", "content", "messages", "conversations", "prompt", "completion", "chosen", "rejected"}
     | {"instruction", "input", "output", "question", "answer", "response", "id"}
 )
+_LONE_NAMES = ("text", "content", "messages", "conversations")  # Others may be a row's one cell.
 _NAME = re.compile(r"[^\W\d].{0,63}|#")
 _EXAMINED = 1 << 12  # Characters of each line.
 _LONGEST_TITLE = 12  # In lines, with the empty ones.
@@ -68,7 +69,11 @@ def _is_header(lines: list[str], place: int, delimiter: str) -> bool:
         return False
     above = [_cells(line, delimiter) for line in lines[:place] if not is_empty(line)]
     is_usual, after_gap = is_usual_header(lines[place], delimiter), is_empty(lines[place - 1])
-    if is_usual and after_gap:
+    if len(names) == 1 and (names[0].lower() not in _LONE_NAMES or len(above) > 1):
+        is_usual = is_usual and all(cells[0].startswith("# ") for cells in above)
+    # Below a line as full as itself, a row may just happen to have a cell such as "question".
+    is_sure = sum(map(bool, above[0])) < len(names) or {x.lower() for x in names} <= _USUAL_NAMES
+    if is_usual and after_gap and is_sure:
         return True
     if any(sum(map(bool, cells)) > 1 for cells in above):
         return False
