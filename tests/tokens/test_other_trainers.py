@@ -33,8 +33,8 @@ def test_litgpt_gives_the_tokens_and_no_header_or_fill(tmp_path, dtype, code):
 
 
 def test_a_separator_that_ends_a_full_file_is_no_fill(tmp_path):
-    write_litgpt(tmp_path, [[1, 5, 6], [1, 7, 8]], size=4, fill=1)
-    assert stream_of(tokens.load(tmp_path, eos_id=1)) == [1, 5, 6, 1, 7, 8]
+    write_litgpt(tmp_path, [[1, 5, 6], [1, 7], [1, 8]], size=4, fill=1)
+    assert stream_of(tokens.load(tmp_path, eos_id=1)) == [1, 5, 6, 1, 7, 1, 8]
 
 
 def test_a_mask_as_wide_as_its_ids_and_tokens_named_like_labels(tmp_path):
