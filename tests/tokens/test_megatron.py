@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pytest
 
-from jaxdata import DataError, loader, select, tokens
+from jaxdata import DataError, DataWarning, loader, select, tokens
 from jaxdata.tokens._megatron import blend
 from tests.helpers import assert_same, every_row, random_documents, write_megatron
 
@@ -132,6 +132,13 @@ def test_a_run_goes_on_at_any_sample(tmp_path, cache):
     assert batches.get_state()["rows"] == 85
     with pytest.raises(DataError, match="seed to mix.* or tokens.megatron"):
         loader(rows, 8, seed=0)
+
+
+def test_a_split_of_a_selection_is_not_that_of_the_run():
+    some = select(tokens.from_arrays(random_documents(0)), range(3, 20))
+    tokens.megatron(some, 8, num_samples=5)
+    with pytest.warns(DataWarning, match="holds out other documents"):
+        tokens.megatron(some, 8, num_samples=5, split="9,1")
 
 
 def test_the_order_never_changes():

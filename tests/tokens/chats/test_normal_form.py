@@ -305,3 +305,25 @@ def test_a_pairs_history_is_not_left_out_in_silence(tmp_path):
         trained_on(
             tmp_path, [{"conversations": [say("user", "x"), say("assistant", "y")]} | answers]
         )
+
+
+def test_openais_pairs_keep_their_tools(tmp_path):
+    pair = {side: [say("assistant", side)] for side in ("good", "bad")}
+    pair["input"] = {"messages": [say("user", "a")], "tools": [tool("listed")]}
+    field = {"prompt": "input.messages", "chosen": "good", "rejected": "bad"}
+    assert "listed" in trained_on(tmp_path, [pair], field=field)[0]
+
+
+def test_a_result_that_is_already_wrapped_is_told(tmp_path):
+    wrapping = "{{ '<tool_response>' if m.role == 'tool' }}{{ m.content }}"
+    turns = [
+        say("user", "a"),
+        say("tool", "<tool_response>1</tool_response>"),
+        say("assistant", "b"),
+    ]
+    with pytest.warns(DataWarning, match="already in <tool_response> tags"):
+        trained_on(
+            tmp_path,
+            [{"messages": turns}],
+            chat_template=WITH_TOOLS.replace("{{ m.content }}", wrapping),
+        )

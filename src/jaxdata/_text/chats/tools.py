@@ -46,6 +46,8 @@ def _with_arguments(call: dict[str, Any], place: str, record: Record) -> dict[st
 
 def tools_of(record: Record) -> list[Any] | None:
     fields = record.fields or {}
+    if fields.get("tools") is None and isinstance(fields.get("input"), dict):
+        fields = {**fields, **fields["input"]}  # As in OpenAI's preference pairs.
     name = "functions" if fields.get("tools") is None else "tools"  # OpenAI's older name.
     stored = fields.get(name)
     if isinstance(stored, str) and not stored.strip():

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdata._util.tokenizer_identity import warn_of_other_tokenizers
-from jaxdata.errors import DataError, check_choice, whole_number
-from jaxdata.tokens._corpora.corpus import Corpus
+from jaxdata.errors import DataError, check_choice, warn, whole_number
+from jaxdata.tokens._corpora.corpus import Corpus, Subset
 from jaxdata.tokens._megatron.blend import Blend
 from jaxdata.tokens._megatron.epochs import Epochs, Sampling
 from jaxdata.tokens._rows.blocks import plain_documents
@@ -52,6 +52,13 @@ def megatron(
     corpora = [plain_documents(each, "megatron") for each in given]
     warn_of_other_tokenizers({each.name: each.tokenizer_note for each in corpora})
     length, share = whole_number("length", length), _share(split, part)
+    if share[1] - share[0] < 1 and (
+        subsets := [each for each in corpora if isinstance(each, Subset)]
+    ):
+        warn(
+            f"split={split!r} divides the {subsets[0].name}, so it holds out other documents "
+            "than in the whole corpus. To keep a run's held-out documents, give the whole corpus."
+        )
     size = None if num_samples is None else whole_number("num_samples", num_samples)
     if whole_number("seed", seed, 0) >= 2**32:
         raise DataError(f"seed must be below 2**32, as Megatron's is, not {seed}.")

@@ -17,6 +17,7 @@ from jaxdata.errors import DataError
 from jaxdata.tokens._tokenize.items import Conversation
 
 _MARKERS = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
+_WRAPPED_TWICE = re.compile(r"<tool_response>\s*<tool_response>")
 _ADVICE = {
     THOUGHTS: ", or make each answer the last one of a record",
     "system prompt": ", or write it into the first user's message",
@@ -60,6 +61,12 @@ class Template:
         found, missing = self._finder.find(messages, tools, text)
         _refuse_lost_turns(turns, found, missing)
         problems = _omissions(conversation, text, found, missing)
+        if "<tool_response>" in text and _WRAPPED_TWICE.search(text):
+            problems["wrapped"] = (
+                "a tool's result is already in <tool_response> tags, and the chat template adds "
+                "them again. Remove the tags from the data, and any list of tools from its system "
+                "prompt; or give a chat_template that prints turns as they are."
+            )
         last = found[-1]
         if last.message == turns[-1] == len(messages) - 1:
             calls = "tool_calls" in messages[-1]
