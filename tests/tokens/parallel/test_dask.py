@@ -16,6 +16,7 @@ from tests.helpers import CPU_ONLY
 from tests.tiny_tokenizer import contents, sentences, tiny_tokenizer
 
 NODE = [sys.executable, Path(__file__).with_name("cluster.py")]
+QUIET = {"TRANSFORMERS_VERBOSITY": "error"}  # It tells of a missing torch.
 
 
 @pytest.fixture
@@ -37,7 +38,11 @@ def start(tmp_path):
 
 def finished(*arguments, **environment):
     return subprocess.run(
-        [*NODE, *arguments], capture_output=True, text=True, env=CPU_ONLY | environment, timeout=200
+        [*NODE, *arguments],
+        capture_output=True,
+        text=True,
+        env=CPU_ONLY | QUIET | environment,
+        timeout=200,
     )
 
 
