@@ -214,6 +214,30 @@ def test_the_cache_serves_a_second_run_until_the_file_changes(tmp_path, cache):
         assert_same(first_batches(url, **options), first_batches(path))
 
 
+def test_a_file_that_changes_at_a_server_is_not_blended_or_cached(tmp_path, cache):
+    def upload(value):
+        os.utime(write_raw(tmp_path / "a.bin", np.full(4_000_000, value)), (value, value))
+
+    upload(1)
+    with serving(tmp_path) as server:
+        url = f"{server.url}/a.bin"
+        rows = tokens.blocks(tokens.load(url, cache_bytes=1 << 30), 128)
+        upload(2)
+        with pytest.raises(DataError, match="a.bin was rewritten"):
+            rows[10_000]
+        upload(1)
+        assert rows[10_000]["input_ids"][0] == 1
+
+
+def test_a_file_that_changes_in_a_bucket_is_not_blended(bucket):
+    system, url = fsspec.filesystem("s3", **bucket), "s3://bucket/changing.bin"
+    system.pipe(url, np.full(99, 1, "<u2").tobytes())
+    rows = tokens.blocks(tokens.load(url, storage_options=bucket), 8)
+    system.pipe(url, np.full(99, 2, "<u2").tobytes())
+    with pytest.raises(DataError, match="changing.bin was rewritten"):
+        rows[5]
+
+
 def test_processes_share_one_capped_cache(folder, server, cache):
     code = """
 import sys, numpy as np

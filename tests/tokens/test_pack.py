@@ -252,3 +252,12 @@ def test_batches_that_are_read_ahead_equal_rows_read_alone(monkeypatch):
     for number in range(0, 8 * len(batches), 7):
         batch = batches[number // 8]
         assert_same({key: batch[key][number % 8] for key in rows.blank}, rows[number])
+
+
+def test_rows_are_the_same_in_groups_of_any_size(monkeypatch):
+    corpus = tokens.from_arrays([[n] * (n % 9 + 2) for n in range(99)])
+    sources = tokens.pack(corpus, 8), tokens.megatron(corpus, 8, num_samples=50)
+    indices = np.arange(21).reshape(7, 3)
+    expected = [list(each.read_batches(indices)) for each in sources]
+    monkeypatch.setattr("jaxdata.tokens._rows.keys._PLACES_AT_ONCE", 50)
+    assert_same([list(each.read_batches(indices)) for each in sources], expected)

@@ -11,15 +11,17 @@ from jaxdata.errors import DataError, WriteError
 
 
 @contextlib.contextmanager
-def atomic_write(path: str, *, durable: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: str, *, durable: bool = True, is_locked: bool = False) -> Iterator[BinaryIO]:
     """Yields a hidden file beside `path`, which takes its place if the block raises nothing.
 
-    A file that is not `durable` may be lost or cut if the machine crashes.
+    A file that is not `durable` may be lost or cut if the machine crashes. Under a lock the
+    hidden name is always the same, so that this write replaces what a killed one left.
     """
     folder, name = os.path.split(os.path.abspath(path))
-    partial = os.path.join(folder, f".{name}.{secrets.token_hex(4)}.partial")
+    partial = os.path.join(folder, f".{name}.{0 if is_locked else secrets.token_hex(4)}.partial")
     with writing(path):
         os.makedirs(folder, exist_ok=True)
+        pathlib.Path(partial).unlink(missing_ok=True)
         stream = open(partial, "xb")  # noqa: SIM115
     try:
         yield stream

@@ -2,6 +2,7 @@
 
 import os
 import struct
+import zlib
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -12,8 +13,9 @@ from jaxdata._files.find import find_file
 from jaxdata._files.mapping import map_files
 from jaxdata.errors import DataError, warn
 
-_FOOTER = struct.Struct("<8sQ")  # A magic word with the format's version, and the count of values.
-_MAGIC = b"jaxdata1"
+_FOOTER = struct.Struct("<8sQQ")  # A magic word with the version, the count of values, their CRC.
+_MAGIC = b"jaxdata2"
+_CHECKED_AT_ONCE = 1 << 22
 
 
 def cached_integers(name: str | None, build: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
@@ -40,22 +42,25 @@ def cached_integers(name: str | None, build: Callable[[], Iterable[np.ndarray]])
 
 
 def _write(path: str, chunks: Iterable[np.ndarray]) -> None:
-    count = 0
+    count = crc = 0
     with atomic_write(path) as stream:
         for chunk in chunks:
-            stream.write(np.ascontiguousarray(chunk, "<i8").data)
-            count += chunk.size
-        stream.write(_FOOTER.pack(_MAGIC, count))
+            stream.write(data := np.ascontiguousarray(chunk, "<i8").data)
+            count, crc = count + chunk.size, zlib.crc32(data, crc)
+        stream.write(_FOOTER.pack(_MAGIC, count, crc))
 
 
 def _open(path: str) -> np.ndarray | None:
-    """The array at `path`, or None if it is missing or not whole."""
+    """The array at `path`, or None if it is missing or damaged."""
     try:
         file = find_file(path)
         if file is None or file.size < _FOOTER.size:
             return None
         size = file.size - _FOOTER.size
-        if _FOOTER.unpack(file.read(size)) != (_MAGIC, size / 8):
+        crc = 0
+        for start in range(0, size, _CHECKED_AT_ONCE):  # Not mapped, which would keep it resident.
+            crc = zlib.crc32(file.read(start, min(_CHECKED_AT_ONCE, size - start)), crc)
+        if _FOOTER.unpack(file.read(size)) != (_MAGIC, size / 8, crc):
             return None
         mapping = map_files([file])
         return np.frombuffer(file.read() if mapping is None else mapping[0], "<i8", size // 8)

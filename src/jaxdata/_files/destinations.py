@@ -63,11 +63,32 @@ def check_new_file(path: str, *, overwrite: bool, access: Access = DEFAULT_ACCES
 @contextlib.contextmanager
 def new_file(path: str, *, overwrite: bool, access: Access = DEFAULT_ACCESS) -> Iterator[BinaryIO]:
     check_new_file(path, overwrite=overwrite, access=access)
-    with (
-        writing(path),
-        _uploaded(path, access) if is_url(path) else atomic_write(path) as stream,
-    ):
-        yield stream
+    with writing(path):
+        if is_url(path):
+            with _uploaded(path, access) as stream:
+                yield stream
+            return
+        with _locked(os.path.abspath(path), waits=True):
+            check_new_file(path, overwrite=overwrite)  # Another writer may have come first.
+            with atomic_write(path, is_locked=True) as stream:
+                yield stream
+
+
+@contextlib.contextmanager
+def _locked(path: str, *, waits: bool) -> Iterator[None]:
+    parent, name = os.path.split(path)
+    os.makedirs(parent, exist_ok=True)
+    lock = os.path.join(parent, f".{name}.partial.lock")
+    try:
+        held = filelock.FileLock(lock).acquire(blocking=waits)
+    except filelock.Timeout:
+        raise DataError(f"Another process is writing {path}. Wait for it.") from None
+    with held:
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                os.remove(lock)
 
 
 @contextlib.contextmanager
@@ -91,13 +112,8 @@ def new_folder(
 
 def _on_disk(path: str, overwrite: bool, is_result: Callable[[set[str]], bool]) -> Iterator[Folder]:
     parent, name = os.path.split(path)
-    os.makedirs(parent, exist_ok=True)
     partial = os.path.join(parent, f".{name}.partial")
-    try:
-        held = filelock.FileLock(partial + ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise DataError(f"Another process is writing {path}. Wait for it.") from None
-    with held:
+    with _locked(path, waits=False):
         try:
             replaces = os.path.isdir(path) and bool(os.listdir(path))
             if replaces and not is_result(set(os.listdir(path))):
@@ -110,8 +126,6 @@ def _on_disk(path: str, overwrite: bool, is_result: Callable[[set[str]], bool]) 
             (_exchange if replaces else os.rename)(partial, path)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                os.remove(partial + ".lock")
 
 
 def _exchange(new: str, old: str) -> None:

@@ -26,6 +26,8 @@ class File:
     stamp: str
     """Changes when the file is rewritten. For cache keys; never part of a fingerprint."""
     access: Access = dataclasses.field(compare=False)
+    inode: tuple[int, int] | None = dataclasses.field(default=None, compare=False, kw_only=True)
+    """Its number and the time of its last change, for a local file that another may replace."""
 
     is_remote: ClassVar[bool] = False
     stream_buffer: ClassVar[int] = 1 << 18
@@ -51,13 +53,7 @@ class File:
     @contextlib.contextmanager
     def reading(self) -> Iterator[Callable[[int, memoryview], None]]:
         """For many reads, one after another, from a file that was indexed some time ago."""
-        if type(self) is not File:
-            with self.stream() as stream:
-                yield functools.partial(self._fill, stream)
-            return
-        with self.opened() as stream:
-            if str(os.fstat(stream.fileno()).st_mtime_ns) != self.stamp:
-                raise DataError(f"{self.path} was rewritten after it was indexed. Open it again.")
+        with self.opened() if type(self) is File else self.stream() as stream:
             yield functools.partial(self._fill, stream)
 
     def _fill(self, stream: Any, offset: int, buffer: memoryview) -> None:
@@ -102,11 +98,20 @@ class File:
     def opened(self) -> Iterator[Any]:
         try:
             with io.FileIO(self.path) as stream:
-                if os.fstat(stream.fileno()).st_size != self.size:
-                    raise self._changed()
+                self._check(os.fstat(stream.fileno()))
                 yield stream
+                self._check(os.fstat(stream.fileno()))  # It may have been written meanwhile.
         except OSError as error:
             raise unreadable(self.path, error) from error
+
+    def _check(self, status: os.stat_result) -> None:
+        if status.st_size != self.size:
+            raise self._changed()
+        if self.inode:
+            # Each alone may change on the same file: the number under FUSE, the time by chmod.
+            is_another = status.st_ino != self.inode[0] and status.st_ctime_ns != self.inode[1]
+            if is_another or str(status.st_mtime_ns) != self.stamp:
+                raise rewritten(self.path)
 
     def _changed(self) -> DataError:
         return DataError(
@@ -170,6 +175,13 @@ class _BufferedStream(io.BufferedReader):
         # The base class allocates first, whatever size a damaged header asks for.
         left = max(self._size - self.tell(), 0)
         return super().read(left if size is None or size < 0 else min(size, left))
+
+
+def rewritten(path: str) -> DataError:
+    return DataError(
+        f"{path} was rewritten after it was opened, and two versions must not be blended. Open it "
+        "again; or if it keeps changing, work on a copy."
+    )
 
 
 def unreadable(path: str, error: OSError) -> DataError:

@@ -31,7 +31,8 @@ def find_file(path: str, access: Access = DEFAULT_ACCESS, *, optional: bool = Fa
         raise unreadable(path, error) from error
     if not stat.S_ISREG(status.st_mode):
         return None
-    return File(os.path.abspath(path), status.st_size, str(status.st_mtime_ns), access)
+    inode = status.st_ino, status.st_ctime_ns
+    return File(os.path.abspath(path), status.st_size, str(status.st_mtime_ns), access, inode=inode)
 
 
 def find_sidecar(file: File, path: str) -> File | None:

@@ -7,6 +7,8 @@ neither, so thousands of shards cost no descriptors and read as fast as one file
 import ctypes
 import mmap
 import os
+import threading
+import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,13 +18,16 @@ from jaxdata._util.ranges import offsets_of
 
 _MAP_FIXED = 0x10  # The same on Linux and macOS; the mmap module leaves it out.
 _HUGE_PAGE = 2 << 20  # Files aligned to this can be mapped with far fewer page table entries.
-_MOST_FILES = 16_384  # Linux allows a process 65,530 mappings, and JAX needs its share.
+# In the whole process. Linux allows 65,530 mappings, each file takes two, and JAX needs its share.
+_MOST_FILES = 16_384
+_mapped: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()
+_counting = threading.Lock()
 
 
 def map_files(files: Sequence[File]) -> tuple[np.ndarray, np.ndarray] | None:
     """Returns read-only bytes and each file's offset in them, or None if they can't be mapped."""
     allowed = all(file.access.mmap and not file.is_remote for file in files)
-    if not allowed or os.name != "posix" or len(files) > _MOST_FILES:
+    if not allowed or os.name != "posix":
         return None
     offsets = offsets_of([-(-file.size // _HUGE_PAGE) * _HUGE_PAGE for file in files])
     try:
@@ -30,6 +35,10 @@ def map_files(files: Sequence[File]) -> tuple[np.ndarray, np.ndarray] | None:
         region = mmap.mmap(-1, int(offsets[-1]) + _HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
     except OSError:
         return None
+    with _counting:
+        if sum(_mapped.values()) + len(files) > _MOST_FILES:
+            return None
+        _mapped[region] = len(files)
     memory = np.frombuffer(region, np.uint8)
     memory = memory[-memory.ctypes.data % _HUGE_PAGE :]
 

@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 
+from jaxdata._files.file import rewritten
 from jaxdata._files.remote.retries import TransientError, is_transient
 from jaxdata.errors import DataError
 
@@ -48,12 +49,14 @@ class StrictHTTPFileSystem(HTTPFileSystem):
                 size = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
         if not size.isdecimal():
             raise DataError(f"The server does not give the size of {url}. Download the file.")
-        stamp = headers.get("ETag") or headers.get("Last-Modified")
-        return {"type": "file", "size": int(size), "ETag": stamp}
+        return {"type": "file", "size": int(size), "ETag": _version(headers)}
 
-    async def _cat_file(self, url: str, start: int, end: int, **_: Any) -> bytes:
+    async def _cat_file(self, url: str, start: int, end: int, version: str = "", **_: Any) -> bytes:
         async with self._range(url, start, end) as response:
             response.raise_for_status()
+            is_page = response.content_type == "text/html"
+            if version and not is_page and _version(response.headers) not in (None, version):
+                raise rewritten(url)
             if response.status == 206:
                 answered = response.headers.get("Content-Range", "")
                 if not re.match(rf"bytes {start}-", answered):
@@ -64,9 +67,13 @@ class StrictHTTPFileSystem(HTTPFileSystem):
                     f"The server of {url} ignores ranges, and would send all of it for each "
                     "read. Download the file, or use a server that supports ranges."
                 )
-            if response.content_type == "text/html":
+            if is_page:
                 raise TransientError("the server sent a web page")
             return (await response.read())[start:end]
+
+
+def _version(headers: Any) -> str | None:
+    return headers.get("ETag") or headers.get("Last-Modified")
 
 
 @contextlib.contextmanager

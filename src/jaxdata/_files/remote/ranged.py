@@ -6,10 +6,12 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, TypeAlias
+from typing import IO, Any, TypeAlias
 
-from jaxdata._files.access import cache_folder
-from jaxdata._files.file import File, Range
+from fsspec.asyn import sync
+
+from jaxdata._files.access import cache_folder, is_http
+from jaxdata._files.file import File, Range, rewritten
 from jaxdata._files.remote.block_cache import BLOCK_BYTES, BlockCache
 from jaxdata._files.remote.clients import CONCURRENCY, call_client, file_system
 from jaxdata._files.remote.retries import TransientError
@@ -37,9 +39,17 @@ class RemoteFile(File):
             yield stream
 
     def request(self, start: int, stop: int) -> bytes:
-        system = file_system(self.path, self.access)
-        # Clients that go through a file object would read far ahead.
-        options = {"cache_type": "none"} if self.path.startswith("hf://") else {}
+        """The bytes are of the version that was found, wherever the protocol can tell."""
+        system, protocol = file_system(self.path, self.access), self.path.partition("://")[0]
+        if protocol in ("s3", "s3a"):
+            return sync(system.loop, _from_s3, system, self, start, stop)
+        options = {}
+        if is_http(self.path):
+            options["version"] = self.stamp
+        elif protocol in ("gs", "gcs") and self.stamp.isdecimal():
+            options["generation"] = self.stamp
+        elif protocol == "hf":  # Its file objects would read far ahead.
+            options["cache_type"] = "none"
         return system.cat_file(self.path, start=start, end=stop, **options)
 
     def fetch(self, start: int, stop: int) -> bytes:
@@ -54,7 +64,10 @@ class RemoteFile(File):
         try:
             return call_client(self.path, request)
         except FileNotFoundError:
-            raise DataError(f"{self.path} is gone since it was opened. Restore it.") from None
+            raise DataError(
+                f"{self.path} is gone or was replaced since it was opened. Restore it, or open it "
+                "again."
+            ) from None
 
     def fetch_cached(self, start: int, stop: int) -> bytes:
         """For a range within one block."""
@@ -68,6 +81,20 @@ class RemoteFile(File):
             cache.put(name, block)
             data = block[start - first : stop - first]
         return data
+
+
+async def _from_s3(system: Any, file: RemoteFile, start: int, stop: int) -> bytes:
+    """s3fs's `cat_file` hides the ETag, and its file objects make another request for it."""
+    bucket, key, version = system.split_path(file.path)
+    place = {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
+    reply = await system._call_s3("get_object", Range=f"bytes={start}-{stop - 1}", **place)
+    with contextlib.closing(reply["Body"]) as body:
+        if file.stamp and reply.get("ETag", file.stamp) != file.stamp:
+            raise rewritten(file.path)
+        try:
+            return await body.read()
+        except Exception as error:  # s3fs has retried the request, and not the reading of its body.
+            raise TransientError(str(error)) from error
 
 
 def read_files(wanted: Sequence[tuple[File, Sequence[Range]]]) -> None:

@@ -13,6 +13,7 @@ from jaxdata._util.ranges import join_ranges, offsets_of
 from jaxdata.errors import DataError
 from jaxdata.tokens._corpora.corpus import Corpus, mark_last_tokens
 from jaxdata.tokens._rows.blocks import Windows
+from jaxdata.tokens._rows.keys import in_groups
 
 _NEARLY_WHOLE = 0.8  # A last epoch of which less is needed is shuffled apart from the others.
 
@@ -53,11 +54,12 @@ class Epochs(Windows):
         return self._origins[places] + low - begins, high - low, counts
 
     def _windows(self, column: Column, starts: np.ndarray) -> Iterator[np.ndarray]:
-        batches, rows = starts.shape
-        origins, lengths, counts = self._pieces(starts.ravel())
-        bounds = offsets_of(counts)[np.arange(batches + 1) * rows]
-        for values in column.gather_batches(origins, lengths, bounds):
-            yield values.reshape(rows, self._length + 1)
+        rows = starts.shape[1]
+        for group in in_groups(starts, self._length):
+            origins, lengths, counts = self._pieces(group.ravel())
+            bounds = offsets_of(counts)[np.arange(len(group) + 1) * rows]
+            for values in column.gather_batches(origins, lengths, bounds):
+                yield values.reshape(rows, self._length + 1)
 
     def _last_tokens(self, starts: np.ndarray, windows: np.ndarray) -> np.ndarray:
         if self._corpus.eos_id is None:

@@ -6,6 +6,7 @@ from jaxdata._loading.source import Arrays
 from jaxdata.tokens._formats.shard import IGNORE, SIDES
 
 INT32 = np.dtype(np.int32)
+_PLACES_AT_ONCE = 1 << 27
 
 
 def blank_row(length: int, *, segments: bool, pad_id: int = 0) -> Arrays:
@@ -36,3 +37,9 @@ def number_segments(firsts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     positions = np.repeat(column.astype(np.int32), lengths).reshape(rows, length)
     np.subtract(np.arange(length, dtype=np.int32), positions, out=positions)
     return segment_ids, positions
+
+
+def in_groups(batches: np.ndarray, length: int) -> list[np.ndarray]:
+    """`[batches, rows]` in groups, so that the pieces of long rows are not all listed at once."""
+    size = max(_PLACES_AT_ONCE // max(batches.shape[1] * length, 1), 1)
+    return np.split(batches, range(size, len(batches), size))

@@ -10,7 +10,7 @@ from jaxdata._loading.source import Arrays, BaseSource, checked_index
 from jaxdata.errors import DataError, checked_pad_id, warn, whole_number
 from jaxdata.tokens._corpora.corpus import Corpus, as_corpus
 from jaxdata.tokens._rows.fill import fill_batches
-from jaxdata.tokens._rows.keys import blank_row, side_by_side
+from jaxdata.tokens._rows.keys import blank_row, in_groups, side_by_side
 from jaxdata.tokens._rows.pieces import Stats, overlong_policy, pair_counts
 from jaxdata.tokens._rows.plan import GROUP_SIZE, PackingOptions, Plan
 
@@ -92,11 +92,11 @@ class Planned(BaseSource):
         super().__init__(self._plan.rows, blank_row(recipe.length, segments=True, pad_id=pad_id))
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
-        starts, lengths, counts = self._plan.pieces(indices.ravel())
-        counts = counts.reshape(indices.shape)
-        return fill_batches(
-            self._corpus, starts, lengths, counts, self._recipe.length, self._pad_id
-        )
+        length = self._recipe.length
+        for group in in_groups(indices, length):
+            starts, lengths, counts = self._plan.pieces(group.ravel())
+            counts = counts.reshape(group.shape)
+            yield from fill_batches(self._corpus, starts, lengths, counts, length, self._pad_id)
 
     def documents(self, index: SupportsIndex) -> np.ndarray:
         """The numbers of the documents in a row, in its order. A pair counts as one."""
