@@ -100,7 +100,8 @@ class File:
             with io.FileIO(self.path) as stream:
                 self._check(os.fstat(stream.fileno()))
                 yield stream
-                self._check(os.fstat(stream.fileno()))  # It may have been written meanwhile.
+                if not stream.closed:  # It may have been written meanwhile.
+                    self._check(os.fstat(stream.fileno()))
         except OSError as error:
             raise unreadable(self.path, error) from error
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import operator
+import os
+import threading
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -19,6 +21,7 @@ from jaxdata._loading.rows.trees import leaves_of
 from jaxdata._loading.workers.processes import WorkerPool
 from jaxdata.errors import DataError, warn, whole_number
 
+_AFTER_CTRL_C = 0.5  # Seconds to wait for a prefetching thread, which a server may stall.
 _MOST_WARNINGS = 10
 
 
@@ -123,21 +126,35 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         self._x64 = False
         self.skipped = 0
         self._hosts_agree = False
+        self._is_in_step = True
+        """False if Ctrl-C came between taking a batch from the stream and counting it."""
+        self._turn = threading.RLock()
+        self._process = os.getpid()
         self._stream: Generator[Delivery] | Prefetcher[Delivery] | None = None
 
     def __next__(self) -> Batch:
-        if self._x64 != jax.enable_x64.value:  # Prefetched batches would have the other dtypes.
-            self._stop()
-        try:
-            batch, failures = next(self._stream or self._start())
-        except BaseException:
-            self._stop()  # So that after an error or Ctrl-C, the next call tries this batch again.
-            raise
-        if failures:
-            _warn_of_skipped(failures, self.skipped)
-            self.skipped += len(failures)
-        self._position = min(self._position + self._batches.step, self._batches.end)
-        return batch
+        if self._stream is not None and self._process != os.getpid():
+            raise DataError(
+                "This iterator was started before a fork, and its threads stayed in the parent. "
+                "Make a new one with iter(), and give it this one's get_state()."
+            )
+        with self._turn:
+            # Under another x64 setting, prefetched batches would have the other dtypes.
+            if not self._is_in_step or self._x64 != jax.enable_x64.value:
+                self._stop()
+            self._is_in_step = False
+            try:
+                batch, failures = next(self._stream or self._start())
+            except BaseException as error:
+                # The next call tries this batch again.
+                self._stop(_AFTER_CTRL_C if isinstance(error, KeyboardInterrupt) else None)
+                raise
+            if failures:
+                _warn_of_skipped(failures, self.skipped)
+                self.skipped += len(failures)
+            self._position = min(self._position + self._batches.step, self._batches.end)
+            self._is_in_step = True
+            return batch
 
     @property
     def epoch(self) -> int:
@@ -176,7 +193,7 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
             _ = [
                 each.fingerprint for each in self._batches.source.lineage() if each.runs_users_code
             ]
-        self._x64 = jax.enable_x64.value
+        self._x64, self._process = jax.enable_x64.value, os.getpid()
         self._stream = stream = self._batches.starting_at(self._position)
         if self._prefetch_bytes:
             self._stream = Prefetcher(
@@ -184,11 +201,13 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
             )
         return self._stream
 
-    def _stop(self) -> None:
+    def _stop(self, timeout: float | None = None) -> None:
         stream, self._stream = self._stream, None
         for pool in self._pools.copy():
             pool.close()
-        if stream is not None:
+        if timeout and isinstance(stream, Prefetcher):
+            stream.close(timeout)
+        elif stream is not None:
             stream.close()
 
     def __str__(self) -> str:

@@ -1,19 +1,20 @@
 """Runs an iterator ahead in a thread, by a bounded number of bytes."""
 
-import atexit
 import collections
 import contextlib
+import functools
+import queue
 import threading
-import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
 from typing import Generic, TypeVar
+
+from jaxdata._util.threads import started
 
 T = TypeVar("T")
 
 _MOST_ITEMS = 256  # For tiny items, whose real cost is not their bytes.
 _POLL_SECONDS = 0.001
-_running: "weakref.WeakSet[Prefetcher]" = weakref.WeakSet()
 
 
 class Prefetcher(Generic[T]):
@@ -32,43 +33,42 @@ class Prefetcher(Generic[T]):
     ) -> None:
         """The thread runs within `context`, since it inherits none of the caller's."""
         self._ready: collections.deque[T] = collections.deque()
-        self._changed = threading.Condition()
+        # Signals, and no `Condition`: Ctrl-C can leave its lock held.
+        self._has_room: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._has_items: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._capacity = 1
         self._stopping = False
         self._end: BaseException | None = None
-        self._thread = threading.Thread(
-            target=self._produce,
-            args=(items, size_of, budget, context),
-            name="jaxdata",
-            daemon=True,
-        )
-        _running.add(self)
-        self._thread.start()
+        work = functools.partial(self._produce, items, size_of, budget, context)
+        self._thread = started(work, self._tell_to_stop)
 
     def __iter__(self) -> Iterator[T]:
         return self
 
     def __next__(self) -> T:
-        with self._changed:
-            while not self._ready:
-                if self._end is not None:
-                    raise self._end
-                self._changed.wait(_POLL_SECONDS)
-            item = self._ready.popleft()
-            if len(self._ready) == self._capacity // 2:
-                self._changed.notify()
-            return item
+        while not self._ready:
+            if self._end is not None and not self._ready:
+                raise self._end
+            with contextlib.suppress(queue.Empty):
+                self._has_items.get(timeout=_POLL_SECONDS)
+        item = self._ready.popleft()
+        if len(self._ready) <= self._capacity // 2:
+            _signal(self._has_room)
+        return item
 
-    def close(self) -> None:
-        with self._changed:
-            if self._stopping:
-                return
-            self._stopping = True
-            self._changed.notify_all()
+    def close(self, timeout: float | None = None) -> None:
+        """After `timeout` seconds the thread is left to end by itself."""
+        if self._stopping:
+            return
+        self._tell_to_stop()
         # The garbage collector may call this from any thread, our own included.
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(timeout)
         self._ready.clear()
+
+    def _tell_to_stop(self) -> None:
+        self._stopping = True
+        self._has_room.put(None)
 
     def _produce(
         self,
@@ -83,22 +83,19 @@ class Prefetcher(Generic[T]):
                 for number, item in enumerate(items):
                     if number == 0:
                         self._capacity = min(max(budget // max(size_of(item), 1), 1), _MOST_ITEMS)
-                    with self._changed:
-                        self._ready.append(item)
-                        if len(self._ready) >= self._capacity and not self._stopping:
-                            self._changed.notify()
-                            self._changed.wait()
-                        if self._stopping:
-                            break
+                    self._ready.append(item)
+                    if len(self._ready) >= self._capacity:
+                        _signal(self._has_items)
+                        while len(self._ready) > self._capacity // 2 and not self._stopping:
+                            self._has_room.get()
+                    if self._stopping:
+                        break
         except BaseException as error:
             end = error
-        with self._changed:
-            self._end = end
-            self._changed.notify_all()
+        self._end = end
+        _signal(self._has_items)
 
 
-@atexit.register
-def _close_all() -> None:
-    """A thread that is still inside JAX when the interpreter ends aborts the process."""
-    for prefetcher in list(_running):
-        prefetcher.close()
+def _signal(signals: "queue.SimpleQueue[None]") -> None:
+    if signals.empty():
+        signals.put(None)

@@ -16,8 +16,16 @@ _SMALLEST, _LARGEST = 1 << 16, 1 << 27
 _MOST_IDLE_BYTES = 1 << 25  # For each size, a power of two. One buffer is always kept.
 _HUGE_FROM = 1 << 22
 
-_idle: collections.defaultdict[int, list[mmap.mmap]] = collections.defaultdict(list)
-_in_use: dict[int, tuple[weakref.ref, mmap.mmap]] = {}
+
+class _Loan(weakref.ref):
+    """A weak reference to an array, which holds that array's memory."""
+
+    memory: mmap.mmap
+    __hash__ = object.__hash__  # An array has none.
+
+
+_idle: dict[int, collections.deque[_Loan]] = {}
+_in_use: dict[_Loan, _Loan] = {}
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -26,21 +34,17 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if not _SMALLEST <= size <= _LARGEST or dtype.hasobject:
         return np.empty(shape, dtype)
     size = 1 << (size - 1).bit_length()
+    if (idle := _idle.get(size)) is None:
+        idle = _idle[size] = collections.deque(maxlen=max(_MOST_IDLE_BYTES // size, 1))
     try:
-        memory = _idle[size].pop()
-    except IndexError:
+        memory = idle.pop().memory
+    except (IndexError, AttributeError):  # Ctrl-C may have cut a loan short.
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         if size >= _HUGE_FROM:
             with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages.
                 memory.madvise(mmap.MADV_HUGEPAGE)
     array = np.ndarray(shape, dtype, memory)
-    reference = weakref.ref(array, _recycle)
-    _in_use[id(reference)] = reference, memory
+    # The callbacks are C functions, since Ctrl-C within a callback in Python would be lost.
+    loan = _in_use[_Loan(array, _in_use.pop)] = _Loan(array, idle.append)
+    loan.memory = memory
     return array
-
-
-def _recycle(reference: weakref.ref) -> None:
-    _, memory = _in_use.pop(id(reference))
-    idle = _idle[len(memory)]
-    if len(idle) * len(memory) < _MOST_IDLE_BYTES:
-        idle.append(memory)

@@ -1,15 +1,21 @@
 """Threads for work that mostly waits for memory, a disk or the network."""
 
+import atexit
 import collections
 import itertools
+import threading
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import CancelledError
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _READ_BYTES = 5 << 20  # Enough to pay for waking a thread, and little enough to stay in cache.
+_EXIT_SECONDS = 5  # A thread that takes longer is waiting for a server.
+_running: dict[threading.Thread, Callable[[], None]] = {}
 
 
 def map_waiting(function: Callable[[T], R], items: Sequence[T], *, remote: bool) -> list[R]:
@@ -31,17 +37,73 @@ def map_ahead(
 
     With `wait`, no call is still running once the iterator has ended, even by an error.
     """
-    pending: collections.deque[Future[R]] = collections.deque()
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="jaxdata")
+    # Ctrl-C can leave the lock of a `Future` held for ever, but not that of a `SimpleQueue`.
+    tasks: SimpleQueue[tuple[T, SimpleQueue] | None] = SimpleQueue()
+    pending: collections.deque[SimpleQueue] = collections.deque()
+    workers: list[threading.Thread] = []
+    is_ended = False
+
+    def work() -> None:
+        while task := tasks.get():
+            try:
+                if is_ended:
+                    raise CancelledError
+                task[1].put((function(task[0]), None))
+            except BaseException as error:
+                task[1].put((None, error))
+            del task  # Or its result would be kept until the next one comes.
+
+    def end() -> None:
+        nonlocal is_ended
+        is_ended = True
+        for _ in range(threads):
+            tasks.put(None)
+
     try:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(SimpleQueue())
+            tasks.put((item, pending[-1]))
+            if len(workers) < threads:
+                workers.append(started(work, end))
             if len(pending) > ahead:
-                yield pending.popleft().result()
+                yield _result(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield _result(pending.popleft())
     finally:
-        pool.shutdown(wait=wait, cancel_futures=True)
+        end()
+        for worker in workers if wait else ():
+            worker.join()
+
+
+def _result(reply: SimpleQueue) -> Any:
+    result, error = reply.get()
+    if error is not None:
+        raise error
+    return result
+
+
+def started(work: Callable[[], None], stop: Callable[[], None]) -> threading.Thread:
+    """A thread that is told to `stop` when the program ends."""
+
+    def run() -> None:
+        _running[thread] = stop
+        try:
+            work()
+        finally:
+            del _running[thread]
+
+    thread = threading.Thread(target=run, name="jaxdata", daemon=True)
+    thread.start()
+    return thread
+
+
+@atexit.register
+def _stop_all() -> None:
+    """A thread that is still inside JAX when the interpreter ends aborts the process."""
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for thread, stop in _running.copy().items():
+        stop()
+        thread.join(max(deadline - time.monotonic(), 0))
 
 
 def read_ahead(read: Callable[[slice], Iterable[T]], batches: int, batch_bytes: int) -> Iterator[T]:

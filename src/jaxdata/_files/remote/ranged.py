@@ -65,7 +65,7 @@ class RemoteFile(File):
             return call_client(self.path, request)
         except FileNotFoundError:
             raise DataError(
-                f"{self.path} is gone or was replaced since it was opened. Restore it, or open it "
+                f"{self.path} is gone since it was opened, or was replaced. Restore it, or open it "
                 "again."
             ) from None
 
