@@ -52,7 +52,7 @@ class Reader:
     def opened(self) -> Iterator[Fill]:
         """For one thread. It has one file open at a time."""
         if self._others and self._origin:
-            with self._origin.reading():  # Refuses a rewritten file, which `Lazy.read` does not.
+            with self._origin.reading():  # Refuses a rewritten file.
                 pass
         fill_other = self._fill_from_others()
         current: list[Any] = [None, None]  # A file by number, and what reads it.
