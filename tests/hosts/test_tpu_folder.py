@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -62,7 +63,8 @@ def slice_(tmp_path):
     subprocess.run(git, shell=True, cwd=checkout, check=True)
     executable(tmp_path / "bin/gcloud", f"#!{sys.executable}\n{GCLOUD}")
     logger = '#!/bin/sh\necho "$(basename "$0") $*" >>"$HOME/worker"\n'
-    for name in ("bin/sudo", "bin/gcsfuse", "jaxdata/.venv/bin/python"):
+    shutil.copytree(ROOT / "tpu", tmp_path / "jaxdata/tpu")
+    for name in ("bin/sudo", "bin/gcsfuse", "bin/ssh-add", "jaxdata/.venv/bin/python"):
         executable(tmp_path / name, logger)
     (tmp_path / "jaxdata/.venv/bin/activate").touch()
     (tmp_path / "calls").touch()
@@ -102,6 +104,44 @@ def test_setup_installs_everywhere_and_mounts_read_only(slice_, tmp_path):
     assert mount.endswith(f" tokens {tmp_path}/data")
 
 
+def test_setup_installs_gcsfuse_after_apts_lock_and_gives_the_agent_its_key(slice_, tmp_path):
+    (tmp_path / "bin/gcsfuse").rename(tmp_path / "gcsfuse")
+    sudo = """#!/bin/sh
+cd "$HOME" && echo "$*" >>worker
+case "$*" in
+  tee*) cat >/dev/null ;;
+  *update) ! mkdir was_locked 2>/dev/null ;;
+  *"install -y gcsfuse") mv gcsfuse bin ;;
+esac
+"""
+    executable(tmp_path / "bin/sudo", sudo)
+    result, _ = slice_(*WHERE, "setup", "--bucket", "tokens", SSH_AUTH_SOCK="unused")
+    assert result.returncode == 0, result.stderr
+    log = (tmp_path / "worker").read_text()
+    assert log.startswith(f"ssh-add {tmp_path}/.ssh/google_compute_engine")
+    assert re.search("update\n.*update\n.*install -y gcsfuse\ngcsfuse -o ro", log)
+
+
+def test_a_run_outlives_its_connection_and_is_not_started_twice(slice_, tmp_path):
+    job = ["bash", tmp_path / "jaxdata/tpu/job.sh", "run", "one", "sh", "-c"]
+    job.append("echo begun; while [ ! -e ~/go ]; do sleep 0.05; done; echo done")
+    options = {"env": os.environ | {"HOME": str(tmp_path)}, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(job, start_new_session=True, **options) as connection:
+        assert connection.stdout.readline() == "begun\n"
+        os.killpg(connection.pid, signal.SIGKILL)
+    refused = slice_(*WHERE, "run", "true")[0]
+    (tmp_path / "go").touch()
+    assert "still running" in refused.stderr
+    assert subprocess.run(job, check=True, **options).stdout == "begun\ndone\n"
+    assert slice_(*WHERE, "logs")[0].stdout == "begun\ndone\n"
+
+    endless = [*job[:3], "two", "sh", "-c", "echo begun; sleep 60"]
+    with subprocess.Popen(endless, **options) as connection:
+        connection.stdout.readline()
+        assert slice_(*WHERE, "stop")[0].returncode == 0
+    assert connection.returncode == 1
+
+
 def test_run_hands_over_its_arguments_as_text_and_passes_on_the_status(slice_):
     words = ["a b", "it's", "$(echo no)", "*", "", "; exit 3", "--dry-run"]
     result, _ = slice_(*WHERE, "run", "printf", "[%s]", *words)
@@ -113,8 +153,9 @@ def test_run_hands_over_its_arguments_as_text_and_passes_on_the_status(slice_):
 def test_a_dry_run_prints_what_would_run_and_runs_nothing(slice_, command):
     result, calls = slice_("--dry-run", *WHERE, *command)
     assert (result.returncode, calls) == (0, [])
-    printed = shlex.split(result.stdout.splitlines()[-1])
-    assert printed == ["gcloud", *slice_(*WHERE, *command)[1][-1]]
+    printed, ran = shlex.split(result.stdout.splitlines()[-1]), slice_(*WHERE, *command)[1][-1]
+    job_id = re.compile(r"\d{8}-\d{6}-\d+")
+    assert job_id.sub("", repr(printed)) == job_id.sub("", repr(["gcloud", *ran]))
 
 
 @pytest.mark.parametrize(

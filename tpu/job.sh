@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# What `tpu/slice run`, `logs` and `stop` run on each worker. A job outlives the SSH connection.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+jobs=~/jaxdata-jobs
+mkdir -p "$jobs"
+
+is_running() {
+  [ -e "$1/pid" ] && ! flock --nonblock --shared "$1/lock" true
+}
+
+start() {
+  # gcloud repeats the command when a connection drops. That must not start the job again.
+  [ ! -e "$job" ] || return 0
+  if is_running "$jobs/latest"; then
+    echo "error: a job is still running. See it with logs, or end it with stop." >&2
+    exit 1
+  fi
+  mkdir "$job"
+  ln -sfn "$job" "$jobs/latest"
+  . .venv/bin/activate
+  exec 9>"$job/lock"
+  flock 9 # The job inherits the lock, and holds it until its last process ends.
+  PYTHONUNBUFFERED=1 setsid bash -c '"${@:2}"; echo $? >"$1/status"' job "$job" "$@" \
+    >"$job/log" 2>&1 </dev/null &
+  echo $! >"$job/pid"
+  exec 9>&-
+}
+
+follow() {
+  [ -e "$job/pid" ] || { echo "error: no job has been run." >&2 && exit 1; }
+  flock --shared "$job/lock" true &
+  tail --lines="$1" --follow --sleep-interval=0.2 --pid=$! "$job/log" &
+  wait
+  [ -e "$job/status" ] || { echo "error: the job was stopped." >&2 && exit 1; }
+  local status
+  status="$(cat "$job/status")"
+  exit $((status == 255 ? 1 : status)) # gcloud takes 255 for a dropped connection.
+}
+
+job="$jobs/latest"
+case "$1" in
+  run)
+    job="$jobs/$2"
+    start "${@:3}"
+    follow +1
+    ;;
+  logs) follow 100 ;;
+  stop) ! is_running "$job" || kill -- "-$(cat "$job/pid")" ;;
+esac
