@@ -169,7 +169,7 @@ def test_a_scan_is_cached_until_the_file_is_edited(tmp_path, cache):
     corpus = tokens.load(path, eos_id=999)
     with BytesRead() as read:
         assert len(corpus) == 5000
-    assert read.count < stream.size / 20
+    assert read.count < 8 * 5000 + stream.size / 20  # The entry is read for its checksum.
 
     stream[2000 + np.argmax(stream[2000:] == 999)] = 5  # Between the sampled blocks.
     os.utime(write_raw(path, stream), (0, 0))

@@ -1,6 +1,7 @@
 """A folder for unpacked copies of data, which can then be mapped and read at random."""
 
 import contextlib
+import dataclasses
 import os
 import re
 import secrets
@@ -84,4 +85,4 @@ def _remove_abandoned(parent: str) -> None:
 def scratch_file(path: str) -> File:
     if (file := find_file(path)) is None:
         raise DataError(f"{path} was deleted while it was in use. Open the data again.")
-    return file
+    return dataclasses.replace(file, inode=None)  # Two workers may each write the same bytes.

@@ -4,6 +4,7 @@ import concurrent.futures as futures
 import gzip
 import json
 import multiprocessing
+import os
 import shutil
 import signal
 import subprocess
@@ -239,13 +240,14 @@ def test_a_file_that_workers_lack_is_read_for_them(tmp_path, pool, name):
 
 def test_a_worker_does_not_read_another_file_of_that_name(tmp_path):
     path = written(tmp_path / "a.jsonl", ROWS)
-    own = path.read_bytes()
+    own, status = path.read_bytes(), path.stat()
 
     class Elsewhere(Inline):
         def submit(self, *arguments):
             path.write_bytes(own.replace(b"cat", b"mat"))
             future = super().submit(*arguments)
             path.write_bytes(own)
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
             return future
 
     with pytest.warns(DataWarning, match="has another file by that name"):
