@@ -29,7 +29,8 @@ def test_tiny_models(name):
 @pytest.mark.hub
 def test_the_rules_of_a_trace_fit_the_published_files():
     pair = REAL["bert"]()
-    assert checkpoints.plan(pair.hub_id, like=like_of(pair), rules=assert_ports_by_itself(pair))
+    rules, only_on_disk = assert_ports_by_itself(pair), ["embeddings.position_ids"]
+    assert checkpoints.plan(pair.hub_id, like=like_of(pair), rules=rules, ignore=only_on_disk)
 
 
 @pytest.mark.slow
