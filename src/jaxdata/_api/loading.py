@@ -37,6 +37,7 @@ def loader(
     drop_remainder: bool = False,
     microbatches: int | None = None,
     shuffle_block: int | None = None,
+    interleave: int | None = None,
     prefetch_bytes: int | None = None,
     host_timeout: float | None = 600,
 ) -> Loader:
@@ -65,6 +66,8 @@ def loader(
             microbatch sharded.
         shuffle_block: Shuffles blocks of this many consecutive rows, and mixes the rows of 32
             blocks at a time. For storage on which random reads are slow.
+        interleave: With `shuffle_block`, takes a row from each of this many blocks in turn. Give
+            the batch size, and each host fetches only blocks of its own.
         prefetch_bytes: How many bytes of finished batches a thread keeps ready. The default
             is 8 MiB with a sharding or workers, and otherwise 0.
         host_timeout: Before the first batch, hosts compare their data, options and positions.
@@ -112,7 +115,12 @@ def loader(
         shuffle_block = whole_number("shuffle_block", shuffle_block)
         if seed is None:
             raise DataError("shuffle_block needs a seed. Without one, nothing is shuffled.")
-    order = Order(len(rows), None if seed is None else whole_number("seed", seed, 0), shuffle_block)
+    if interleave is not None:
+        interleave = whole_number("interleave", interleave)
+        if shuffle_block is None:
+            raise DataError("interleave takes turns among blocks. Give shuffle_block too.")
+    seed = None if seed is None else whole_number("seed", seed, 0)
+    order = Order(len(rows), seed, shuffle_block, interleave)
     if host_timeout is not None and not (
         isinstance(host_timeout, int | float) and host_timeout > 0
     ):

@@ -10,7 +10,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxdata._files.file import File, Range
-from jaxdata._files.mapping import map_files
+from jaxdata._files.mapping import Watch, map_files
+from jaxdata._files.paging import Pager
+from jaxdata._files.remote.grouping import SMALL_BYTES, Group, groups_of, warn_of_scattered_reads
 from jaxdata._files.remote.ranged import read_files
 from jaxdata._util.ranges import Runs, join_ranges, offsets_of
 from jaxdata._util.threads import map_ahead, read_ahead
@@ -19,7 +21,6 @@ CHUNK = 1 << 22
 """Values in one step of a scan."""
 
 _STRIDE_BYTES, _MANY_RANGES = 256, 512
-_REMOTE_READ_BYTES, _REMOTE_REQUESTS = 1 << 26, 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Extent:
 
 
 Part: TypeAlias = Extent | np.ndarray
-Resident: TypeAlias = tuple[np.ndarray, np.ndarray]
+Resident: TypeAlias = tuple["ArrayColumn", np.ndarray]
 
 
 class Column(abc.ABC):
@@ -52,6 +53,8 @@ class Column(abc.ABC):
         self.is_remote = is_remote
         self.size = size
         self.dtype = dtype
+        self.slow_url: str | None = None
+        """Set if scattered reads deserve a warning, and have not had one."""
 
     @abc.abstractmethod
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -62,49 +65,44 @@ class Column(abc.ABC):
         return self.gather(starts, np.full(len(starts), width)).reshape(len(starts), width)
 
     def resident(self, starts: np.ndarray, lengths: np.ndarray) -> Resident | None:
-        """If one mapped or loaded array holds every range, returns it and their starts in it."""
+        """If one mapped or loaded column holds every range, returns it and their starts in it."""
         return None
 
     def gather_batches(
         self, starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray
     ) -> Iterator[np.ndarray]:
         """`gather` for the ranges from each of `bounds` to the next."""
-        offsets = offsets_of(lengths)
+        if not self.is_remote:
+            pairs = itertools.pairwise(bounds.tolist())
+            return (self.gather(starts[a:b], lengths[a:b]) for a, b in pairs)
+        return (
+            fetched.gather(places, lengths[ranges])
+            for fetched, places, ranges in self._fetched(starts, lengths, bounds)
+        )
 
-        def read(group: list[int]) -> list[np.ndarray]:
-            values = self.gather(starts[group[0] : group[-1]], lengths[group[0] : group[-1]])
-            return np.split(values, offsets[group[1:-1]] - offsets[group[0]])
+    def _fetched(
+        self, starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray
+    ) -> Iterator[tuple["Column", np.ndarray, slice]]:
+        """For each batch: values in memory, its ranges' starts there, and which ranges they are."""
 
-        if self.is_remote:
-            reads = map_ahead(
-                read, self._remote_groups(starts, offsets, bounds), ahead=1, threads=2
-            )
-        else:
-            reads = (read(list(pair)) for pair in itertools.pairwise(bounds.tolist()))
-        return itertools.chain.from_iterable(reads)
+        def fetch(group: Group) -> tuple[Group, Column]:
+            return group, ArrayColumn(self.gather(group.span_starts, group.span_lengths))
 
-    def _remote_groups(
-        self, starts: np.ndarray, offsets: np.ndarray, bounds: np.ndarray
-    ) -> Iterator[list[int]]:
-        """The bounds of batches to fetch together, so that neighbours can share a request."""
-        width, group = self.dtype.itemsize, [int(bounds[0])]
-        regions: set[int] = set()
-        for first, stop in itertools.pairwise(bounds.tolist()):
-            group.append(stop)
-            regions.update((starts[first:stop] * width >> 18).tolist())
-            size = (offsets[stop] - offsets[group[0]]) * width
-            if size >= _REMOTE_READ_BYTES or len(regions) >= _REMOTE_REQUESTS:
-                yield group
-                group, regions = [stop], set()
-        if len(group) > 1:
-            yield group
+        groups = groups_of(starts, lengths, bounds, self.dtype.itemsize)
+        for group, fetched in map_ahead(fetch, groups, ahead=1, threads=2):
+            if self.slow_url and (waste := group.waste()):
+                url, self.slow_url = self.slow_url, None
+                warn_of_scattered_reads(url, waste)
+            first = group.bounds[0]
+            for a, b in itertools.pairwise(group.bounds):
+                yield fetched, group.places[a - first : b - first], slice(a, b)
 
     def window_batches(self, starts: np.ndarray, width: int) -> Iterator[np.ndarray]:
         """`windows` for each line of `[batches, rows]` starts."""
         batches, rows = starts.shape
         if self.is_remote:
             ranges = starts.ravel(), np.full(starts.size, width), np.arange(batches + 1) * rows
-            return (values.reshape(rows, width) for values in self.gather_batches(*ranges))
+            return (fetched.windows(places, width) for fetched, places, _ in self._fetched(*ranges))
 
         def read(group: slice) -> np.ndarray:
             return self.windows(starts[group].ravel(), width).reshape(*starts[group].shape, width)
@@ -173,7 +171,29 @@ class ArrayColumn(Column):
         return _windows_of(self._values, width)[starts].view(self.dtype).reshape(-1, width)
 
     def resident(self, starts: np.ndarray, lengths: np.ndarray) -> Resident | None:
-        return self._values, starts
+        return self, starts
+
+    def take(self, places: np.ndarray) -> np.ndarray:
+        """Single values from the ranges that were just gathered, or beside them."""
+        return self._values.take(places, mode="clip")
+
+
+class _MappedColumn(ArrayColumn):
+    def __init__(self, values: np.ndarray, files: Sequence[File]) -> None:
+        super().__init__(values)
+        self._watch = Watch(files)
+        self._pager = Pager(values)
+        self._pager.stop_reading_ahead()
+
+    def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        with self._watch:
+            self._pager.request(starts, lengths)
+            return super().gather(starts, lengths)
+
+    def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
+        with self._watch:
+            self._pager.request(starts, width)
+            return super().windows(starts, width)
 
 
 class FileColumn(Column):
@@ -184,21 +204,25 @@ class FileColumn(Column):
         self._runs = Runs(np.zeros(len(extents)), [len(extent) for extent in extents])
         is_remote = any(extent.file.is_remote for extent in extents)
         super().__init__(self._runs.total, extents[0].dtype, is_remote=is_remote)
+        file = extents[0].file
+        if is_remote and not file.access.cache_bytes:
+            self.slow_url = file.path if self.size * self.dtype.itemsize > SMALL_BYTES else None
 
     @functools.cached_property
     def _mapped(self) -> Column | None:
         width = self.dtype.itemsize
         if any(extent.offset % width for extent in self._extents):
             return None
-        mapping = map_files([extent.file for extent in self._extents])
+        files = [extent.file for extent in self._extents]
+        mapping = map_files(files)
         if mapping is None:
             return None
         memory, file_offsets = mapping
         values = memory[: len(memory) // width * width].view(self.dtype)
         starts = (file_offsets + [extent.offset for extent in self._extents]) // width
         if len(starts) == 1:
-            return ArrayColumn(values[starts[0] :][: self.size])
-        return SubsetColumn(ArrayColumn(values), Runs(starts, self._runs.lengths))
+            return _MappedColumn(values[starts[0] :][: self.size], files)
+        return SubsetColumn(_MappedColumn(values, files), Runs(starts, self._runs.lengths))
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         if self._mapped is None:
@@ -240,6 +264,9 @@ class SubsetColumn(Column):
 
     def __init__(self, parent: Column, runs: Runs) -> None:
         super().__init__(runs.total, parent.dtype, is_remote=parent.is_remote)
+        self.slow_url = (
+            parent.slow_url if runs.total * parent.dtype.itemsize > SMALL_BYTES else None
+        )
         self._parent = parent
         self._runs = runs
 
@@ -275,6 +302,7 @@ class JoinedColumn(Column):
         if dtype.kind == "f" and all(each.kind != "f" for each in dtypes):
             dtype = np.dtype(np.int64)  # NumPy promotes uint64 and a signed type to float.
         super().__init__(self._runs.total, dtype, is_remote=any(c.is_remote for c in columns))
+        self.slow_url = next(filter(None, (column.slow_url for column in columns)), None)
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         parts, starts, lengths = self._runs.cut(starts, lengths)

@@ -4,7 +4,9 @@ Python's `mmap` keeps a descriptor for each file and picks the address itself. T
 neither, so thousands of shards cost no descriptors and read as fast as one file.
 """
 
+import contextlib
 import ctypes
+import itertools
 import mmap
 import os
 import threading
@@ -13,13 +15,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata._files.file import File
+from jaxdata._files.file import File, rewritten
 from jaxdata._util.ranges import offsets_of
 
 _MAP_FIXED = 0x10  # The same on Linux and macOS; the mmap module leaves it out.
 _HUGE_PAGE = 2 << 20  # Files aligned to this can be mapped with far fewer page table entries.
 # In the whole process. Linux allows 65,530 mappings, each file takes two, and JAX needs its share.
 _MOST_FILES = 16_384
+_WATCHED_AT_ONCE = 4
 _mapped: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()
 _counting = threading.Lock()
 
@@ -53,3 +56,32 @@ def map_files(files: Sequence[File]) -> tuple[np.ndarray, np.ndarray] | None:
                 if c_mmap(address, file.size, mmap.PROT_READ, flags, stream.fileno(), 0) != address:
                     return None
     return memory, offsets[:-1]
+
+
+class Watch:
+    """Around a read of mapped files, raises if one has been written in place.
+
+    A mapping shows such a write at once, but keeps a file that was replaced or deleted. Looking at
+    every one of many files would cost more than the read, so they take turns.
+    """
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self._turns = itertools.cycle(files)
+        self._count = min(len(files), _WATCHED_AT_ONCE)
+        self._changed: File | None = None
+
+    def __enter__(self) -> None:
+        self._check()
+
+    def __exit__(self, *_: object) -> None:
+        self._check()
+
+    def _check(self) -> None:
+        for file in itertools.islice(self._turns, self._count):
+            with contextlib.suppress(OSError):
+                status = os.stat(file.path)
+                is_same = file.inode is not None and status.st_ino == file.inode[0]
+                if is_same and (status.st_size, str(status.st_mtime_ns)) != (file.size, file.stamp):
+                    self._changed = file
+        if self._changed:
+            raise rewritten(self._changed.path)

@@ -64,6 +64,7 @@ class Batches:
             "data's fingerprint": self.source.fingerprint,
             "seed": self.order.seed,
             "shuffle_block": self.order.block,
+            "interleave": self.order.interleave,
             "batch size": self.batch_size,
             "number of epochs": None if self.end == NEVER else self.end // len(self.source),
             "drop_remainder": self.drop_remainder,

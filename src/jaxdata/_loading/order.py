@@ -18,25 +18,32 @@ class Order:
     """With a `block`, an epoch is a shuffle of blocks, and then of the rows in each *window*.
 
     A window is `BLOCKS_IN_WINDOW` blocks; the last one also takes what is left over.
+
+    With `interleave`, a window is that many blocks, which give a row each in turn. If that is the
+    batch size, each slot reads its blocks alone, and so does each host. What is left over is a
+    window of shorter blocks.
     """
 
     size: int
     seed: int | None
     block: int | None = None
+    interleave: int | None = None
 
     def indices(self, positions: np.ndarray) -> np.ndarray:
         epochs, places = np.divmod(positions, self.size)
         if self.seed is None:
             return places
+        if self.interleave:
+            return self._by_blocks(self.seed, epochs, self._by_turns(self.seed, epochs, places))
         if self._windows > 1:
-            return self._by_blocks(self.seed, epochs, places)
+            return self._by_blocks(self.seed, epochs, self._by_windows(self.seed, epochs, places))
         if epochs.size and epochs.min() == epochs.max():
             epochs = epochs[:1]
         return permute(places, self.size, keys_for("epoch", self.seed, epochs))
 
     def window_end(self, position: int) -> int:
         """Where the window that holds `position` ends: up to there, the same blocks are read."""
-        if self._windows <= 1:
+        if self._windows <= 1 and not self.interleave:
             return position + 1
         place = position % self.size
         window = place // self._window + 1
@@ -44,14 +51,27 @@ class Order:
 
     @property
     def _window(self) -> int:
-        return BLOCKS_IN_WINDOW * (self.block or self.size)
+        return (self.interleave or BLOCKS_IN_WINDOW) * (self.block or self.size)
 
     @property
     def _windows(self) -> int:
-        return self.size // self._window
+        return -(-self.size // self._window) if self.interleave else self.size // self._window
 
-    def _by_blocks(self, seed: int, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def _by_turns(self, seed: int, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
         assert self.block is not None
+        assert self.interleave is not None
+        windows, within = np.divmod(places, self._window)
+        turns, lanes = np.divmod(within, self.interleave)
+        keys = keys_for("turns", seed, (epochs * self._windows + windows) * self.interleave + lanes)
+        is_short, mixed = windows == self.size // self._window, places.copy()
+        short_block = self.size % self._window // self.interleave
+        for own, size in ((~is_short, self.block), (is_short & (turns < short_block), short_block)):
+            if own.any():
+                firsts = (places - within + lanes * size)[own]
+                mixed[own] = firsts + permute(turns[own], size, keys[own])
+        return mixed
+
+    def _by_windows(self, seed: int, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
         windows = np.minimum(places // self._window, self._windows - 1)
         firsts = windows * self._window
         keys = keys_for("window", seed, epochs * self._windows + windows)
@@ -60,7 +80,10 @@ class Order:
         for own, size in ((~is_last, self._window), (is_last, last_size)):
             if own.any():
                 mixed[own] += permute((places - firsts)[own], size, keys[own])
+        return mixed
 
+    def _by_blocks(self, seed: int, epochs: np.ndarray, mixed: np.ndarray) -> np.ndarray:
+        assert self.block is not None
         blocks, rows = np.divmod(mixed, self.block)
         count = self.size // self.block
         whole = blocks < count

@@ -13,10 +13,11 @@ VERSION = 1
 
 def save(batches: Batches, position: int) -> dict[str, Any]:
     order = batches.order
+    options = {"shuffle_block": order.block, "interleave": order.interleave}
     return {
         "version": VERSION,
         "rows": position,
-        "order": {"seed": order.seed} | ({"shuffle_block": order.block} if order.block else {}),
+        "order": {"seed": order.seed} | {name: value for name, value in options.items() if value},
         "fingerprint": batches.source.fingerprint_before(position),
     }
 

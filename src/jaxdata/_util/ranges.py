@@ -63,3 +63,23 @@ def runs_of(indices: np.ndarray) -> Runs:
     """The runs of consecutive values."""
     firsts = np.flatnonzero(np.diff(indices, prepend=-2) != 1)
     return Runs(indices[firsts], np.diff(firsts, append=len(indices)))
+
+
+def covering_spans(
+    starts: np.ndarray, lengths: np.ndarray, gap: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Joins ranges that are at most `gap` apart. There must be at least one.
+
+    Returns the spans' starts and lengths, and where each range begins in the spans end to end.
+
+    >>> covering_spans(np.array([50, 0, 4]), np.array([2, 3, 2]), 1)
+    (array([ 0, 50]), array([6, 2]), array([6, 0, 4]))
+    """
+    order = starts.argsort()
+    firsts, reach = starts[order], np.maximum.accumulate((starts + lengths)[order])
+    begins = np.concatenate([[True], firsts[1:] > reach[:-1] + gap])
+    span_starts = firsts[begins]
+    span_lengths = reach[np.roll(begins, -1)] - span_starts
+    places = np.empty_like(firsts)
+    places[order] = firsts + (offsets_of(span_lengths)[:-1] - span_starts)[begins.cumsum() - 1]
+    return span_starts, span_lengths, places

@@ -79,7 +79,7 @@ def _read(
 ) -> Iterator[_Values]:
     """Each batch's values. Padding may hold anything."""
     resident = column.resident(starts, lengths)
-    if resident is not None and len(resident[0]) > shape[1]:
+    if resident is not None and resident[0].size > shape[1]:
         values, sources = resident[0], with_padding(resident[1])
 
         def read(batches: slice) -> Iterator[_Values]:
@@ -89,18 +89,20 @@ def _read(
             by_batch = [lasts[a - bounds[0] : b - bounds[0]] for a, b in itertools.pairwise(bounds)]
             return zip(laid.reshape(len(by_batch), math.prod(shape)), by_batch, strict=True)
 
-        yield from read_ahead(read, len(cell_bounds) - 1, math.prod(shape) * values.itemsize)
+        yield from read_ahead(read, len(cell_bounds) - 1, math.prod(shape) * values.dtype.itemsize)
         return
     starts, lengths = with_padding(starts), with_padding(lengths)
     spare = np.zeros(shape[1] + 1, column.dtype)
     reads = column.gather_batches(starts, lengths, np.array(cell_bounds))
     for (first, stop), joined in zip(itertools.pairwise(cell_bounds), reads, strict=True):
         places = offsets_of(lengths[first:stop])[:-1]
-        yield _laid_out(np.concatenate([joined, spare]), places, cell_lengths[first:stop])
+        yield _laid_out(
+            ArrayColumn(np.concatenate([joined, spare])), places, cell_lengths[first:stop]
+        )
 
 
-def _laid_out(values: np.ndarray, sources: np.ndarray, lengths: np.ndarray) -> _Values:
-    return ArrayColumn(values).gather(sources, lengths), values.take(sources + lengths, mode="clip")
+def _laid_out(values: ArrayColumn, sources: np.ndarray, lengths: np.ndarray) -> _Values:
+    return values.gather(sources, lengths), values.take(sources + lengths)
 
 
 def _fill(

@@ -1,0 +1,79 @@
+"""Fetches for many batches at once, so that ranges that lie close can share a request."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxdata._util.ranges import covering_spans, offsets_of
+from jaxdata.errors import warn
+
+LARGEST_GAP = 1 << 16
+"""Reading this many bytes for nothing costs less than another request."""
+SMALL_BYTES = 1 << 26
+"""Data of this size is soon read, however it is scattered."""
+
+_REGION_BYTES, _MOST_REGIONS = 1 << 18, 512
+_FEWEST_JUDGED, _MOST_REQUESTS, _MOST_SURPLUS = 8, 4, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    bounds: list[int]
+    """The number of each batch's first range, and one past the last."""
+    wanted: int
+    span_starts: np.ndarray
+    span_lengths: np.ndarray
+    places: np.ndarray
+    """Where each range begins in the spans, end to end."""
+    is_full: bool
+
+    def waste(self) -> str | None:
+        """Says what a batch costs, if that is far more than it need be."""
+        batches = len(self.bounds) - 1
+        requests = len(self.span_starts) / batches
+        surplus = self.span_lengths.sum() / max(self.wanted, 1)
+        is_typical = self.is_full or batches >= _FEWEST_JUDGED
+        is_scattered = requests > _MOST_REQUESTS and self.wanted < LARGEST_GAP * requests * batches
+        if not is_typical or not (is_scattered or surplus > _MOST_SURPLUS):
+            return None
+        return f"{requests:.1f} requests and {surplus:.1f} times its own bytes"
+
+
+def groups_of(
+    starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, width: int
+) -> Iterator[Group]:
+    """A group ends once its ranges, of values of `width` bytes, touch 128 MiB of the data."""
+    offsets = offsets_of(lengths)
+
+    def group(bounds: list[int], is_full: bool) -> Group:
+        own = slice(bounds[0], bounds[-1])
+        real = lengths[own] > 0
+        places = np.zeros(len(real), np.int64)
+        spans = places[:0], places[:0]
+        if real.any():
+            found = covering_spans(starts[own][real], lengths[own][real], LARGEST_GAP // width)
+            spans, places[real] = found[:2], found[2]
+        return Group(bounds, int(lengths[own].sum()), *spans, places, is_full)
+
+    taken = [int(bounds[0])]
+    regions: set[int] = set()
+    for first, stop in itertools.pairwise(bounds.tolist()):
+        taken.append(stop)
+        regions.update((starts[first:stop] * width // _REGION_BYTES).tolist())
+        size = (offsets[stop] - offsets[taken[0]]) * width
+        if max(len(regions), size // _REGION_BYTES) >= _MOST_REGIONS:
+            yield group(taken, True)
+            taken, regions = [stop], set()
+    if len(taken) > 1:
+        yield group(taken, False)
+
+
+def warn_of_scattered_reads(url: str, waste: str) -> None:
+    warn(
+        f"Each batch from {url} takes {waste}, which will be slow. Give tokens.load cache_bytes; "
+        "or, at the start of a run, since these change the order: shuffle_block=256 to the loader "
+        "or the mixture, group_size=256 to tokens.pack, and on many hosts interleave=batch_size "
+        "to the loader."
+    )
