@@ -22,6 +22,7 @@ SIZES = {
     "pool_characters": "jaxdata.calibration._sampling.POOL_CHARACTERS",
     "read_ahead_bytes": "jaxdata._util.threads._READ_BYTES",
     "scan_chunk": "jaxdata.tokens._formats.shard.CHUNK",
+    "small_remote_bytes": "jaxdata._files.columns.SMALL_BYTES",
     "table_window": "jaxdata._sources.tables._WINDOW_ROWS",
     "tar_cached_from": "jaxdata._sources.formats.webdataset._CACHED_FROM",
     "text_part": "jaxdata.tokens._tokenize.texts.PART",

@@ -25,12 +25,20 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 1 << 25)
 
 
-def race(contenders: dict[str, Callable[[], object]], rounds: int = 9) -> dict[str, float]:
+def race(
+    contenders: dict[str, Callable[[], object]],
+    rounds: int = 9,
+    *,
+    tuned: bool = True,
+    before_each: Callable[[], object] = lambda: None,
+) -> dict[str, float]:
     """The best seconds for each. They take turns, so that a slow spell hits them all alike."""
-    keep_freed_memory()
+    if tuned:
+        keep_freed_memory()
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
+            before_each()
             began = time.perf_counter()
             run()
             times[name].append(time.perf_counter() - began)

@@ -3,10 +3,12 @@
 The same 200 MB file and `[32, 2048]` batches, from an HTTP server on loopback that waits 30 ms
 before each answer and shares the two cores. A real network's bandwidth is not modelled.
 
+Packed rows are `tokens.pack(..., group_size=256)` of documents that average 450 tokens.
+
 Hosts are simulated in one process: the loader is the first of a mesh with one device a host, and
-the copy to the device is left out. The times are for local files; requests and bytes are for the
-server with `shuffle_block=256`. A host's own rows are 131 kB a step. It fetches more because ranges
-that lie close share a request, and because what is fetched ahead is counted too.
+the copy to the device is left out. From the server, it has `shuffle_block=256` and
+`interleave=batch_size`, and the file is listed 40 times, so that 64 hosts have an epoch of 950
+steps. A host's own rows are 131 kB a step.
 """
 
 import itertools
@@ -14,6 +16,7 @@ import multiprocessing
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -31,7 +34,7 @@ sys.path.append(str(Path(__file__).parents[2]))
 from tests.servers import serving
 
 BATCH, LENGTH, TOKENS = 32, 2048, 100_000_000
-LATENCY, HOSTS = 0.030, 256
+LATENCY, HOSTS, COPIES = 0.030, 256, 40
 
 
 def serve(folder: Path, pipe) -> None:
@@ -44,6 +47,10 @@ def serve(folder: Path, pipe) -> None:
 
 def drain(dataset, batches: int):
     return lambda: sum(1 for _ in itertools.islice(dataset, batches))
+
+
+def packed(paths: str | list[str]):
+    return tokens.pack(tokens.load(paths, eos_id=0), LENGTH, group_size=256)
 
 
 def throughput(url: str) -> None:
@@ -60,6 +67,10 @@ def throughput(url: str) -> None:
             1500,
             drain(jaxdata.loader(rows, BATCH, seed=0, shuffle_block=256), 1500),
         ),
+        "jaxdata, `shuffle_block=256`, packed rows": (
+            1500,
+            drain(jaxdata.loader(packed(url), BATCH, seed=0, shuffle_block=256), 1500),
+        ),
         "jaxdata, full shuffle": (64, drain(jaxdata.loader(rows, BATCH, seed=0), 64)),
         "fsspec `cat_ranges`, random rows, 64 at a time": (
             64,
@@ -75,7 +86,7 @@ def throughput(url: str) -> None:
         (name, f"{batches * BATCH * LENGTH / seconds[name] / 1e6:.1f}")
         for name, (batches, _) in contenders.items()
     ]
-    blocks, full, ranged, download = (seconds[name] / n for name, (n, _) in contenders.items())
+    blocks, _, full, ranged, download = (seconds[name] / n for name, (n, _) in contenders.items())
     headline(
         "From a server, in blocks",
         blocks,
@@ -102,32 +113,42 @@ def as_one_of(hosts: int, rows, **options):
     return dataset
 
 
-def many_hosts(path: Path, url: str, pipe) -> None:
+def many_hosts(path: Path) -> None:
     corpus = tokens.load(path, eos_id=0)
-    blocks, remote = tokens.blocks(corpus, LENGTH), tokens.blocks(tokens.load(url), LENGTH)
+    blocks = tokens.blocks(corpus, LENGTH)
     parts = {"a": tokens.pack(corpus, LENGTH), "b": tokens.blocks(corpus, LENGTH, segments=True)}
     mixture = jaxdata.mix(parts, {"a": 3, "b": 2}, size=10**12)
     table = []
     for hosts in (1, 4, 16, 64, HOSTS):
         loaders = {"blocks": as_one_of(hosts, blocks, seed=0), "mixture": as_one_of(hosts, mixture)}
         seconds = race({name: drain(each, 2000) for name, each in loaders.items()}, rounds=3)
-        dataset, steps = as_one_of(hosts, remote, seed=0, shuffle_block=256), max(1024 // hosts, 64)
-        counts = []
-        for run in (lambda: None, drain(dataset, steps)):
-            run()
-            time.sleep(1)  # Lets what was asked for ahead arrive.
-            pipe.send(True)
-            counts.append(pipe.recv())
-        requests, sent = np.subtract(counts[1], counts[0]) / steps
         local = [f"{each / 2000 * 1e6:.0f}" for each in seconds.values()]
-        table.append(
-            (str(hosts), f"{BATCH * hosts:,}", *local, f"{requests:.1f}", f"{sent / 1e3:,.0f}")
-        )
-    header = "Hosts", "Global batch", "Blocks, µs", "Packed mixture, µs", "Requests", "Fetched, kB"
-    print_table("One host's cost for a step of 32 rows", header, table)
+        table.append((str(hosts), f"{BATCH * hosts:,}", *local))
+    header = "Hosts", "Global batch", "Blocks, µs", "Packed mixture, µs"
+    print_table("One host's step of 32 rows, from local files", header, table)
+
+
+def many_hosts_from_server(urls: list[str], pipe) -> None:
+    def so_far() -> np.ndarray:
+        time.sleep(1)  # Lets what was asked for ahead arrive.
+        pipe.send(True)
+        return np.array(pipe.recv())
+
+    sources = {"Blocks": tokens.blocks(tokens.load(urls), LENGTH), "Packed": packed(urls)}
+    table, steps = [], 768
+    for hosts, (name, rows) in itertools.product((1, 64), sources.items()):
+        dataset = as_one_of(hosts, rows, seed=0, shuffle_block=256, interleave=BATCH * hosts)
+        before = so_far()
+        (seconds,) = race({name: drain(dataset, steps)}, rounds=3).values()
+        requests, sent = (so_far() - before) / (3 * steps)
+        speed = steps * BATCH * LENGTH / seconds / 1e6
+        table.append((str(hosts), name, f"{speed:.0f}", f"{requests:.2f}", f"{sent / 1e3:,.0f}"))
+    header = "Hosts", "Rows", "M tokens/s", "Requests", "Fetched, kB"
+    print_table("One host's step of 32 rows, from the server", header, table)
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "Each batch from")  # The full shuffle is slow on purpose.
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", HOSTS)
     with (
@@ -143,7 +164,10 @@ def main() -> None:
         context.Process(target=serve, args=(path.parent, theirs), daemon=True).start()
         url = f"{pipe.recv()}/a.bin"
         throughput(url)
-        many_hosts(path, url, pipe)
+        for number in range(COPIES):
+            path.with_name(f"copy{number}.bin").hardlink_to(path)
+        many_hosts_from_server([url.replace("a.bin", f"copy{n}.bin") for n in range(COPIES)], pipe)
+        many_hosts(path)
         pipe.send(False)
 
 

@@ -47,3 +47,37 @@ def test_the_block_size_is_part_of_the_order():
             iter(loader(Numbers(9), 2, seed=0, shuffle_block=block)).set_state(state)
     with pytest.raises(DataError, match="needs a seed"):
         loader(Numbers(9), 2, shuffle_block=3)
+
+
+@given(
+    size=st.integers(1, 3000),
+    block=st.integers(1, 40),
+    interleave=st.integers(1, 20),
+    epoch=st.integers(0, 10**9),
+)
+def test_every_epoch_of_interleaved_blocks_is_a_permutation(size, block, interleave, epoch):
+    positions = np.arange(epoch * size, (epoch + 2) * size)
+    for one_epoch in Order(size, 1, block, interleave).indices(positions).reshape(2, size):
+        np.testing.assert_array_equal(np.sort(one_epoch), np.arange(size))
+
+
+def test_each_slot_of_interleaved_batches_reads_a_block_of_its_own_in_random_order():
+    steps = Order(1_000_003, 0, 100, 16).indices(np.arange(1600)).reshape(100, 16)
+    assert (np.ptp(steps, axis=0) == 99).all()
+    assert np.ptp(steps[0]) > 500_000
+    assert np.mean(np.diff(steps, axis=0) == 1) < 0.05
+
+
+def test_interleave_is_part_of_the_order_and_resumes_under_another_batch_size():
+    def make(batch_size, **options):
+        return iter(loader(Numbers(1000), batch_size, seed=0, shuffle_block=3, **options))
+
+    first, second = make(8, interleave=8), make(5, interleave=8)
+    seen = list(islice(first, 7))
+    second.set_state(first.get_state())
+    indices = np.concatenate([batch["index"][batch["valid"]] for batch in [*seen, *second]])
+    np.testing.assert_array_equal(indices, Order(1000, 0, 3, 8).indices(np.arange(1000)))
+    with pytest.raises(DataError, match="another order"):
+        make(8).set_state(first.get_state())
+    with pytest.raises(DataError, match="Give shuffle_block too"):
+        loader(Numbers(9), 2, seed=0, interleave=2)

@@ -12,7 +12,12 @@ import numpy as np
 from jaxdata._files.file import File, Range
 from jaxdata._files.mapping import Watch, map_files
 from jaxdata._files.paging import Pager
-from jaxdata._files.remote.grouping import SMALL_BYTES, Group, groups_of, warn_of_scattered_reads
+from jaxdata._files.remote.grouping import (
+    SMALL_BYTES,
+    BatchGroup,
+    groups_of,
+    warn_of_scattered_reads,
+)
 from jaxdata._files.remote.ranged import read_files
 from jaxdata._util.ranges import Runs, join_ranges, offsets_of
 from jaxdata._util.threads import map_ahead, read_ahead
@@ -85,7 +90,7 @@ class Column(abc.ABC):
     ) -> Iterator[tuple["Column", np.ndarray, slice]]:
         """For each batch: values in memory, its ranges' starts there, and which ranges they are."""
 
-        def fetch(group: Group) -> tuple[Group, Column]:
+        def fetch(group: BatchGroup) -> tuple[BatchGroup, Column]:
             return group, ArrayColumn(self.gather(group.span_starts, group.span_lengths))
 
         groups = groups_of(starts, lengths, bounds, self.dtype.itemsize)

@@ -22,7 +22,6 @@ _MAP_FIXED = 0x10  # The same on Linux and macOS; the mmap module leaves it out.
 _HUGE_PAGE = 2 << 20  # Files aligned to this can be mapped with far fewer page table entries.
 # In the whole process. Linux allows 65,530 mappings, each file takes two, and JAX needs its share.
 _MOST_FILES = 16_384
-_WATCHED_AT_ONCE = 4
 _mapped: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()
 _counting = threading.Lock()
 
@@ -65,9 +64,9 @@ class Watch:
     every one of many files would cost more than the read, so they take turns.
     """
 
-    def __init__(self, files: Sequence[File]) -> None:
+    def __init__(self, files: Sequence[File], at_once: int = 4) -> None:
         self._turns = itertools.cycle(files)
-        self._count = min(len(files), _WATCHED_AT_ONCE)
+        self._count = min(len(files), at_once)
         self._changed: File | None = None
 
     def __enter__(self) -> None:

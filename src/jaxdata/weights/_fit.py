@@ -170,11 +170,7 @@ def _statistics(
     reader: Reader, shapes: Mapping[str, tuple[int, ...]], variances: set[str]
 ) -> np.ndarray:
     """Each tensor's mean, standard deviation and variance scale."""
-    result, buffer, mapped = (
-        np.zeros((len(shapes), 3)),
-        np.empty(CHUNK, np.float32),
-        reader.mapped(),
-    )
+    result, buffer = np.zeros((len(shapes), 3)), np.empty(CHUNK, np.float32)
 
     def chunks(number: int, size: int) -> Iterator[np.ndarray]:
         for done in range(0, size, CHUNK):
@@ -184,7 +180,7 @@ def _statistics(
                 fill(number, done, values := buffer[: size - done], size)
                 yield values
 
-    with reader.opened() as fill, np.errstate(all="ignore"):
+    with reader.opened() as fill, reader.mapped() as mapped, np.errstate(all="ignore"):
         for number, (name, shape) in enumerate(shapes.items()):
             size = math.prod(shape)
             if name in variances:

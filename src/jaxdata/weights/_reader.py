@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from jaxdata._files.file import File
-from jaxdata._files.mapping import map_files
+from jaxdata._files.mapping import Watch, map_files
 from jaxdata._tensors.lazy import Lazy, in_c_order
 
 CHUNK = 1 << 17
@@ -73,18 +73,21 @@ class Reader:
         with contextlib.ExitStack() as stack:
             yield fill
 
-    def mapped(self) -> dict[int, np.ndarray]:
+    @contextlib.contextmanager
+    def mapped(self) -> Iterator[dict[int, np.ndarray]]:
         """For each float32 tensor that can be used where it lies: the values from it on."""
         if not self._files or not (mapping := map_files(self._files)):
-            return {}
+            yield {}
+            return
         memory, starts = mapping
         values = memory[: len(memory) // 4 * 4].view(np.float32)
         places = (starts[self._places[:, 0]] + self._places[:, 1]).tolist()
-        return {
-            number: values[at // 4 :]
-            for number, at in enumerate(places)
-            if self._dtypes[number] == "f4" and at % 4 == 0 and number not in self._others
-        }
+        with Watch(self._files, at_once=len(self._files)):
+            yield {
+                number: values[at // 4 :]
+                for number, at in enumerate(places)
+                if self._dtypes[number] == "f4" and at % 4 == 0 and number not in self._others
+            }
 
     def _fill_from_others(self) -> Fill:
         held: list[Any] = [None, 0, np.empty(0)]  # A tensor, a place in it, the values from there.

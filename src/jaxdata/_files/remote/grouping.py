@@ -19,7 +19,7 @@ _FEWEST_JUDGED, _MOST_REQUESTS, _MOST_SURPLUS = 8, 4, 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class BatchGroup:
     bounds: list[int]
     """The number of each batch's first range, and one past the last."""
     wanted: int
@@ -43,11 +43,11 @@ class Group:
 
 def groups_of(
     starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, width: int
-) -> Iterator[Group]:
+) -> Iterator[BatchGroup]:
     """A group ends once its ranges, of values of `width` bytes, touch 128 MiB of the data."""
     offsets = offsets_of(lengths)
 
-    def group(bounds: list[int], is_full: bool) -> Group:
+    def group(bounds: list[int], is_full: bool) -> BatchGroup:
         own = slice(bounds[0], bounds[-1])
         real = lengths[own] > 0
         places = np.zeros(len(real), np.int64)
@@ -55,7 +55,7 @@ def groups_of(
         if real.any():
             found = covering_spans(starts[own][real], lengths[own][real], LARGEST_GAP // width)
             spans, places[real] = found[:2], found[2]
-        return Group(bounds, int(lengths[own].sum()), *spans, places, is_full)
+        return BatchGroup(bounds, int(lengths[own].sum()), *spans, places, is_full)
 
     taken = [int(bounds[0])]
     regions: set[int] = set()
@@ -74,6 +74,6 @@ def warn_of_scattered_reads(url: str, waste: str) -> None:
     warn(
         f"Each batch from {url} takes {waste}, which will be slow. Give tokens.load cache_bytes; "
         "or, at the start of a run, since these change the order: shuffle_block=256 to the loader "
-        "or the mixture, group_size=256 to tokens.pack, and on many hosts interleave=batch_size "
-        "to the loader."
+        "or the mixture; to tokens.pack, a group_size of documents that fill about 64 rows; and on "
+        "many hosts, interleave=batch_size to the loader."
     )
