@@ -22,7 +22,7 @@ start() {
   exec 9>"$job/lock"
   flock 9 # The job inherits the lock, and holds it until its last process ends.
   PYTHONUNBUFFERED=1 setsid bash -c '"${@:2}"; echo $? >"$1/status"' job "$job" "$@" \
-    >"$job/log" 2>&1 </dev/null &
+    >"$job/log" 2>&1 </dev/null 8>&- &
   echo $! >"$job/pid"
   exec 9>&-
 }
@@ -42,7 +42,8 @@ job="$jobs/latest"
 case "$1" in
   run)
     job="$jobs/$2"
-    start "${@:3}"
+    # One at a time, so that a repeated command never finds a job that is half started.
+    { flock 8; start "${@:3}"; } 8>"$jobs/starting"
     follow +1
     ;;
   logs) follow 100 ;;

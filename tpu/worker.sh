@@ -6,12 +6,14 @@ cd "$(dirname "$0")/.."
 # A new machine is often still running its own first upgrade.
 install_packages() {
   local attempt
-  for attempt in {1..60}; do # The timeout below does not cover the lock that update takes.
-    sudo apt-get -qq update && break
-    [ "$attempt" -lt 60 ] || exit 1
-    sleep "${TPU_POLL_SECONDS:-10}"
+  # apt has locks for its lists, its downloads and dpkg, and can itself wait only for the last.
+  for attempt in {1..60}; do
+    sudo apt-get -qq update &&
+      sudo env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y "$@" && return
+    [ "$attempt" = 60 ] || sleep "${TPU_POLL_SECONDS:-10}"
   done
-  sudo apt-get -o DPkg::Lock::Timeout=600 -qq install -y "$@"
+  echo "error: $* could not be installed. See apt's messages above, then run setup again." >&2
+  exit 1
 }
 
 install_gcsfuse() {
@@ -24,7 +26,7 @@ install_gcsfuse() {
   install_packages gcsfuse
 }
 
-if [ ! -x .venv/bin/python ]; then
+if [ ! -e .venv/bin/activate ]; then # venv writes this last, so a half-made one is made again.
   install_packages python3.11 python3.11-venv
   python3.11 -m venv .venv
 fi

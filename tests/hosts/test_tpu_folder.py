@@ -111,15 +111,32 @@ cd "$HOME" && echo "$*" >>worker
 case "$*" in
   tee*) cat >/dev/null ;;
   *update) ! mkdir was_locked 2>/dev/null ;;
-  *"install -y gcsfuse") mv gcsfuse bin ;;
+  *"install -y gcsfuse") ! mkdir downloads_were_locked 2>/dev/null && mv gcsfuse bin ;;
 esac
 """
+    executable(tmp_path / "bin/ssh-add", '#!/bin/sh\n[ $# = 1 ] && echo "ssh-add $1" >>~/worker\n')
     executable(tmp_path / "bin/sudo", sudo)
     result, _ = slice_(*WHERE, "setup", "--bucket", "tokens", SSH_AUTH_SOCK="unused")
     assert result.returncode == 0, result.stderr
     log = (tmp_path / "worker").read_text()
     assert log.startswith(f"ssh-add {tmp_path}/.ssh/google_compute_engine")
-    assert re.search("update\n.*update\n.*install -y gcsfuse\ngcsfuse -o ro", log)
+    assert re.search("update\n(.*update\n.*install -y gcsfuse\n){2}gcsfuse -o ro", log)
+
+
+def test_a_repeated_setup_waits_for_the_first(slice_, tmp_path):
+    pip = "#!/bin/sh\ncd ~; flock --nonblock .jaxdata-setup true || echo locked >worker\n"
+    executable(tmp_path / "jaxdata/.venv/bin/python", pip)
+    assert slice_(*WHERE, "setup")[0].returncode == 0
+    assert (tmp_path / "worker").read_text() == "locked\n"
+
+
+def test_a_run_that_is_repeated_while_it_starts_runs_once(slice_, tmp_path):
+    (tmp_path / "jaxdata/.venv/bin/activate").write_text("sleep 0.2")  # Room for the others.
+    job = ["bash", tmp_path / "jaxdata/tpu/job.sh", "run", "one", "sh", "-c", "echo ran >>~/runs"]
+    env = os.environ | {"HOME": str(tmp_path)}
+    connections = [subprocess.Popen(job, env=env) for _ in range(3)]
+    assert [each.wait() for each in connections] == [0, 0, 0]
+    assert (tmp_path / "runs").read_text() == "ran\n"
 
 
 def test_a_run_outlives_its_connection_and_is_not_started_twice(slice_, tmp_path):
