@@ -46,15 +46,22 @@ class File:
 
     def read_into(self, ranges: Sequence[Range]) -> None:
         """Fills each buffer with the bytes at its offset."""
-        with self.opened() as stream:
+        with self._checked_around(io.FileIO) as stream:
             for offset, buffer in ranges:
                 self._fill(stream, offset, buffer)
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Callable[[int, memoryview], None]]:
         """For many reads, one after another, from a file that was indexed some time ago."""
-        with self.opened() if type(self) is File else self.stream() as stream:
+        with self._checked_around(io.FileIO) if type(self) is File else self.stream() as stream:
             yield functools.partial(self._fill, stream)
+
+    def announce(self, starts: Sequence[int], size: int) -> None:
+        """Lets the disk start on ranges that will soon be read, all at once."""
+        if type(self) is File and hasattr(os, "posix_fadvise"):
+            with self._checked_around(io.FileIO) as stream, contextlib.suppress(OSError):
+                for start in starts:
+                    os.posix_fadvise(stream.fileno(), start, size, os.POSIX_FADV_WILLNEED)
 
     def _fill(self, stream: Any, offset: int, buffer: memoryview) -> None:
         stream.seek(offset)
@@ -96,8 +103,31 @@ class File:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
+        """For a parser that hands out what it has read before it reaches the end."""
+        with self._checked_around(lambda _: _CheckedReads(self)) as stream:
+            yield stream
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Goes around a call into a library that opens the path itself."""
+        self.check()
         try:
-            with io.FileIO(self.path) as stream:
+            yield
+        finally:  # A change also explains any error that the library raised.
+            self.check()
+
+    def check(self) -> None:
+        """Raises if a local path no longer leads to this version of the file."""
+        if not self.is_remote:
+            try:
+                self._check(os.stat(self.path))
+            except OSError as error:
+                raise unreadable(self.path, error) from error
+
+    @contextlib.contextmanager
+    def _checked_around(self, open: Callable[[str], io.FileIO]) -> Iterator[io.FileIO]:
+        try:
+            with open(self.path) as stream:
                 self._check(os.fstat(stream.fileno()))
                 yield stream
                 if not stream.closed:  # It may have been written meanwhile.
@@ -139,6 +169,27 @@ class _PartOfFile(File):
 
     def read_into(self, ranges: Sequence[Range]) -> None:
         self.whole.read_into([(self.start + offset, buffer) for offset, buffer in ranges])
+
+
+class _CheckedReads(io.FileIO):
+    """Returns no byte that was written after the file was found."""
+
+    def __init__(self, file: File) -> None:
+        super().__init__(file.path)
+        self._file = file
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return self._checked(super().read(size))
+
+    def readall(self) -> bytes:
+        return self._checked(super().readall())
+
+    def readinto(self, buffer: Any, /) -> int:
+        return self._checked(super().readinto(buffer))
+
+    def _checked(self, result: Any) -> Any:
+        self._file._check(os.fstat(self.fileno()))
+        return result
 
 
 class _RawStream(io.RawIOBase):

@@ -1,5 +1,6 @@
-"""Reads the short headers between a file's long payloads, in few requests."""
+"""Reads the short headers between a file's long payloads, with few waits for a server or a disk."""
 
+import collections
 import contextlib
 import io
 import itertools
@@ -32,7 +33,8 @@ class Skimmer:
         self._fill = fill
         self._start = 0
         self._window = io.BytesIO(file.head(_WINDOW))
-        self._skip_ends: list[int] = []
+        self._skip_ends = collections.deque([0], 4 * _LONGEST_PERIOD)
+        self._announced = 0
         self._prefetched: dict[int, bytearray] = {}
 
     @property
@@ -67,7 +69,7 @@ class Skimmer:
         if not 0 <= count <= _LONGEST_READ:
             raise Damaged(f"a value in it claims {count:,} bytes")
         start = self._window_holding(position, count)
-        if start is None and self._file.is_remote and self._skip_ends[-1:] == [position]:
+        if start is None and self._skip_ends[-1] == position > self._announced:
             self._prefetch_headers(position)
             start = self._window_holding(position, count)
         if start is None:
@@ -83,17 +85,23 @@ class Skimmer:
         return next((s for s, w in windows if s <= position <= s + len(w) - count), None)
 
     def _prefetch_headers(self, position: int) -> None:
+        if not (starts := self._next_headers(position)):
+            return
+        if self._file.is_remote:
+            self._prefetched = {s: bytearray(min(_WINDOW, self._file.size - s)) for s in starts}
+            self._file.read_into([(s, memoryview(w)) for s, w in self._prefetched.items()])
+        else:
+            self._file.announce(starts, _WINDOW + 2 * _SLACK)
+            self._announced = starts[-1]
+
+    def _next_headers(self, position: int) -> list[int]:
         """A model's layers repeat in size, so the next headers can all be asked for at once."""
-        gaps = [b - a for a, b in itertools.pairwise([0, *self._skip_ends][-4 * _LONGEST_PERIOD :])]
+        gaps = [b - a for a, b in itertools.pairwise(self._skip_ends)]
         # Two equal layers in a row may be chance, so short periods must have held for longer.
         for period in range(1, _LONGEST_PERIOD + 1):
             pairs = list(zip(gaps[period:], gaps, strict=False))[-max(period, 3) :]
             if len(pairs) == max(period, 3) and all(abs(a - b) < _SLACK // 4 for a, b in pairs):
                 steps = itertools.islice(itertools.cycle(gaps[-period:]), _PREFETCHED)
                 starts = itertools.accumulate(steps, initial=position - _SLACK)
-                size = self._file.size
-                self._prefetched = {
-                    s: bytearray(min(_WINDOW, size - s)) for s in starts if s < size
-                }
-                self._file.read_into([(s, memoryview(w)) for s, w in self._prefetched.items()])
-                return
+                return [start for start in starts if start < self._file.size]
+        return []
