@@ -111,9 +111,9 @@ def test_what_is_missing_lists_what_is_there(small, options, message):
 
 
 def test_reads_that_cannot_work(small):
-    source = pythia.metrics("gradients", "mine", root=small)
     path = small / "models/mine/checkpoint_200/checkpoint_gradients_205.pickle"
     path.write_bytes(pickle.dumps(tensors("deeper", 0, depth=3)))
+    source = pythia.metrics("gradients", "mine", root=small)
     cases = {
         "A batch needs one shape": lambda: source.read([0, 1]),
         "no gradient_step=None at step 0": lambda: source.get(0, DENSE),

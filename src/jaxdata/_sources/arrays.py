@@ -1,10 +1,11 @@
 """Dicts and tuples of arrays, in memory or in files."""
 
+import contextlib
 import dataclasses
 import importlib
 import math
-import mmap
 import numbers
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from jaxdata._files.columns import Extent, FileColumn
-from jaxdata._files.file import File
-from jaxdata._files.find import find_file
+from jaxdata._files.file import File, rewritten
 from jaxdata._loading.rows.converting import as_array, item_names
 from jaxdata._loading.rows.ragged import Ragged, stack_ragged
 from jaxdata._loading.rows.stacking import stack_values
 from jaxdata._loading.rows.trees import Path, dotted, leaves_of, tree_of
 from jaxdata._loading.source import Arrays, BaseSource, Pending, Request, then
+from jaxdata._sources.mapped_arrays import MappedRows, mapping_of
 from jaxdata._sources.objects import ObjectSource
 from jaxdata._sources.options import SourceOptions
 from jaxdata._tensors.given import is_tensor
@@ -61,16 +62,26 @@ class ArraySource(BaseSource):
         self._kept = kept
         self._row_bytes = sum(map(_row_bytes, columns.values()))
         self.may_be_ragged = any(type(each) is Ragged for each in columns.values())
+        self._mapped = {
+            path: MappedRows(each, mapping)
+            for path, each in columns.items()
+            if (mapping := mapping_of(each)) is not None and each.size
+        }
 
     def read_ragged(self, indices: np.ndarray) -> Iterator[Arrays]:
-        def read(batch: np.ndarray) -> Arrays:
-            return tree_of({path: _take(each, batch) for path, each in self._columns.items()})
-
         return read_ahead(
-            lambda some: list(map(read, indices[some])),
+            lambda some: list(map(tree_of, self._gathered(indices[some]))),
             len(indices),
             indices.shape[1] * self._row_bytes,
         )
+
+    def _gathered(self, batches: np.ndarray) -> list[dict[Path, Any]]:
+        with contextlib.ExitStack() as watches:
+            for mapped in self._mapped.values():
+                watches.enter_context(mapped.watch)
+                mapped.request(batches.ravel())
+            columns = self._columns.items()
+            return [{path: _take(each, batch) for path, each in columns} for batch in batches]
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
         if not self.may_be_ragged:
@@ -95,20 +106,22 @@ class ArraySource(BaseSource):
 
     def only(self, key: str) -> BaseSource:
         columns = {path: each for path, each in self._columns.items() if dotted(path) == key}
-        return ArraySource(columns, self._origin, self._kept) if columns else self
+        if not columns:
+            return self
+        part = ArraySource(columns, self._origin, self._kept)
+        part._mapped = {path: each for path, each in self._mapped.items() if path in columns}
+        return part
 
     def _identity(self) -> tuple[object, ...]:
         count = min(max(_SAMPLED_BYTES // max(self._row_bytes, 1), 8), _SAMPLED_ROWS)
         indices, samples = spread(len(self), count), {}
-        for path, column in self._columns.items():
-            rows = _take(column, indices)
+        for path, rows in self._gathered(indices[None])[0].items():
             samples[dotted(path)] = [rows.values, rows.offsets] if type(rows) is Ragged else rows
         return "arrays", len(self), samples
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {
-            "_columns": {p: _by_path(each) for p, each in self._columns.items()}
-        }
+        columns = {p: _by_path(self._columns[p], each) for p, each in self._mapped.items()}
+        return self.__dict__ | {"_columns": self._columns | columns, "_mapped": {}}
 
 
 class TensorSource(ArraySource):
@@ -230,14 +243,18 @@ def _row_bytes(column: Any) -> int:
     return math.prod(column.shape[1:]) * column.dtype.itemsize
 
 
-def _by_path(column: Any) -> Any:
+def _by_path(column: Any, mapped: MappedRows) -> Any:
     """Pickling a `np.memmap` would copy its whole file."""
-    is_whole = isinstance(column, np.memmap) and isinstance(column.base, mmap.mmap)
-    if (
-        is_whole
-        and column.flags.c_contiguous
-        and column.mode != "c"
-        and (file := find_file(str(column.filename)))
-    ):
-        return FileArray(file, column.offset, column.shape, column.dtype)
-    return column
+    mapping, file = mapping_of(column), mapped.file()
+    with mapped.watch:
+        if file and mapping is not None and mapping.mode != "c" and column.flags.c_contiguous:
+            offset = mapping.offset + column.ctypes.data - mapping.ctypes.data
+            if os.path.exists(file.path):
+                stored = FileArray(file, offset, column.shape, column.dtype)
+                # The path may have led to another file already when we were given the array.
+                rows = spread(len(column), 8)
+                is_whole = offset + column.nbytes <= file.size
+                if not is_whole or stored.take(rows).tobytes() != column[rows].tobytes():
+                    raise rewritten(file.path)
+                return stored
+        return np.array(column)

@@ -5,13 +5,17 @@ of numbers are copied straight from the chunks' memory, at a cost that does not 
 """
 
 import abc
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdata._files.file import File
+from jaxdata._files.mapping import Watch
 from jaxdata._loading.rows.ragged import Ragged
+from jaxdata._sources.arrow_paging import ArrayLayout, Items, layout_of
 from jaxdata._sources.arrow_values import arrow, to_numpy
 from jaxdata._util.ranges import offsets_of
 
@@ -28,9 +32,10 @@ class _Flat(NamedTuple):
 class Chunk:
     """A record batch, which keeps what was worked out about its columns."""
 
-    def __init__(self, batch: Any, is_resident: bool = True) -> None:
+    def __init__(self, batch: Any, is_resident: bool = True, *, is_mapped: bool = False) -> None:
         """A chunk is resident if holding on to it costs no memory."""
-        self.batch, self.is_resident = batch, is_resident
+        self.batch, self.is_resident, self.is_mapped = batch, is_resident, is_mapped
+        self._layouts: dict[str, ArrayLayout] = {}
         self._columns: dict[str, Any] = {}
         self._flat: dict[str, _Flat | None] = {}
 
@@ -44,6 +49,11 @@ class Chunk:
             self._flat[key] = _as_flat(self.column(key))
         return self._flat[key]
 
+    def layout(self, key: str) -> ArrayLayout:
+        if key not in self._layouts:
+            self._layouts[key] = layout_of(self.column(key)) if self.is_mapped else ArrayLayout()
+        return self._layouts[key]
+
 
 class Chunks(abc.ABC):
     """Such as the row groups of Parquet files."""
@@ -51,10 +61,21 @@ class Chunks(abc.ABC):
     name: str
     schema: Any
     sizes: Sequence[int]
+    watches: Sequence[Sequence[Watch]] = ()
+    """For each chunk, if they lie in the user's own files: a watch on each of its files."""
 
     @abc.abstractmethod
     def get(self, numbers: list[int], columns: list[str]) -> Iterator[Chunk]:
         """For ascending numbers. A chunk may have more than these columns."""
+
+    @contextlib.contextmanager
+    def watching(self, numbers: Iterable[int]) -> Iterator[None]:
+        """Goes around all reading of these chunks."""
+        with contextlib.ExitStack() as stack:
+            if self.watches:
+                for watch in {each for number in numbers for each in self.watches[number]}:
+                    stack.enter_context(watch)
+            yield
 
     def origin(self, number: int, row: int) -> str | None:
         return None
@@ -64,19 +85,40 @@ class Chunks(abc.ABC):
         return None
 
 
+class MappedPart(NamedTuple):
+    """A run of a table's rows, and the files that hold its columns."""
+
+    rows: int
+    files: list[File]
+
+
 class LoadedChunks(Chunks):
     """Those of an Arrow table, or of a `datasets` table, which pickles by its paths."""
 
-    def __init__(self, table: Any, name: str) -> None:
-        self._table, self.name, self.schema = table, name, table.schema
-        self._chunks = list(map(Chunk, table.to_batches()))
+    def __init__(self, table: Any, name: str, parts: Sequence[MappedPart] = ()) -> None:
+        self._table, self.name, self.schema, self._parts = table, name, table.schema, parts
+        files = [file for part in parts for file in part.files]
+        self._chunks = [Chunk(batch, is_mapped=bool(files)) for batch in table.to_batches()]
         self.sizes = [len(chunk.batch) for chunk in self._chunks]
+        if files:
+            watches = [[Watch([file]) for file in part.files] for part in parts]
+            starts = offsets_of([part.rows for part in parts])[:-1]
+            places = starts.searchsorted(offsets_of(self.sizes)[:-1], "right") - 1
+            self.watches = [watches[place] for place in places.tolist()]
 
     def get(self, numbers: list[int], columns: list[str]) -> Iterator[Chunk]:
         return map(self._chunks.__getitem__, numbers)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return LoadedChunks, (self._table, self.name)
+        return _reopened, (self._table, self.name, self._parts)
+
+
+def _reopened(table: Any, name: str, parts: Sequence[MappedPart]) -> LoadedChunks:
+    """Unpickling the table has mapped whatever is now at its paths."""
+    for part in parts:
+        for file in part.files:
+            file.check()
+    return LoadedChunks(table, name, parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,15 +127,25 @@ class Located:
 
     schema: Any
     chunks: list[Chunk]
+    numbers: list[int]
+    """Those of the chunks, in the table."""
     places: list[int]
     rows: list[int]
     flats: dict[str, Any] = dataclasses.field(default_factory=dict)
     """For each column that was looked at: its dtype and all chunks' views, or None."""
 
     def part(self, start: int, stop: int) -> "Located":
-        return Located(
-            self.schema, self.chunks, self.places[start:stop], self.rows[start:stop], self.flats
-        )
+        places, rows = self.places[start:stop], self.rows[start:stop]
+        return Located(self.schema, self.chunks, self.numbers, places, rows, self.flats)
+
+    @property
+    def is_mapped(self) -> bool:
+        return any(chunk.is_mapped for chunk in self.chunks)
+
+    def items(self, keys: list[str], step: int = 1) -> list[Items]:
+        """Where these columns of every `step`th row lie."""
+        both = zip(self.places[::step], self.rows[::step], strict=True)
+        return [(self.chunks[at].layout(key), row, row + 1) for at, row in both for key in keys]
 
     def as_arrow(self, key: str) -> Any:
         if not self.rows:
@@ -142,7 +194,7 @@ def locate_rows(
             own = np.flatnonzero(places == place)
             chunk, rows[own] = Chunk(chunk.batch.take(rows[own])), np.arange(len(own))
         found.append(chunk)
-    return Located(chunks.schema, found, places.tolist(), rows.tolist())
+    return Located(chunks.schema, found, numbers.tolist(), places.tolist(), rows.tolist())
 
 
 def _as_flat(array: Any) -> _Flat | None:

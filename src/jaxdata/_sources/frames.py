@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxdata._files.find import find_file
 from jaxdata._loading.source import BaseSource, Pending, Request
 from jaxdata._sources.arrays import open_arrays
 from jaxdata._sources.arrow_values import arrow
-from jaxdata._sources.chunks import LoadedChunks
+from jaxdata._sources.chunks import LoadedChunks, MappedPart
 from jaxdata._sources.objects import ObjectSource
 from jaxdata._sources.options import SourceOptions
 from jaxdata._sources.tables import TableSource
@@ -47,7 +48,8 @@ class DatasetSource(TableSource):
             for name in columns
             if _is_image(dataset.features[name])
         }
-        super().__init__(LoadedChunks(dataset.data, "The Dataset"), chosen, order, modes)
+        chunks = LoadedChunks(dataset.data, "The Dataset", _mapped_parts(dataset.data))
+        super().__init__(chunks, chosen, order, modes)
 
     def fetch(self, request: Request) -> list[Pending]:
         """A collate was written for the rows as the `Dataset` formats them."""
@@ -76,6 +78,15 @@ def open_dataset(dataset: Any, options: SourceOptions) -> BaseSource:
         return ObjectSource(dataset, options)
     order = None if mapping is None else mapping.column(0).to_numpy().astype(np.int64)
     return DatasetSource(dataset, options, order)
+
+
+def _mapped_parts(table: Any) -> list[MappedPart]:
+    """A table that was joined from others has them as `blocks`: a line for each run of rows."""
+    parts = []
+    for line in getattr(table, "blocks", [[table]]):
+        found = (find_file(block.path) for block in line if hasattr(block, "path"))
+        parts.append(MappedPart(line[0].num_rows, list(filter(None, found))))
+    return parts
 
 
 def _is_image(feature: Any) -> bool:

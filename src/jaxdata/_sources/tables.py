@@ -1,5 +1,6 @@
 """Arrow data as a source, whether it is in memory, mapped, or decoded from Parquet."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,9 +21,10 @@ from jaxdata._loading.source import (
     read_by_rows,
     then,
 )
-from jaxdata._sources import images
+from jaxdata._sources import arrow_paging, images
 from jaxdata._sources.arrow_values import MissingValue, arrow, to_numpy
 from jaxdata._sources.chunks import Chunks, Located, locate_rows
+from jaxdata._sources.mapped_arrays import is_scan
 from jaxdata._sources.options import SourceOptions
 from jaxdata._util.fingerprint import spread
 from jaxdata._util.parsing import Damaged, validated
@@ -30,6 +32,8 @@ from jaxdata._util.ranges import offsets_of
 from jaxdata.errors import DataError
 
 _WINDOW_ROWS = 1 << 13
+_GROUP_BYTES = 1 << 22  # Mapped rows are read this many at once, to share the checks around them.
+_PROBED_ROWS = 4
 
 
 class TableSource(BaseSource):
@@ -45,6 +49,7 @@ class TableSource(BaseSource):
         """`order` has the table's row for each of ours. `modes` are images' defaults."""
         self._chunks, self._options, self._order = chunks, options, order
         self._offsets = offsets_of(chunks.sizes)
+        self._was_cold = False
         super().__init__(int(self._offsets[-1]) if order is None else len(order))
         self._columns = options.chosen(chunks.schema.names, chunks.name)
         if not self._columns or any(chunks.schema.names.count(each) > 1 for each in self._columns):
@@ -70,15 +75,52 @@ class TableSource(BaseSource):
         count = max(_WINDOW_ROWS // max(size, 1), 1)  # Batches whose chunks are looked up together.
         for first in range(0, len(indices), count):
             located = self._located((window := indices[first : first + count]).ravel())
-            for number, batch in enumerate(window):
-                yield self._arrays(located.part(number * size, (number + 1) * size), batch)
+            if not located.is_mapped:
+                yield from self._batches(located, window)
+                continue
+            step = max(_rows_at_once(located) // size, 1)
+            for start in range(0, len(window), step):
+                rows = located.part(start * size, (start + step) * size)
+                yield from self._group(rows, window[start : start + step])
+
+    def _batches(self, located: Located, batches: np.ndarray) -> Iterator[Arrays]:
+        size = batches.shape[1]
+        for number, batch in enumerate(batches):
+            yield self._arrays(located.part(number * size, (number + 1) * size), batch)
+
+    def _group(self, located: Located, batches: np.ndarray) -> Iterator[Arrays]:
+        """None is handed out before the files have been checked again."""
+        done: list[Arrays] = []
+        try:
+            with self._reading(located, batches.ravel()):
+                done.extend(self._batches(located, batches))
+        except MissingValue:  # The batches before it are good.
+            yield from done
+            raise
+        yield from done
+
+    @contextlib.contextmanager
+    def _reading(self, located: Located, indices: np.ndarray) -> Iterator[None]:
+        """Asks the disk for mapped rows, and raises if their files have been written in place."""
+        if not located.is_mapped:
+            yield
+            return
+        with self._chunks.watching(located.numbers[at] for at in set(located.places)):
+            if not is_scan(indices if self._order is None else self._order[indices]):
+                self._request(located)
+            yield
+
+    def _request(self, located: Located) -> None:
+        step = -(-len(located.rows) // _PROBED_ROWS)
+        if self._was_cold or arrow_paging.is_on_disk(located.items(self._columns, step)):
+            self._was_cold = arrow_paging.request(located.items(self._columns))
 
     def fetch(self, request: Request) -> list[Pending]:
         def read(indices: np.ndarray) -> list[Arrays]:
             located = self._located(indices)
-            return unstack(
-                {key: self._values(located, key, request) for key in self._columns}, len(indices)
-            )
+            with self._reading(located, indices):
+                columns = {key: self._values(located, key, request) for key in self._columns}
+            return unstack(columns, len(indices))
 
         pending = pending_rows(read, request.indices)
         return [then(row, self._decoded) for row in pending] if self._decoders else pending
@@ -94,7 +136,7 @@ class TableSource(BaseSource):
             if len(indices) > 1:  # This raises for the row at fault.
                 for number in range(len(indices)):
                     self._arrays(located.part(number, number + 1), indices[number : number + 1])
-            raise DataError(f"In {self.row_name(int(indices[0]))}: {error}") from None
+            raise MissingValue(f"In {self.row_name(int(indices[0]))}: {error}") from None
 
     def _values(self, located: Located, key: str, request: Request) -> Any:
         """A column as something that `unstack` can divide into rows."""
@@ -138,9 +180,15 @@ class TableSource(BaseSource):
 
     def _identity(self) -> tuple[object, ...]:
         if (content := self._chunks.identity()) is None:
-            sample = self._located(spread(len(self), 64))
-            content = [sample.as_arrow(key).to_pylist() for key in self._columns]
+            sample = self._located(indices := spread(len(self), 64))
+            with self._reading(sample, indices):
+                content = [sample.as_arrow(key).to_pylist() for key in self._columns]
         return "table", len(self), self._columns, content, *self._options.identity()
+
+
+def _rows_at_once(located: Located) -> int:
+    batch = located.chunks[0].batch
+    return _GROUP_BYTES * len(batch) // max(batch.get_total_buffer_size(), 1)
 
 
 def _features_in(schema: Any) -> dict[str, dict[str, Any]]:

@@ -78,6 +78,9 @@ class Metrics(BaseSource):
         self._globs = globs
         self._paths = paths
         self._keys = list(paths)
+        # Worker processes get these, and so read the same versions. A remote one costs a request
+        # or a download, so it is found when it is first used.
+        self._files = {} if self.is_remote else {k: run.tree.file(p) for k, p in paths.items()}
         self._indexes: dict[Key, tuple[File, dict[str, Lazy]]] = {}
         self.steps = list(dict.fromkeys(key.step for key in paths))
         file, tensors = self._index(self._keys[0])
@@ -86,7 +89,7 @@ class Metrics(BaseSource):
         super().__init__(len(paths) * len(self.layers))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_indexes": {}}
+        return self.__dict__ | {"_indexes": {}, "_files": self._files.copy()}
 
     def gradient_steps(self, step: int) -> list[int]:
         """Those of a checkpoint."""
@@ -245,7 +248,7 @@ class Metrics(BaseSource):
 
     def _index(self, key: Key) -> tuple[File, dict[str, Lazy]]:
         if key not in self._indexes:
-            file = self._tree.file(self._paths[key])
+            file = self._files[key] = self._files.get(key) or self._tree.file(self._paths[key])
             self._indexes[key] = file, tensors_in(file)
         return self._indexes[key]
 

@@ -52,7 +52,11 @@ class ArrayRecordSource(BaseSource):
         file = self._files[number]
         with self._lock:
             reader = self._idle.pop(number, None)
-        with parsing(file.path, "an ArrayRecord file"), damage_on(RuntimeError, UnicodeError):
+        with (
+            file.unchanged(),
+            parsing(file.path, "an ArrayRecord file"),
+            damage_on(RuntimeError, UnicodeError),
+        ):
             # These options are for random access: no reading ahead, and no threads of its own.
             reader = reader or ArrayRecordReader(
                 self._scratch.local(file), "readahead_buffer_size:0,max_parallelism:0"

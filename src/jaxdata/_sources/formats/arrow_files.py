@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxdata._files.file import File
+from jaxdata._files.mapping import Watch
 from jaxdata._loading.source import BaseSource
 from jaxdata._sources.arrow_values import arrow
 from jaxdata._sources.chunks import Chunk, Chunks
@@ -28,8 +29,11 @@ class ArrowChunks(Chunks):
         self._batches: list[Any] = []
         self._starts: list[tuple[File, int]] = []
         self._checked: dict[int, Chunk] = {}
+        self.watches: list[list[Watch]] = []
         for file in files:
-            schema, batches = _mapped(file, scratch)
+            with file.unchanged():
+                schema, batches = _mapped(file, scratch)
+            self.watches += [[] if file.is_remote else [Watch([file])]] * len(batches)
             self.schema = getattr(self, "schema", schema)
             check_same_columns(schema, file, self.schema, files[0])
             self._batches += batches
@@ -39,12 +43,10 @@ class ArrowChunks(Chunks):
     def get(self, numbers: list[int], columns: list[str]) -> Iterator[Chunk]:
         for number in numbers:
             batch = self._batches[number]
-            if (
-                number not in self._checked
-            ):  # Arrow trusts offsets, and damaged ones would crash it.
-                with _reading(self._starts[number][0]):
-                    batch.validate(full=True)
-                self._checked[number] = Chunk(batch)
+            if number not in self._checked:
+                with self.watching([number]), _reading(self._starts[number][0]):
+                    batch.validate(full=True)  # Arrow trusts offsets, and bad ones would crash it.
+                self._checked[number] = Chunk(batch, is_mapped=True)
             yield self._checked[number]
 
     def origin(self, number: int, row: int) -> str:
@@ -66,22 +68,28 @@ def open_saved_dataset(state: File, options: SourceOptions) -> BaseSource:
 def _mapped(file: File, scratch: Scratch) -> tuple[Any, list[Any]]:
     pa, path = arrow(), scratch.local(file)
     is_stream = file.head(6) != b"ARROW1"
-    with _reading(file), pa.memory_map(path) as mapped:
+    with _reading(file):
+        mapped = _map(path)
         # A stream that is cut between two batches would otherwise just end early.
         expect(not is_stream or file.read(max(file.size - 4, 0)) == bytes(4), "it ends too soon")
         reader = pa.ipc.open_stream(mapped) if is_stream else pa.ipc.open_file(mapped)
         batches = (
             iter(reader) if is_stream else map(reader.get_batch, range(reader.num_record_batches))
         )
-        start = mapped.get_stream(0, 1).read_buffer().address
         kept: list[Any] = []
         for batch in batches:
             kept.append(batch)
-            if not _lies_within(batch, start, file.size):  # The file is compressed.
+            if not _lies_within(batch, mapped.address, mapped.size):  # The file is compressed.
                 copy = functools.partial(_copy, itertools.chain(kept, batches), reader.schema)
-                with pa.memory_map(scratch.file(fingerprint("unpacked", file.path), copy)) as plain:
-                    return reader.schema, list(pa.ipc.open_stream(plain))
+                plain = _map(scratch.file(fingerprint("unpacked", file.path), copy))
+                return reader.schema, list(pa.ipc.open_stream(plain))
         return reader.schema, kept
+
+
+def _map(path: str) -> Any:
+    """As one buffer. Given the mapped file, Arrow has the disk read each batch that it lists."""
+    with arrow().memory_map(path) as mapped:
+        return mapped.read_buffer()
 
 
 def _lies_within(batch: Any, start: int, size: int) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxdata._files.access import is_url
+from jaxdata._files.file import File
 from jaxdata._files.find import read_whole
 from jaxdata._files.paths import names_a_split
 from jaxdata._loading.source import Arrays, BaseSource, Pending, Request, RowSource
@@ -16,6 +17,8 @@ from jaxdata._sources.options import SourceOptions
 from jaxdata._util.fingerprint import spread
 from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError, warn
+
+_VERSION = np.dtype([("size", "i8"), ("written", "i8"), ("number", "u8"), ("changed", "i8")])
 
 
 class ImageFolder(RowSource):
@@ -40,6 +43,10 @@ class ImageFolder(RowSource):
         )
         self._keys = options.chosen(["image", "label"] if classes else ["image"], root)
         self._decode = options.decoders(["image"], root).get("image")
+        self._versions = None
+        if not is_url(root) and "image" in self._keys:  # A `File` for each would take far more.
+            paths = (f"{root}/{name}" for name in names)
+            self._versions = np.fromiter(map(_version, paths), _VERSION, len(names))
 
     def fetch(self, request: Request) -> list[Pending]:
         return [functools.partial(self._row, index) for index in request.indices.tolist()]
@@ -47,9 +54,17 @@ class ImageFolder(RowSource):
     def _row(self, index: int) -> Arrays:
         row: Arrays = {"label": self._labels[index]}
         if "image" in self._keys:
-            data = read_whole(path := self.origin(index), self._options.access)
-            row["image"] = self._decode(data, path) if self._decode else data
+            data = self._bytes(index)
+            row["image"] = self._decode(data, self.origin(index)) if self._decode else data
         return {key: row[key] for key in self._keys}
+
+    def _bytes(self, index: int) -> bytes:
+        path, access = self.origin(index), self._options.access
+        if self._versions is None:
+            return read_whole(path, access)
+        size, written, number, changed = self._versions[index].item()
+        with File(path, size, str(written), access, inode=(number, changed)).opened() as stream:
+            return stream.read(size)
 
     def origin(self, index: int) -> str:
         return f"{self._root}/{os.fsdecode(self._names[index])}"
@@ -95,6 +110,14 @@ def open_images(
             f"{root} has the class folders {folders!s:.300}, which are not all in classes."
         )
     return ImageFolder(root, sorted(names, key=_order), classes, options)
+
+
+def _version(path: str) -> tuple[int, int, int, int]:
+    try:
+        status = os.stat(path)
+    except OSError:  # Reading its row will say why, and the loader may then skip it.
+        return 0, 0, 0, 0
+    return status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns
 
 
 def _order(name: str) -> tuple[str, ...]:

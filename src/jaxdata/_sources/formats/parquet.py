@@ -30,7 +30,7 @@ _MEMORY_BYTES = 1 << 25
 _FEWEST_KEPT, _MOST_MAPPED = 3, 8192
 
 
-class _Group(NamedTuple):
+class _RowGroup(NamedTuple):
     file: File
     number: int
     first_row: int
@@ -46,7 +46,7 @@ class ParquetChunks(Chunks):
         for file, (schema, sizes, _) in zip(files, footers, strict=True):
             check_same_columns(schema, file, self.schema, files[0])
             self._groups += [
-                _Group(file, *each) for each in enumerate(offsets_of(sizes)[:-1].tolist())
+                _RowGroup(file, *each) for each in enumerate(offsets_of(sizes)[:-1].tolist())
             ]
         self._scratch = Scratch()
         self._reset()
@@ -94,7 +94,7 @@ class ParquetChunks(Chunks):
                 path = self._scratch.file(name, lambda stream: _write_arrow(batch, stream))
             with arrow().memory_map(path) as mapped:
                 batch = arrow().ipc.open_stream(mapped).read_next_batch()
-            return self._keep(self._mapped, key, Chunk(batch))
+            return self._keep(self._mapped, key, Chunk(batch, is_mapped=True))
 
     def _keep(self, kept: collections.OrderedDict[Any, Any], key: Any, chunk: Chunk) -> Chunk:
         with self._lock:
@@ -116,7 +116,7 @@ class ParquetChunks(Chunks):
             )
         return has_room
 
-    def _decoded(self, group: _Group, columns: list[str], size: int) -> Any:
+    def _decoded(self, group: _RowGroup, columns: list[str], size: int) -> Any:
         with group.file.opened() as raw, opened_parquet(raw, group.file.path) as file:
             table = file.read_row_group(group.number, columns, use_threads=False).select(columns)
             expect(len(table) == size, "its counts of rows disagree")
