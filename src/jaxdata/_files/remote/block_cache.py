@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import zlib
 
 import filelock
 
@@ -9,33 +10,44 @@ from jaxdata._files.atomic import atomic_write
 from jaxdata.errors import warn
 
 BLOCK_BYTES = 1 << 20
+_PAGE_BYTES = 1 << 14  # Each page has its own checksum, so that a small read checks little.
+_CRC_BYTES = 4
 
 
 class BlockCache:
-    """Readers take no lock: a block appears whole, and never changes until it is deleted."""
+    """Readers take no lock: a block appears whole, and never changes until it is deleted.
+
+    A file holds the block, and then the CRC-32 of each of its pages.
+    """
 
     def __init__(self, folder: str, capacity: int) -> None:
         self._folder = folder
         self._capacity = capacity
 
     def get(self, name: str, size: int, start: int, stop: int) -> bytes | None:
-        """Part of a block, if it is there with the right `size`."""
+        """Part of a block of `size` bytes, if it is there and that part is not damaged."""
         path = os.path.join(self._folder, name)
+        page = start // _PAGE_BYTES
+        first, end = page * _PAGE_BYTES, min(stop + -stop % _PAGE_BYTES, size)
         with contextlib.suppress(OSError), open(path, "rb", buffering=0) as stream:
-            if os.fstat(stream.fileno()).st_size == size:
+            stream.seek(first)
+            pages = stream.read(end - first)
+            checksums = _checksums(name, page, pages)
+            stream.seek(size + page * _CRC_BYTES)
+            if len(pages) == end - first and stream.read(len(checksums)) == checksums:
                 with contextlib.suppress(OSError):
                     os.utime(path)  # Marks it as recently used.
-                stream.seek(start)
-                return stream.read(stop - start)
+                return pages[start - first : stop - first]
         return None
 
     def put(self, name: str, block: bytes) -> None:
+        checksums = _checksums(name, 0, block)
         try:
             os.makedirs(self._folder, exist_ok=True)
             with filelock.FileLock(self._folder + ".lock", poll_interval=0.005):
-                self._reserve(len(block))
+                self._reserve(len(block) + len(checksums))
                 with atomic_write(os.path.join(self._folder, name)) as stream:
-                    stream.write(block)
+                    stream.writelines([block, checksums])
         except OSError as error:
             warn(
                 f"{self._folder} cannot be written: {error.strerror}. Reads go on without it. "
@@ -63,3 +75,13 @@ class BlockCache:
             os.remove(path)
             used -= size
         return used
+
+
+def _checksums(name: str, first_page: int, pages: bytes) -> bytes:
+    """They cover the name and the place too, so that a sound page of another block fails."""
+    view = memoryview(pages)
+    crcs = (
+        zlib.crc32(view[at : at + _PAGE_BYTES], zlib.crc32(f"{name} {page}".encode()))
+        for page, at in enumerate(range(0, len(pages), _PAGE_BYTES), first_page)
+    )
+    return b"".join(crc.to_bytes(_CRC_BYTES, "little") for crc in crcs)
