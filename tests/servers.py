@@ -1,14 +1,19 @@
-"""An HTTP server on loopback that can misbehave. The benchmarks use it too."""
+"""Servers on loopback: HTTP, which can misbehave and which the benchmarks use too, S3 and GCS."""
 
 import collections
 import contextlib
+import functools
 import re
 import threading
+import urllib.parse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Server(ThreadingHTTPServer):
-    """`fault(path, number)` may name a fault for the path's n-th request, from 0."""
+    """`fault(path, number)` may name a fault for the path's n-th request, from 0.
+
+    A number is a status, and a dict is the headers of a 429.
+    """
 
     request_queue_size = 256
 
@@ -39,13 +44,17 @@ class Handler(BaseHTTPRequestHandler):
         threading.Event().wait(server.latency)  # Not `time.sleep`, which some tests shorten.
         with server.lock:
             server.active -= 1
-        path = server.folder / self.path.lstrip("/")
+        path = server.folder / urllib.parse.urlsplit(self.path).path.lstrip("/")
+        if isinstance(fault, dict):
+            return self.answer(429, b"", fault)
         if isinstance(fault, int) or not path.exists():
             return self.answer(fault if isinstance(fault, int) else 404)
         if path.is_dir() or fault == "web page":
             links = "".join(f'<a href="{each.name}">x</a>' for each in path.glob("*"))
             return self.answer(200, links.encode(), {"Content-Type": "text/html"})
         size = path.stat().st_size
+        if not self.headers["Range"]:
+            return self.answer(200, path.read_bytes(), {"ETag": f'"{path.stat().st_mtime_ns}"'})
         start, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         if start >= size:
             return self.answer(416)
@@ -83,3 +92,62 @@ def serving(folder, latency=0.0, handler=Handler):
             yield server
         finally:
             server.shutdown()
+
+
+@contextlib.contextmanager
+def serving_s3():
+    """moto's server, with a bucket named `bucket`. Yields the options that reach it."""
+    import pytest
+
+    moto_server, s3fs = pytest.importorskip("moto.server"), pytest.importorskip("s3fs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        server = moto_server.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+        server.start()
+        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+        options = {"key": "dummy", "secret": "dummy", "endpoint_url": url}
+        system = s3fs.S3FileSystem(**options)
+        system.mkdir("bucket")
+        try:
+            yield options
+        finally:
+            system.invalidate_cache()
+            system.rm("bucket", recursive=True)  # Its buckets would outlive the server.
+            server.stop()
+
+
+@contextlib.contextmanager
+def serving_gcs():
+    """The GCS emulator, with a bucket named `bucket`. The server's `options` reach it.
+
+    `fault(request)` may give a status to answer with. Never give gcsfs a token as a string: it
+    would ask Google when that expires.
+    """
+    import pytest
+
+    emulator = pytest.importorskip("gcp_storage_emulator.server")
+    storage = emulator.Storage(use_memory_fs=True)
+    emulator.buckets.create_bucket("bucket", storage)
+
+    class GcsHandler(emulator.RequestHandler):
+        def do_GET(self):
+            self.server.requests[self.path] += 1
+            if status := self.server.fault(self) or self.is_of_a_replaced_object() * 404:
+                return self.send_error(status)
+            with self.server.lock:
+                return super().do_GET()
+
+        def do_POST(self):
+            with self.server.lock:  # The emulator expects one request at a time.
+                super().do_POST()
+
+        def is_of_a_replaced_object(self):
+            """GCS answers 404 for a generation that is gone. The emulator sends the newest."""
+            asked = re.search(r"/o/(.*)\?alt=media&generation=(\d+)", self.path)
+            stored = asked and storage.objects["bucket"].get(urllib.parse.unquote(asked[1]))
+            return bool(stored) and stored["generation"] != asked[2]
+
+    with serving(None, handler=functools.partial(GcsHandler, storage)) as server:
+        server.fault = lambda request: None
+        server.options = {"token": "anon", "project": "none", "endpoint_url": server.url}
+        yield server

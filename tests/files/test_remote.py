@@ -1,9 +1,11 @@
+import email.utils
 import json
 import os
 import pickle
 import shutil
 import subprocess
 import sys
+import time
 from itertools import islice
 from pathlib import Path
 
@@ -13,10 +15,12 @@ import pytest
 
 import jaxdata
 from jaxdata import DataError, DataWarning, calibration, checkpoints, models, tokens, weights
+from jaxdata._files.access import Access
+from jaxdata._files.find import find_file
 from jaxdata._files.remote.block_cache import BlockCache
 from jaxdata._text.records.opening import open_records
 from tests.helpers import DATA, assert_same, random_documents, write_megatron, write_raw
-from tests.servers import Handler, serving
+from tests.servers import Handler, serving, serving_s3
 from tests.sizes import shrink
 from tests.tiny_tokenizer import tiny_tokenizer
 
@@ -48,20 +52,11 @@ def server(folder):
 @pytest.fixture(scope="module")
 def bucket(folder):
     """moto's S3 server, with the folder uploaded. Returns the options that reach it."""
-    moto_server, s3fs = pytest.importorskip("moto.server"), pytest.importorskip("s3fs")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        server = moto_server.ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-        server.start()
-        url = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-        options = {"key": "dummy", "secret": "dummy", "endpoint_url": url}
-        system = s3fs.S3FileSystem(**options)
-        system.mkdir("bucket")
+    with serving_s3() as options:
         files = [path for path in folder.rglob("*") if path.is_file()]
-        system.pipe({f"bucket/{path.relative_to(folder)}": path.read_bytes() for path in files})
+        contents = {f"bucket/{path.relative_to(folder)}": path.read_bytes() for path in files}
+        fsspec.filesystem("s3", **options).pipe(contents)
         yield options
-        system.rm("bucket", recursive=True)  # Its buckets would outlive the server.
-        server.stop()
 
 
 def batches(corpus):
@@ -212,6 +207,48 @@ def test_the_cache_serves_a_second_run_until_the_file_changes(tmp_path, cache):
         assert_same(first_batches(url, **options), first_batches(path))
         os.utime(write_raw(path, np.arange(1_200_000) % 40_000), (0, 0))
         assert_same(first_batches(url, **options), first_batches(path))
+
+
+@pytest.mark.parametrize("damage", ["a bit", "a checksum", "another block"])
+def test_a_damaged_block_is_fetched_again(folder, server, cache, damage):
+    file = find_file(f"{server.url}/large.bin", Access(cache_bytes=1 << 23))
+    expected = (folder / "large.bin").read_bytes()[: 2 << 20]
+    assert file.read(0, 2 << 20) == expected
+    one, other = (cache / "blocks").iterdir()
+    content = bytearray((other if damage == "another block" else one).read_bytes())
+    content[-1] ^= damage == "a checksum"
+    content[500_000] ^= damage == "a bit"
+    one.write_bytes(content)
+    server.requests.clear()
+    for start in range(0, 2 << 20, 99_999):
+        assert file.read(start, min(99_999, (2 << 20) - start)) == expected[start:][:99_999]
+    assert server.requests.total() == 1
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        lambda: {"Retry-After": "25"},
+        lambda: {"Retry-After": email.utils.formatdate(time.time() + 26, usegmt=True)},
+        lambda: {"RateLimit": '"api";r=0;t=25'},
+    ],
+)
+def test_a_429_is_waited_out(server, monkeypatch, headers):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    server.fault = lambda path, number: None if number else headers()
+    assert find_file(f"{server.url}/large.bin").size == 10_000_000
+    assert 20 < max(waits) < 27
+
+
+def test_a_long_wait_is_warned_of_and_an_endless_one_refused(server, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    server.fault = lambda path, number: None if number else {"Retry-After": "300"}
+    with pytest.warns(DataWarning, match="limits the rate"):
+        find_file(f"{server.url}/large.bin")
+    server.fault = lambda *_: {"Retry-After": "86400"}
+    with pytest.raises(DataError, match="large.bin cannot be read.*a wait of 86,400 s"):
+        find_file(f"{server.url}/large.bin")
 
 
 def test_a_file_that_changes_at_a_server_is_not_blended_or_cached(tmp_path, cache):

@@ -6,13 +6,14 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import filelock
 
 from jaxdata._files.access import DEFAULT_ACCESS, Access, is_url
 from jaxdata._files.atomic import atomic_write, writing
-from jaxdata._files.find import find_file
+from jaxdata._files.find import files_below, find_file
+from jaxdata._files.hub.file_system import forget_commits, is_in_repository
 from jaxdata._files.paths import is_folder, list_folder
 from jaxdata._files.remote.clients import change
 from jaxdata.errors import DataError
@@ -33,7 +34,7 @@ class Folder:
     def write(self, name: str, data: bytes | memoryview) -> None:
         if is_url(self.path):
             url = f"{self.path}/{name}"
-            change(url, self._access, lambda system: system.pipe_file(url, bytes(data)))
+            _change(url, self._access, lambda system: system.pipe_file(url, bytes(data)))
         else:
             with self.create(name) as stream:
                 stream.write(data)
@@ -142,7 +143,8 @@ def _exchange(new: str, old: str) -> None:
 def _in_bucket(url: str, access: Access) -> Iterator[Folder]:
     """A bucket cannot rename a folder, so a marker file is in it until it is complete."""
     marker = f"{url}/{_UNFINISHED}"
-    if is_folder(url, access) and list_folder(url, access) != [marker]:
+    is_free = not is_folder(url, access) or list_folder(url, access) == [marker]
+    if not is_free and files_below(url, access) != {}:
         raise DataError(
             f"{url} exists, and a bucket cannot replace a folder safely. Give a new name, or "
             "delete it first."
@@ -150,7 +152,7 @@ def _in_bucket(url: str, access: Access) -> Iterator[Folder]:
     folder = Folder(url, access)
     folder.write(_UNFINISHED, b"")
     yield folder
-    change(marker, access, lambda system: system.rm_file(marker))
+    _change(marker, access, lambda system: system.rm_file(marker))
 
 
 @contextlib.contextmanager
@@ -159,7 +161,13 @@ def _uploaded(url: str, access: Access) -> Iterator[BinaryIO]:
         local = os.path.join(scratch, "upload")
         with open(local, "xb") as stream:
             yield stream
-        change(url, access, lambda system: system.put_file(local, url))
+        _change(url, access, lambda system: system.put_file(local, url))
+
+
+def _change(url: str, access: Access, request: Callable[[Any], object]) -> None:
+    change(url, access, request)
+    if is_in_repository(url):
+        forget_commits()
 
 
 def _exists(path: str) -> DataError:

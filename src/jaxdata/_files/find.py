@@ -1,5 +1,6 @@
 """Looks up one file by its path or URL."""
 
+import glob
 import os
 import stat
 from collections.abc import Sequence
@@ -38,6 +39,17 @@ def find_file(path: str, access: Access = DEFAULT_ACCESS, *, optional: bool = Fa
 def find_sidecar(file: File, path: str) -> File | None:
     """A file that may be beside another, such as its index. It is reached in the same way."""
     return find_file(path, file.access, optional=True)
+
+
+def files_below(folder: str, access: Access) -> dict[str, File] | None:
+    """Every file below a folder, hidden ones too, by its path from there.
+
+    None if a server does not list the folder.
+    """
+    if is_url(folder):
+        return listing.files_below(folder, access)
+    paths = glob.iglob("**", root_dir=folder, recursive=True, include_hidden=True)
+    return {path: file for path in paths if (file := find_file(f"{folder}/{path}", access))}
 
 
 def read_whole(path: str, access: Access = DEFAULT_ACCESS) -> bytes:

@@ -6,9 +6,9 @@ from typing import Protocol
 from jaxdata._files.access import Access, is_url
 from jaxdata._files.file import File, unreadable
 from jaxdata._files.find import find_file
-from jaxdata._files.hub.client import HubUnreachable
+from jaxdata._files.hub.client import HubUnreachable, cached_snapshot
 from jaxdata._files.hub.ids import is_hub_id
-from jaxdata._files.hub.repository import Repository, cached_snapshot
+from jaxdata._files.hub.repository import Repository
 from jaxdata._files.paths import PathLike, as_path, is_folder
 from jaxdata._files.remote import listing
 from jaxdata.errors import DataError, warn
@@ -50,7 +50,7 @@ def _on_the_hub(name: str, revision: str, access: Access, download: bool) -> Tre
     try:
         return Repository(name, revision, access, download)
     except HubUnreachable:
-        if (folder := cached_snapshot(name, revision)) is None:
+        if (folder := cached_snapshot("dataset", name, revision)) is None:
             raise
     warn(f"The hub is out of reach, so {name} is only the files of it that are in {folder}.")
     return _FolderTree(folder, access)

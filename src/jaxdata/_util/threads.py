@@ -2,20 +2,35 @@
 
 import atexit
 import collections
+import contextlib
+import functools
 import itertools
 import threading
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _READ_BYTES = 5 << 20  # Enough to pay for waking a thread, and little enough to stay in cache.
-_EXIT_SECONDS = 5  # A thread that takes longer is waiting for a server.
-_running: dict[threading.Thread, Callable[[], None]] = {}
+_EXIT_SECONDS = 5  # A thread that takes longer is stuck inside another library.
+POLL_SECONDS = 0.1
+_running: dict["_Helper", Callable[[], None]] = {}
+
+
+class Abandoned(BaseException):
+    """Ends the wait of a thread whose result is no longer wanted, as Ctrl-C ends the main one's."""
+
+
+class _Helper(threading.Thread):
+    is_abandoned = False
+
+
+def raise_if_abandoned() -> None:
+    if getattr(threading.current_thread(), "is_abandoned", False):
+        raise Abandoned
 
 
 def map_waiting(function: Callable[[T], R], items: Sequence[T], *, remote: bool) -> list[R]:
@@ -35,22 +50,21 @@ def map_ahead(
 ) -> Generator[R]:
     """Like `map`, with up to `ahead` results being made while the caller uses one.
 
-    With `wait`, no call is still running once the iterator has ended, even by an error.
+    With `wait`, no call is still running once the iterator has ended, even by an error. After
+    Ctrl-C, calls that wait for a server give up.
     """
     # Ctrl-C can leave the lock of a `Future` held for ever, but not that of a `SimpleQueue`.
     tasks: SimpleQueue[tuple[T, SimpleQueue] | None] = SimpleQueue()
     pending: collections.deque[SimpleQueue] = collections.deque()
-    workers: list[threading.Thread] = []
-    is_ended = False
+    workers: list[_Helper] = []
+    is_ended = may_finish = False
 
     def work() -> None:
         while task := tasks.get():
-            try:
-                if is_ended:
-                    raise CancelledError
-                task[1].put((function(task[0]), None))
-            except BaseException as error:
-                task[1].put((None, error))
+            if is_ended:
+                task[1].put((None, Abandoned()))
+            else:
+                reply_to(task[1], functools.partial(function, task[0]))
             del task  # Or its result would be kept until the next one comes.
 
     def end() -> None:
@@ -66,33 +80,53 @@ def map_ahead(
             if len(workers) < threads:
                 workers.append(started(work, end))
             if len(pending) > ahead:
-                yield _result(pending.popleft())
+                yield result_from(pending.popleft())
         while pending:
-            yield _result(pending.popleft())
+            yield result_from(pending.popleft())
+    except Exception:
+        may_finish = wait  # Or an upload might land after the caller has begun again.
+        raise
     finally:
         end()
+        for worker in workers:
+            worker.is_abandoned = not may_finish
         for worker in workers if wait else ():
             worker.join()
 
 
-def _result(reply: SimpleQueue) -> Any:
-    result, error = reply.get()
+def reply_to(reply: SimpleQueue, function: Callable[[], object]) -> None:
+    """Calls the function, for `result_from` in another thread."""
+    try:
+        reply.put((function(), None))
+    except BaseException as error:
+        reply.put((None, error))
+
+
+def result_from(reply: SimpleQueue) -> Any:
+    while True:
+        try:
+            result, error = reply.get(timeout=POLL_SECONDS)
+            break
+        except Empty:
+            pass
+        raise_if_abandoned()
     if error is not None:
         raise error
     return result
 
 
-def started(work: Callable[[], None], stop: Callable[[], None]) -> threading.Thread:
-    """A thread that is told to `stop` when the program ends."""
+def started(work: Callable[[], None], stop: Callable[[], None]) -> _Helper:
+    """A thread that is told to `stop`, and is abandoned, when the program ends."""
 
     def run() -> None:
         _running[thread] = stop
         try:
-            work()
+            with contextlib.suppress(Abandoned):
+                work()
         finally:
             del _running[thread]
 
-    thread = threading.Thread(target=run, name="jaxdata", daemon=True)
+    thread = _Helper(target=run, name="jaxdata", daemon=True)
     thread.start()
     return thread
 
@@ -101,7 +135,10 @@ def started(work: Callable[[], None], stop: Callable[[], None]) -> threading.Thr
 def _stop_all() -> None:
     """A thread that is still inside JAX when the interpreter ends aborts the process."""
     deadline = time.monotonic() + _EXIT_SECONDS
-    for thread, stop in _running.copy().items():
+    running = _running.copy()
+    for thread in running:
+        thread.is_abandoned = True
+    for thread, stop in running.items():
         stop()
         thread.join(max(deadline - time.monotonic(), 0))
 

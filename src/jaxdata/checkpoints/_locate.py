@@ -11,7 +11,7 @@ from jaxdata._files.decoding import read_json
 from jaxdata._files.file import File
 from jaxdata._files.find import find_file
 from jaxdata._files.hub.ids import is_hub_id
-from jaxdata._files.hub.models import download_model, model_files
+from jaxdata._files.hub.models import HubModel
 from jaxdata._files.paths import is_folder, list_folder, match_glob
 from jaxdata._tensors import file_names
 from jaxdata._tensors.formats import FORMATS, MARKERS, format_of_parts
@@ -19,7 +19,7 @@ from jaxdata._tensors.orbax.reader import MARKER, STEP_MARKER, UNFINISHED, finis
 from jaxdata._tensors.shard_index import listed_shards
 from jaxdata._tensors.torch import deepspeed
 from jaxdata._util.parsing import parsing
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _UNFINISHED_FILES = f"*{UNFINISHED}*/*", f"*{UNFINISHED}*/*/*"
@@ -140,18 +140,33 @@ def _file(folder: str, name: str, access: Access) -> File:
 
 def _download(hub_id: str, access: Access) -> File:
     """Fetches the small files, and then only the weights that will be read."""
-    folder = download_model(hub_id, _SMALL_FILES, access)
-    names = model_files(hub_id, folder)
-    found = file_names.weights_among(names) or file_names.others_among(names)
-    for pattern in (pattern for each in FORMATS for pattern in each.hub_globs):
-        found = fnmatch.filter(found, pattern) or found
-    fix = "Download one, and give its path."
-    name = _configured_name(folder, access) or _only(hub_id, found, names, fix)
+    model = HubModel(hub_id, access)
+    model.download(_SMALL_FILES)
+    folder, names = model.folder, model.names
+    name = _configured_name(folder, access) or _choose(hub_id, names)
+    cached = model.cached_names()
+    if model.is_offline and name not in cached and file_names.weights_among(cached):
+        preferred, name = name, _choose(hub_id, cached)
+        warn(
+            f"The hub is out of reach and has {preferred} for {hub_id}. The cached {name} is read."
+        )
     if file_names.is_index(name):
         wanted = list(listed_shards(_file(folder, name, access)))
     elif format_of_parts(name):
         wanted = [each for each in names if format_of_parts(each) or each.endswith(".distcp")]
     else:
         wanted = [name]
-    commit = f"{hub_id.partition('@')[0]}@{os.path.basename(folder)}"
-    return _file(download_model(commit, list(map(glob.escape, wanted)), access), name, access)
+    model.download(list(map(glob.escape, wanted)))
+    if missing := sorted((set(wanted) & set(names)) - set(model.cached_names())):
+        raise UnusableCheckpoint(
+            f"{missing[0]} of {hub_id} is not cached, and the hub cannot be reached. Check the "
+            "network, any proxy and HF_HUB_OFFLINE."
+        )
+    return _file(folder, name, access)
+
+
+def _choose(hub_id: str, names: list[str]) -> str:
+    found = file_names.weights_among(names) or file_names.others_among(names)
+    for pattern in (pattern for each in FORMATS for pattern in each.hub_globs):
+        found = fnmatch.filter(found, pattern) or found
+    return _only(hub_id, found, names, "Download one, and give its path.")

@@ -1,6 +1,7 @@
 """The fsspec client for a URL, and what its errors mean to a user."""
 
 import os
+import urllib.request
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,11 +9,11 @@ import fsspec
 
 from jaxdata._files.access import Access, is_http
 from jaxdata._files.remote.retries import retrying
+from jaxdata._files.remote.waiting import CONCURRENCY, interruptibly
 from jaxdata.errors import DataError, WriteError, missing_extra
 
 T = TypeVar("T")
 
-CONCURRENCY = 64
 _CHECK = "Check the address, the network and storage_options."
 _systems: dict[tuple[int, str, str], Any] = {}
 
@@ -25,20 +26,35 @@ def file_system(url: str, access: Access) -> Any:
     options = dict(sorted(access.storage_options.items()))
     key = os.getpid(), url.partition("://")[0], repr(options)
     if key not in _systems:
-        _systems[key] = _connect(url, options)
+        _systems[key] = interruptibly(lambda: _connect(url, access))
     return _systems[key]
 
 
-def _connect(url: str, options: dict[str, Any]) -> Any:
+def options_for(url: str, access: Access) -> dict[str, Any]:
+    """`storage_options`, over those that fsspec's own configuration gives."""
+    system = fsspec.get_filesystem_class(url.partition("://")[0])
+    return fsspec.config.apply_config(system, dict(access.storage_options))
+
+
+def _connect(url: str, access: Access) -> Any:
     protocol = url.partition("://")[0]
+    # aiohttp ignores proxy variables unless it is told, and then looks them up for each request.
+    proxied = {"trust_env": True} if urllib.request.getproxies() else {}
+
+    def add_defaults(group: str, defaults: dict[str, Any]) -> None:
+        options[group] = defaults | (options.get(group) or {})
+
     try:
+        options = options_for(url, access)
         if is_http(url):
             from jaxdata._files.remote.http import StrictHTTPFileSystem
 
+            add_defaults("client_kwargs", proxied)
             return StrictHTTPFileSystem(**options)
         if protocol in ("s3", "s3a"):  # Its default of 10 connections would be the bottleneck.
-            config = {"max_pool_connections": CONCURRENCY, **options.get("config_kwargs", {})}
-            options = options | {"config_kwargs": config}
+            add_defaults("config_kwargs", {"max_pool_connections": CONCURRENCY})
+        elif protocol in ("gs", "gcs"):
+            add_defaults("session_kwargs", proxied)
         return fsspec.filesystem(protocol, **options)
     except ImportError as error:
         raise missing_extra("remote", url, error) from error
@@ -49,7 +65,7 @@ def _connect(url: str, options: dict[str, Any]) -> Any:
 def call_client(url: str, request: Callable[[], T]) -> T:
     """Makes a request that reads. Raises `FileNotFoundError` if there is nothing at the URL."""
     try:
-        return retrying(request)
+        return interruptibly(lambda: retrying(request))
     except (DataError, FileNotFoundError):
         raise
     except Exception as error:  # The clients' exceptions share no other base class.
@@ -64,7 +80,7 @@ def change(url: str, access: Access, request: Callable[[Any], object]) -> None:
     """Makes a request that writes or deletes. `request` is given the file system."""
     system = file_system(url, access)
     try:
-        request(system)
+        interruptibly(lambda: request(system))
     except Exception as error:  # As above.
         failure = f"{url} cannot be written: {_cause(error)}. {_CHECK}"
         message = _denied(url, error) if _is_denial(error) else failure
@@ -91,8 +107,8 @@ def _is_denial(error: Exception) -> bool:
 
 def _denied(url: str, error: Exception) -> str:
     return (
-        f"Access to {url} is denied ({_cause(error)}). Sign in with the provider's tool, or pass "
-        "credentials or anonymous access in storage_options."
+        f"Access to {url} is denied ({_cause(error)}). Check the account's permissions. Sign in "
+        "with the provider's tool, or pass credentials or anonymous access in storage_options."
     )
 
 

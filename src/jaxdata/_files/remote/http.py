@@ -83,4 +83,5 @@ def _marking_transient_errors() -> Iterator[None]:
     except (aiohttp.ClientError, TimeoutError) as error:
         if isinstance(error, aiohttp.ClientResponseError) and not is_transient(error.status):
             raise
-        raise TransientError(str(error) or type(error).__name__) from error
+        headers = getattr(error, "headers", None)
+        raise TransientError(str(error) or type(error).__name__, headers) from error

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxdata._files.access import Access, is_http
 from jaxdata._files.file import File
+from jaxdata._files.hub.file_system import is_in_repository, pinned_hub
 from jaxdata._files.remote.clients import AccessDenied, call_client, file_system, status_of
 from jaxdata._files.remote.ranged import RemoteFile
 from jaxdata._files.remote.retries import TransientError
@@ -25,9 +26,30 @@ def find(url: str, access: Access, *, optional: bool = False) -> File | None:
         return info
 
     info = _ask(url, access, describe, optional=optional)
-    if info is None or info["type"] != "file":
+    return None if info is None or info["type"] != "file" else _file(url, info, access)
+
+
+def files_below(url: str, access: Access) -> dict[str, File] | None:
+    """Every file below a folder by its path from there, or None where it cannot be listed."""
+    if is_http(url):  # Index pages are optional, and give no versions.
         return None
-    stamps = (info.get(key) for key in ("ETag", "generation", "blob_id", "mtime", "created"))
+    try:
+        found = _ask(url, access, lambda system: system.find(url, detail=True)) or {}
+    except AccessDenied:
+        return None
+    top = _system(url, access)._strip_protocol(url).rstrip("/") + "/"
+    below = {name.removeprefix(top): info for name, info in found.items() if name.startswith(top)}
+    return {
+        name: _file(f"{url}/{name}", info, access)
+        for name, info in below.items()
+        if info["type"] == "file" and os.path.basename(name)  # Or it only marks a folder.
+    }
+
+
+def _file(url: str, info: dict[str, Any], access: Access) -> File:
+    if is_in_repository(url):
+        return pinned_hub(access).file(url, info, access)
+    stamps = (info.get(key) for key in ("ETag", "generation", "mtime", "created"))
     stamp = str(next(filter(None, stamps), ""))
     if access.cache_bytes and not stamp:
         warn(f"{os.path.dirname(url)} gives no ETag or date to tell a change by, so is not cached.")
@@ -81,9 +103,20 @@ def match_glob(url: str, access: Access) -> list[str]:
     return _files(url, [info | {"name": name} for name, info in matches.items()])
 
 
-def _files(url: str, entries: list[dict[str, Any]]) -> list[str]:
+def match_folders(url: str, access: Access) -> list[str]:
+    """The folders that match a glob."""
+    if is_http(url):
+        folder, _, pattern = url.rpartition("/")
+        names = [name for name, is_folder in list_entries(folder, access) if is_folder]
+        return [f"{folder}/{name}" for name in names if fnmatch.fnmatchcase(name, pattern)]
+    matches = _ask(url, access, lambda system: system.glob(url, detail=True)) or {}
+    entries = [info | {"name": name.rstrip("/")} for name, info in matches.items()]
+    return _files(url, entries, "directory")
+
+
+def _files(url: str, entries: list[dict[str, Any]], kind: str = "file") -> list[str]:
     protocol = url.partition("://")[0]
-    names = {entry["name"] for entry in entries if entry["type"] == "file"}
+    names = {entry["name"] for entry in entries if entry["type"] == kind}
     return [
         name if "://" in name else f"{protocol}://{name}"
         for name in names
@@ -91,11 +124,15 @@ def _files(url: str, entries: list[dict[str, Any]]) -> list[str]:
     ]
 
 
+def _system(url: str, access: Access) -> Any:
+    return pinned_hub(access) if is_in_repository(url) else file_system(url, access)
+
+
 def _ask(
     url: str, access: Access, question: Callable[[Any], Any], *, optional: bool = False
 ) -> Any:
     """The file system's answer about a path, or None if there is nothing at it."""
-    system = file_system(url, access)
+    system = _system(url, access)
 
     def request() -> Any:
         system.invalidate_cache(system._strip_protocol(url))  # It would keep listings for ever.

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeAlias
 
 from fsspec.asyn import sync
@@ -13,8 +12,9 @@ from fsspec.asyn import sync
 from jaxdata._files.access import cache_folder, is_http
 from jaxdata._files.file import File, Range, rewritten
 from jaxdata._files.remote.block_cache import BLOCK_BYTES, BlockCache
-from jaxdata._files.remote.clients import CONCURRENCY, call_client, file_system
+from jaxdata._files.remote.clients import call_client, file_system
 from jaxdata._files.remote.retries import TransientError
+from jaxdata._files.remote.waiting import as_they_come
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError
 
@@ -48,7 +48,7 @@ class RemoteFile(File):
             options["version"] = self.stamp
         elif protocol in ("gs", "gcs") and self.stamp.isdecimal():
             options["generation"] = self.stamp
-        elif protocol == "hf":  # Its file objects would read far ahead.
+        elif protocol == "hf":  # The file objects of the hub's buckets would read far ahead.
             options["cache_type"] = "none"
         return system.cat_file(self.path, start=start, end=stop, **options)
 
@@ -107,24 +107,17 @@ def read_files(wanted: Sequence[tuple[File, Sequence[Range]]]) -> None:
 
 
 def _read_remote(wanted: Sequence[tuple[RemoteFile, Sequence[Range]]]) -> None:
-    def serve(file: RemoteFile, start: int, stop: int, ranges: list[Range]) -> None:
+    fetches, served = [], []
+    for file, ranges in wanted:
         fetch = file.fetch_cached if file.access.cache_bytes else file.fetch
-        data = memoryview(fetch(start, stop))
-        for offset, buffer in ranges:
-            buffer[:] = data[offset - start : offset - start + buffer.nbytes]
-
-    pool = _pool(os.getpid())
-    futures = [
-        pool.submit(serve, file, *request)
-        for file, ranges in wanted
-        for request in _requests(ranges, cached=bool(file.access.cache_bytes))
-    ]
-    try:
-        for future in futures:
-            future.result()
-    finally:
-        for future in futures:
-            future.cancel()
+        for start, stop, pieces in _requests(ranges, cached=bool(file.access.cache_bytes)):
+            fetches.append(functools.partial(fetch, start, stop))
+            served.append((start, pieces))
+    with contextlib.closing(as_they_come(fetches)) as answers:
+        for number, answer in answers:
+            (start, pieces), data = served[number], memoryview(answer)
+            for offset, buffer in pieces:
+                buffer[:] = data[offset - start : offset - start + buffer.nbytes]
 
 
 def _requests(ranges: Sequence[Range], *, cached: bool) -> list[_Request]:
@@ -151,9 +144,3 @@ def _requests(ranges: Sequence[Range], *, cached: bool) -> list[_Request]:
         else:
             requests.append((offset, end, [piece]))
     return requests
-
-
-@functools.cache
-def _pool(_process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(CONCURRENCY, thread_name_prefix="jaxdata-fetch")
