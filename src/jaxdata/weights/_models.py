@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import glob
+import itertools
 import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -20,9 +21,12 @@ from jaxdata._files.paths import (
     list_folder,
     match_glob,
     natural_order,
+    subfolders,
 )
+from jaxdata._files.remote.listing import match_folders
 from jaxdata._tensors.formats import INDEX_SUFFIX, MARKERS
 from jaxdata._tensors.lazy import InMemory, Lazy
+from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError
 from jaxdata.weights._trees import Structure, as_array, flatten
 
@@ -59,23 +63,37 @@ def _absolute(path: str) -> str:
     return os.path.abspath(path) if os.path.exists(path) else path
 
 
-def _is_one_model(path: str) -> bool:
+def _is_one_model(path: str, access: Access) -> bool:
     """A folder of Orbax or of `torch.distributed.checkpoint`."""
-    return any(os.path.isfile(os.path.join(path, mark)) for mark in MARKERS)
+    return any(find_file(f"{path.rstrip('/')}/{mark}", access, optional=True) for mark in MARKERS)
+
+
+def _holds_a_model(url: str, access: Access) -> bool:
+    """A folder at a URL with a file of weights, or an Orbax step with its items."""
+    if any(each.endswith(checkpoints.FILE_SUFFIXES) for each in list_folder(f"{url}/", access)):
+        return True
+    return any(_is_one_model(f"{url}/{name}", access) for name in subfolders(url, access))
 
 
 def _paths(path: str, access: Access) -> list[str]:
     if not is_folder(path, access) and (not is_glob(path) or find_file(path, access)):
         return [_absolute(path)]
-    if is_url(path):
-        listed = list_folder(path, access) if is_folder(path, access) else match_glob(path, access)
-    elif _is_one_model(path):
+    if is_folder(path, access) and _is_one_model(path, access):
         return [_absolute(path)]
+    if is_url(path) and is_folder(path, access):
+        folders = {f"{path.rstrip('/')}/{name}" for name in subfolders(path, access)}
+        listed = list_folder(path, access)
+    elif is_url(path):
+        listed = match_glob(path, access)
+        folders = set(match_folders(path.rstrip("/"), access))
     else:
         listed = glob.glob(
             os.path.join(glob.escape(path), "*") if is_folder(path) else path, recursive=True
         )
-    listed = [each for each in listed if _UNFINISHED not in each or _UNFINISHED in path]
+        folders = set(filter(os.path.isdir, listed))
+    listed = [
+        each for each in {*listed, *folders} if _UNFINISHED not in each or _UNFINISHED in path
+    ]
     # A folder whose own files are listed is not a member as well.
     parents = {os.path.dirname(each) for each in listed}
     # Nor is a shard: its index stands for the whole model.
@@ -85,17 +103,22 @@ def _paths(path: str, access: Access) -> list[str]:
         for index in indexes
         for shard in checkpoints.read(index, key="", storage_options=access.storage_options).shards
     }
-    found = [
-        _absolute(each)
-        for each in natural_order(listed)
-        if (each.endswith(checkpoints.FILE_SUFFIXES + _INDEXES) and _absolute(each) not in shards)
-        or _is_one_model(each)
-        or (
-            os.path.isdir(each)
-            and each.rstrip("/") not in parents
-            and checkpoints.is_checkpoint(each)
-        )
-    ]
+
+    def is_member(each: str) -> bool:
+        if each not in folders:
+            is_weights = each.endswith(checkpoints.FILE_SUFFIXES + _INDEXES)
+            # A shard's own path is absolute, and on the hub it names the commit.
+            file = find_file(each, access) if is_weights and shards else None
+            return is_weights and not (file and file.path in shards)
+        if _is_one_model(each, access):
+            return True
+        if each.rstrip("/") in parents:
+            return False
+        return _holds_a_model(each, access) if is_url(each) else checkpoints.is_checkpoint(each)
+
+    listed = natural_order(listed)
+    chosen = map_waiting(is_member, listed, remote=is_url(path))
+    found = [_absolute(each) for each in itertools.compress(listed, chosen)]
     if not found:
         raise DataError(f"{path} holds no checkpoints. Check the folder or the glob.")
     return found

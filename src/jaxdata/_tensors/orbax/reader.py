@@ -5,16 +5,18 @@ import functools
 import glob
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 
-from jaxdata._files.access import Access, is_url
+from jaxdata._files.access import Access
 from jaxdata._files.decoding import read_json
 from jaxdata._files.file import File
 from jaxdata._files.find import find_file, find_sidecar
 from jaxdata._files.paths import match_glob
+from jaxdata._files.remote.clients import AccessDenied
+from jaxdata._files.remote.kvstore import kvstore_spec
 from jaxdata._tensors.dtypes import DTYPES
 from jaxdata._tensors.flax_names import dotted_names
 from jaxdata._tensors.lazy import (
@@ -24,10 +26,11 @@ from jaxdata._tensors.lazy import (
     Pieced,
     tiles,
 )
+from jaxdata._tensors.orbax.version import FolderVersion
 from jaxdata._tensors.state_dict import Saved
 from jaxdata._util import limits
 from jaxdata._util.parsing import OverLimit, check_version, damage_on, expect, parsing, validated
-from jaxdata._util.threads import map_waiting
+from jaxdata._util.threads import POLL_SECONDS, map_waiting, raise_if_abandoned
 from jaxdata.errors import DataError
 
 VERSION = 1
@@ -122,33 +125,41 @@ def _read_item(metadata: File) -> Saved:
             )
             if leaf["value_metadata"]["value_type"] in ("np.ndarray", "jax.Array", "scalar")
         }
+        folder, access = os.path.dirname(metadata.path), metadata.access
+        # A database's other files never change, so its manifest stands for them all.
+        manifest = None if ours else find_sidecar(metadata, f"{folder}/manifest.ocdbt")
+        witnesses = [manifest] if manifest else _witnesses(metadata)
+        version = FolderVersion(folder, access, witnesses, listed=not manifest)
         if ours:
-            open_array: Callable[[str], Lazy] = functools.partial(
-                plain_array, os.path.dirname(metadata.path), metadata.access
-            )
+            open_array: Callable[[str], Lazy] = functools.partial(plain_array, version)
         else:
-            open_array = functools.partial(_Stored, metadata, content)
+            open_array = functools.partial(_Stored, version, content, bool(manifest))
         arrays = map_waiting(open_array, list(places.values()), remote=metadata.is_remote)
+        version.check_witnesses()
     tensors = dict(zip(places, arrays, strict=True))
     return Saved(tensors, notes.get("layout"), notes.get("config"), default_key="")
 
 
-def plain_array(folder: str, access: Access, name: str) -> Lazy:
+def _witnesses(metadata: File) -> list[File]:
+    """Two saves may have the same `_METADATA`. The step's marker, here or above, has times."""
+    folder = os.path.dirname(metadata.path)
+    step = find_sidecar(metadata, f"{folder}/{STEP_MARKER}")
+    if step is None and metadata.is_remote and (above := os.path.dirname(folder)).count("/") > 1:
+        with contextlib.suppress(AccessDenied):  # Permissions may end at the folder.
+            step = find_sidecar(metadata, f"{above}/{STEP_MARKER}")
+    return [metadata, step] if step else [metadata]
+
+
+def plain_array(version: FolderVersion, name: str) -> Lazy:
     """An array that our writer stored, uncompressed."""
 
-    def find(part: str) -> File:
-        path = f"{folder}/{name}/{part}"
-        if (file := find_file(path, access)) is None:
-            raise DataError(f"{path} is missing. Copy the checkpoint again, hidden files too.")
-        return file
-
     def piece(box: Box) -> Lazy:
-        file = find(chunk_name(box, chunk))
+        file = version.file(f"{name}/{chunk_name(box, chunk)}")
         if (stored := InFile(file, 0, dtype, chunk)).nbytes != file.size:
             raise DataError(f"{file.path} is cut or damaged. Copy the checkpoint again.")
         return stored
 
-    with parsing((file := find(".zarray")).path, _KIND):
+    with parsing((file := version.file(f"{name}/.zarray")).path, _KIND):
         about = read_json(file, _Zarray)
         expect(about["dtype"] in _DTYPES, f"its dtype is {about['dtype']!r}")
         dtype = _DTYPES[about["dtype"]]
@@ -166,38 +177,54 @@ def plain_array(folder: str, access: Access, name: str) -> Lazy:
 class _Stored(Lazy):
     """An array that Orbax wrote: compressed, and perhaps in an OCDBT database."""
 
-    def __init__(self, metadata: File, content: _OrbaxMetadata, name: str) -> None:
-        import tensorstore
-
-        self._folder = folder = os.path.dirname(metadata.path)
-        base: Any = f"{folder}/" if is_url(folder) else {"driver": "file", "path": f"{folder}/"}
-        in_database = find_sidecar(metadata, f"{folder}/manifest.ocdbt")
-        store = {"driver": "ocdbt", "base": base} if in_database else base
+    def __init__(
+        self, version: FolderVersion, content: _OrbaxMetadata, in_database: bool, name: str
+    ) -> None:
+        self._version, self._in_database, self._name = version, in_database, name
         is_zarr3 = bool(content.get("use_zarr3"))
         # Before Orbax had this setting, it left out chunks of zeros, though only in zarr 3.
         has_every_chunk = content.get("store_array_data_equal_to_fill_value", not is_zarr3)
-        spec: dict[str, Any] = {
+        self._spec: dict[str, Any] = {
             "driver": "zarr3" if is_zarr3 else "zarr",
-            "kvstore": store,
             "path": name,
             "fill_missing_data_reads": not has_every_chunk,
         }
-        with self._explaining_errors():
-            self._array = tensorstore.open(spec, read=True).result()
-        self.shape = limits.checked_shape(self._array.shape)
-        self.dtype = self._array.dtype.numpy_dtype
+        self._opened: tuple[Any, Any] = None, None  # How the folder was reached, and the array.
+        array = self._array()
+        self.shape = limits.checked_shape(array.shape)
+        self.dtype = array.dtype.numpy_dtype
 
     def read_box(self, box: Box) -> np.ndarray:
-        with self._explaining_errors():
-            return self._array[box].read().result()
-
-    @contextlib.contextmanager
-    def _explaining_errors(self) -> Iterator[None]:
         try:
-            yield
+            values = self._wait_for(lambda: self._array()[box].read())
+        except DataError:
+            self._version.check_array(self._name)  # A new version explains the failure best.
+            raise
+        self._version.check_array(self._name)
+        return values
+
+    def _array(self) -> Any:
+        import tensorstore
+
+        base = kvstore_spec(self._version.folder, self._version.access)
+        if base != self._opened[0]:  # At first, and when a token has been renewed.
+            store = {"driver": "ocdbt", "base": base} if self._in_database else base
+            spec = self._spec | {"kvstore": store}
+            self._opened = base, self._wait_for(lambda: tensorstore.open(spec, read=True))
+        return self._opened[1]
+
+    def _wait_for(self, begin: Callable[[], Any]) -> Any:
+        try:
+            future = begin()
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    return future.result(timeout=POLL_SECONDS)
+                raise_if_abandoned()
+        except DataError:
+            raise
         except ValueError as error:  # TensorStore raises this for damage and for no access alike.
-            cause = str(error).partition(" [")[0]  # The rest is its source locations.
+            cause = str(error).partition(" [")[0]  # The rest is its spec, which may hold secrets.
             raise DataError(
-                f"{self._folder} cannot be read: {cause:.400}. Check that it can be reached, and "
-                "that it was copied whole, hidden files too."
-            ) from error
+                f"{self._version.folder} cannot be read: {cause:.400}. Check that it can be "
+                "reached, and that it was copied whole, hidden files too."
+            ) from None

@@ -20,6 +20,7 @@ from jaxdata._tensors.checksums import checking, checks_of
 from jaxdata._tensors.dtypes import DTYPES
 from jaxdata._tensors.lazy import Box, Lazy, box_shape, raw_bytes, shape_of, tiles, whole
 from jaxdata._tensors.orbax.reader import MARKER, STEP_MARKER, VERSION, chunk_name, plain_array
+from jaxdata._tensors.orbax.version import FolderVersion
 from jaxdata._util.progress import Progress
 from jaxdata._util.threads import map_ahead
 from jaxdata.errors import DataError, warn
@@ -173,8 +174,9 @@ def _step_path(path: str, step: int, access: Access) -> str:
 def _verify(
     tensors: Mapping[str, Lazy], folder: Folder, access: Access, advance: Callable[[int], None]
 ) -> None:
+    version = FolderVersion(folder.path, access)
     for name, tensor in tensors.items():
-        stored = plain_array(folder.path, access, name)
+        stored = plain_array(version, name)
         for box in tiles(tensor.shape, box_shape(tensor)):
             expected = np.frombuffer(raw_bytes(tensor.read_box(box)), np.uint8)
             if not np.array_equal(expected, raw_bytes(stored.read_box(box))):

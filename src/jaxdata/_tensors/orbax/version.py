@@ -1,0 +1,57 @@
+"""Keeps a reader to one version of a checkpoint, which is many files that are read at any time."""
+
+from collections.abc import Sequence
+
+from jaxdata._files.access import Access
+from jaxdata._files.file import File, rewritten
+from jaxdata._files.find import files_below, find_file
+from jaxdata.errors import DataError
+
+
+class FolderVersion:
+    """The files of a folder, as they were when it was opened.
+
+    Args:
+        witnesses: Files that every save rewrites. They stand for the rest where there is no list.
+        listed: Whether to list the folder.
+    """
+
+    def __init__(
+        self, folder: str, access: Access, witnesses: Sequence[File] = (), *, listed: bool = True
+    ) -> None:
+        self.folder, self.access = folder, access
+        self._witnesses = witnesses
+        self._files = files_below(folder, access) if listed else None
+
+    def file(self, name: str) -> File:
+        if self._files is None:
+            file = find_file(f"{self.folder}/{name}", self.access)
+            self.check_witnesses()
+        else:
+            file = self._files.get(name)
+        if file is None:
+            raise DataError(
+                f"{self.folder}/{name} is missing. Copy the checkpoint again, hidden files too."
+            )
+        return file
+
+    def check_witnesses(self) -> None:
+        for file in self._witnesses:
+            file.read(0, 1)  # A file refuses to be read once it has changed.
+
+    def check_array(self, name: str) -> None:
+        """For after another library has read the files of an array."""
+        if self._files is None:
+            self.check_witnesses()
+            return
+        now = files_below(f"{self.folder}/{name}", self.access) or {}
+        then = {
+            path.removeprefix(f"{name}/"): file
+            for path, file in self._files.items()
+            if path.startswith(f"{name}/")
+        }
+        if now.keys() != then.keys() or any(now[each].stamp != then[each].stamp for each in now):
+            raise rewritten(self.folder)
+        for path, file in then.items():
+            if now[path].inode != file.inode:  # The time is the same, so the file decides.
+                file.read(0, 1)
