@@ -22,6 +22,9 @@ class FolderVersion:
         self.folder, self.access = folder, access
         self._witnesses = witnesses
         self._files = files_below(folder, access) if listed else None
+        self._by_top: dict[str, dict[str, File]] = {}  # So that a check looks at only one array.
+        for path, file in (self._files or {}).items():
+            self._by_top.setdefault(path.partition("/")[0], {})[path] = file
 
     def file(self, name: str) -> File:
         if self._files is None:
@@ -47,7 +50,7 @@ class FolderVersion:
         now = files_below(f"{self.folder}/{name}", self.access) or {}
         then = {
             path.removeprefix(f"{name}/"): file
-            for path, file in self._files.items()
+            for path, file in self._by_top.get(name.partition("/")[0], {}).items()
             if path.startswith(f"{name}/")
         }
         if now.keys() != then.keys() or any(now[each].stamp != then[each].stamp for each in now):
