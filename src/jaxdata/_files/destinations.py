@@ -16,6 +16,7 @@ from jaxdata._files.find import files_below, find_file
 from jaxdata._files.hub.file_system import forget_commits, is_in_repository
 from jaxdata._files.paths import is_folder, list_folder
 from jaxdata._files.remote.clients import change
+from jaxdata._util.threads import raise_if_abandoned
 from jaxdata.errors import DataError
 
 _UNFINISHED = "_UNFINISHED"
@@ -32,6 +33,7 @@ class Folder:
         return Folder(f"{self.path}/{name}", self._access)
 
     def write(self, name: str, data: bytes | memoryview) -> None:
+        raise_if_abandoned()  # The folder may by now be deleted, or belong to another attempt.
         if is_url(self.path):
             url = f"{self.path}/{name}"
             _change(url, self._access, lambda system: system.pipe_file(url, bytes(data)))

@@ -16,6 +16,7 @@ R = TypeVar("R")
 
 _READ_BYTES = 5 << 20  # Enough to pay for waking a thread, and little enough to stay in cache.
 _EXIT_SECONDS = 5  # A thread that takes longer is stuck inside another library.
+_INTERRUPT_SECONDS = 0.5
 POLL_SECONDS = 0.1
 _running: dict["_Helper", Callable[[], None]] = {}
 
@@ -51,13 +52,13 @@ def map_ahead(
     """Like `map`, with up to `ahead` results being made while the caller uses one.
 
     With `wait`, no call is still running once the iterator has ended, even by an error. After
-    Ctrl-C, calls that wait for a server give up.
+    Ctrl-C they are abandoned, and only briefly waited for.
     """
     # Ctrl-C can leave the lock of a `Future` held for ever, but not that of a `SimpleQueue`.
     tasks: SimpleQueue[tuple[T, SimpleQueue] | None] = SimpleQueue()
     pending: collections.deque[SimpleQueue] = collections.deque()
     workers: list[_Helper] = []
-    is_ended = may_finish = False
+    is_ended = may_finish = is_interrupted = False
 
     def work() -> None:
         while task := tasks.get():
@@ -83,6 +84,9 @@ def map_ahead(
                 yield result_from(pending.popleft())
         while pending:
             yield result_from(pending.popleft())
+    except KeyboardInterrupt:
+        is_interrupted = True
+        raise
     except Exception:
         may_finish = wait  # Or an upload might land after the caller has begun again.
         raise
@@ -90,8 +94,10 @@ def map_ahead(
         end()
         for worker in workers:
             worker.is_abandoned = not may_finish
+        # A call may need a lock that another thread holds while it waits for a server.
+        deadline = time.monotonic() + _INTERRUPT_SECONDS
         for worker in workers if wait else ():
-            worker.join()
+            worker.join(max(deadline - time.monotonic(), 0) if is_interrupted else None)
 
 
 def reply_to(reply: SimpleQueue, function: Callable[[], object]) -> None:
