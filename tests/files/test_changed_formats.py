@@ -234,3 +234,18 @@ def test_the_owner_of_a_writable_memmap_may_write_to_it(tmp_path):
     array.flush()
     for each in source, pickle.loads(pickle.dumps(source)):
         assert each.read([0, 2])["x"].tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("format", SOURCES)
+def test_skipping_bad_rows_does_not_skip_a_changed_file(tmp_path, format):
+    write, open = SOURCES[format]
+    write(tmp_path, 1)
+    paths = [each for each in tmp_path.rglob("*") if each.is_file()]
+    for path in paths:
+        os.utime(path, (1, 1))
+    source = open(tmp_path)
+    batches = jaxdata.loader(source, 2, transform=lambda row, _: row, on_error="skip")
+    for path in paths:
+        in_place(path, path)
+    with pytest.raises(DataError, match="was rewritten"):
+        list(batches)

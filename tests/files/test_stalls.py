@@ -53,6 +53,7 @@ CASES = {
     "s3": "stall(), tokens.load(['s3://bucket/a.bin', 's3://bucket/b.bin'], **s3)",
     "gcs": "stall(), tokens.load(['gs://bucket/a.bin', 'gs://bucket/b.bin'], **gcs)",
     "converting": "checkpoints.write(lazy(url + '/a/m/model.safetensors'), out)",
+    "checksums": "checkpoints.write(lazy(url + '/model.pt'), out)",
     "tensorstore": "lazy(url + '/orbax')['w']",
     "tensorstore in threads": "checkpoints.write(lazy(url + '/orbax'), out)",
     "hf://": "rows('hf://a/m/a.bin')[5]",
@@ -66,6 +67,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
     arrays = {"w": np.ones(4, np.float32)}
     checkpoints.write(arrays, folder / "a/m/model.safetensors")
+    checkpoints.write(arrays, folder / "model.pt")
     write_raw(folder / "a/m/a.bin", np.ones(9999))
     ocp.PyTreeCheckpointer().save(folder / "orbax", arrays)
     return folder

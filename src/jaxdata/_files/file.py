@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import io
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, ClassVar, TypeAlias
 
 from jaxdata._files.access import Access
@@ -15,6 +15,11 @@ Range: TypeAlias = tuple[int, memoryview]
 """An offset in a file, and the buffer for the bytes from there."""
 
 _LFS_POINTER = b"version https://git-lfs."
+_FEWEST_ANNOUNCED = 8
+
+
+class ChangedError(DataError):
+    """A file changed while it was in use. No row is at fault, so none may be skipped for it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +52,8 @@ class File:
     def read_into(self, ranges: Sequence[Range]) -> None:
         """Fills each buffer with the bytes at its offset."""
         with self._checked_around(io.FileIO) as stream:
+            if len(ranges) >= _FEWEST_ANNOUNCED:
+                _announce(stream, ((offset, buffer.nbytes) for offset, buffer in ranges))
             for offset, buffer in ranges:
                 self._fill(stream, offset, buffer)
 
@@ -58,10 +65,9 @@ class File:
 
     def announce(self, starts: Sequence[int], size: int) -> None:
         """Lets the disk start on ranges that will soon be read, all at once."""
-        if type(self) is File and hasattr(os, "posix_fadvise"):
-            with self._checked_around(io.FileIO) as stream, contextlib.suppress(OSError):
-                for start in starts:
-                    os.posix_fadvise(stream.fileno(), start, size, os.POSIX_FADV_WILLNEED)
+        if type(self) is File:
+            with self._checked_around(io.FileIO) as stream:
+                _announce(stream, ((start, size) for start in starts))
 
     def _fill(self, stream: Any, offset: int, buffer: memoryview) -> None:
         stream.seek(offset)
@@ -145,7 +151,7 @@ class File:
                 raise rewritten(self.path)
 
     def _changed(self) -> DataError:
-        return DataError(
+        return ChangedError(
             f"{self.path} no longer has the {self.size:,} bytes that it had when it was opened. "
             "Wait until it is fully written, then load it again."
         )
@@ -229,8 +235,16 @@ class _BufferedStream(io.BufferedReader):
         return super().read(left if size is None or size < 0 else min(size, left))
 
 
+def _announce(stream: io.FileIO, ranges: Iterable[tuple[int, int]]) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):
+            for start, size in ranges:
+                if size:  # Zero would mean the rest of the file.
+                    os.posix_fadvise(stream.fileno(), start, size, os.POSIX_FADV_WILLNEED)
+
+
 def rewritten(path: str) -> DataError:
-    return DataError(
+    return ChangedError(
         f"{path} was rewritten after it was opened, and two versions must not be blended. Open it "
         "again; or if it keeps changing, work on a copy."
     )

@@ -61,6 +61,7 @@ class Prefetcher(Generic[T]):
         if self._stopping:
             return
         self._tell_to_stop()
+        self._thread.is_abandoned = True  # It may be waiting for a stalled server.
         # The garbage collector may call this from any thread, our own included.
         if threading.current_thread() is not self._thread:
             self._thread.join(timeout)

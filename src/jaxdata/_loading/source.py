@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, Protocol, SupportsIndex, TypeAlias,
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxdata._files.file import ChangedError
 from jaxdata._loading.rows.converting import as_arrays
 from jaxdata._loading.rows.stacking import RowName, stack, unstack
 from jaxdata._loading.rows.trees import map_leaves
@@ -212,7 +213,7 @@ def read_rows(source: BaseSource, indices: np.ndarray) -> list[Arrays]:
 
 def name_the_row(error: Exception, name: str) -> None:
     """Users' own exceptions keep their type and text, and get a note."""
-    if type(error) is DataError and error.args:
+    if type(error) in (DataError, ChangedError) and error.args:
         error.args = (f"In {name}: {error}",)
     else:
         error.add_note(f"jaxdata: this happened in {name}.")

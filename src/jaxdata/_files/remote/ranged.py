@@ -13,12 +13,12 @@ from jaxdata._files.access import cache_folder, is_http
 from jaxdata._files.file import File, Range, rewritten
 from jaxdata._files.remote.block_cache import BLOCK_BYTES, BlockCache
 from jaxdata._files.remote.clients import call_client, file_system
+from jaxdata._files.remote.grouping import LARGEST_GAP
 from jaxdata._files.remote.retries import TransientError
 from jaxdata._files.remote.waiting import as_they_come
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError
 
-_LARGEST_GAP = 1 << 16  # Reading this much for nothing costs less than another request.
 _LARGEST_REQUEST = 1 << 23
 
 _Request: TypeAlias = tuple[int, int, list[Range]]
@@ -122,7 +122,7 @@ def _read_remote(wanted: Sequence[tuple[RemoteFile, Sequence[Range]]]) -> None:
 
 def _requests(ranges: Sequence[Range], *, cached: bool) -> list[_Request]:
     """Joins ranges that lie close, and cuts at fixed places so that long ones go in parallel."""
-    unit, gap = (BLOCK_BYTES, BLOCK_BYTES) if cached else (_LARGEST_REQUEST, _LARGEST_GAP)
+    unit, gap = (BLOCK_BYTES, BLOCK_BYTES) if cached else (_LARGEST_REQUEST, LARGEST_GAP)
     pieces = []
     for offset, buffer in ranges:
         while buffer.nbytes > (room := unit - offset % unit):

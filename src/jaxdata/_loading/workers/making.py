@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxdata._files.file import ChangedError
 from jaxdata._loading.rows.converting import as_arrays, as_dict, copied
 from jaxdata._loading.rows.trees import map_leaves
 from jaxdata._loading.source import BaseSource, Request, name_the_row
@@ -59,7 +60,7 @@ class RowMaker:
                 made.rows.append(self._finished(row, position))
             except Exception as error:
                 name = "the source's blank row" if index == BLANK else self.source.row_name(index)
-                if not self.skips or isinstance(error, MemoryError | ImportError):
+                if not self.skips or isinstance(error, MemoryError | ImportError | ChangedError):
                     name_the_row(error, name)
                     raise
                 made.failures[place] = f"{name}: {type(error).__name__}: {error}"
