@@ -3,7 +3,8 @@
 The same 200 MB file and `[32, 2048]` batches, from an HTTP server on loopback that waits 30 ms
 before each answer and shares the two cores. A real network's bandwidth is not modelled.
 
-Packed rows are `tokens.pack(..., group_size=256)` of documents that average 450 tokens.
+Packed rows are `tokens.pack(..., group_size=256)` of documents that average 450 tokens, and are
+99.2% full. They have five arrays where blocks have two.
 
 Hosts are simulated in one process: the loader is the first of a mesh with one device a host, and
 the copy to the device is left out. From the server, it has `shuffle_block=256` and
@@ -106,7 +107,7 @@ def as_one_of(hosts: int, rows, **options):
 
     with mock.patch.object(NamedSharding, "addressable_devices_indices_map", own_indices):
         dataset = jaxdata.loader(
-            rows, BATCH * hosts, epochs=None, sharding=sharding, prefetch_bytes=0, **options
+            rows, BATCH * hosts, sharding=sharding, prefetch_bytes=0, **{"epochs": None} | options
         )
     dataset._batches.placement._placed = dict
     assert len(next(iter(dataset))["input_ids"]) == BATCH
@@ -120,7 +121,10 @@ def many_hosts(path: Path) -> None:
     mixture = jaxdata.mix(parts, {"a": 3, "b": 2}, size=10**12)
     table = []
     for hosts in (1, 4, 16, 64, HOSTS):
-        loaders = {"blocks": as_one_of(hosts, blocks, seed=0), "mixture": as_one_of(hosts, mixture)}
+        loaders = {
+            "blocks": as_one_of(hosts, blocks, seed=0),
+            "mixture": as_one_of(hosts, mixture, epochs=1),
+        }
         seconds = race({name: drain(each, 2000) for name, each in loaders.items()}, rounds=3)
         local = [f"{each / 2000 * 1e6:.0f}" for each in seconds.values()]
         table.append((str(hosts), f"{BATCH * hosts:,}", *local))

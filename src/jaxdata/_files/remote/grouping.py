@@ -53,7 +53,11 @@ def groups_of(
         places = np.zeros(len(real), np.int64)
         spans = places[:0], places[:0]
         if real.any():
-            found = covering_spans(starts[own][real], lengths[own][real], LARGEST_GAP // width)
+            ranges = starts[own][real], lengths[own][real]
+            # Wider gaps are worth bridging too, as long as little is read for nothing.
+            found = covering_spans(*ranges, _REGION_BYTES // width)
+            if found[1].sum() > _MOST_SURPLUS * ranges[1].sum():
+                found = covering_spans(*ranges, LARGEST_GAP // width)
             spans, places[real] = found[:2], found[2]
         return BatchGroup(bounds, int(lengths[own].sum()), *spans, places, is_full)
 
