@@ -54,10 +54,11 @@ def groups_of(
         spans = places[:0], places[:0]
         if real.any():
             ranges = starts[own][real], lengths[own][real]
-            # Wider gaps are worth bridging too, as long as little is read for nothing.
-            found = covering_spans(*ranges, _REGION_BYTES // width)
-            if found[1].sum() > _MOST_SURPLUS * ranges[1].sum():
-                found = covering_spans(*ranges, LARGEST_GAP // width)
+            found = covering_spans(*ranges, LARGEST_GAP // width)
+            if np.quantile(found[1], 0.25) * width < LARGEST_GAP:
+                # Many spans are scraps, so wider gaps are worth bridging if that costs little.
+                wider = covering_spans(*ranges, _REGION_BYTES // width)
+                found = wider if wider[1].sum() <= _MOST_SURPLUS * ranges[1].sum() else found
             spans, places[real] = found[:2], found[2]
         return BatchGroup(bounds, int(lengths[own].sum()), *spans, places, is_full)
 
