@@ -61,7 +61,8 @@ def fit(
         variance_floor=variance_floor,
     )
     access = access_with(storage_options)
-    members = find_members(checkpoints, access)
+    # The order of a sum decides its last bits, and so the fingerprint.
+    members = find_members(checkpoints, access, runs_together=False)
     if key and not any(isinstance(member, str) for member in members):
         raise DataError(f"key chooses a part of a file. For trees, pass each one's [{key!r}].")
     selection = TensorFilter(_globs("include", include), _globs("exclude", exclude), key)

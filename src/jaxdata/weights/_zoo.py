@@ -1,7 +1,5 @@
 """A zoo of models as a source of tokens."""
 
-import os
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +9,7 @@ from numpy.typing import ArrayLike
 from jaxdata._files.access import Access, access_with
 from jaxdata._files.find import find_file
 from jaxdata._loading.source import Arrays, BaseSource
+from jaxdata._tensors.collection import number_in
 from jaxdata._util import buffers
 from jaxdata._util.fingerprint import fingerprint, spread
 from jaxdata._util.threads import map_waiting
@@ -64,19 +63,20 @@ def zoo(
 
 
 def from_name(*fields: str) -> Callable[[str], np.ndarray]:
-    """A `condition` that reads numbers from file names as RPG writes them.
+    """A `condition` that reads numbers from the names of a file and of its folders.
 
     >>> from_name("class")("zoo/0012_acc0.9310_class0314_vit.pth").item()
     314
     """
 
     def condition(path: str) -> np.ndarray:
-        name, numbers = os.path.basename(str(path)), []
-        for field in fields:
-            found = re.search(rf"(?:^|_){re.escape(field)}(-?\d+(\.\d+)?(e-?\d+)?)(?=[_.]|$)", name)
-            if not found:
-                raise DataError(f"{path} has no part such as _{field}12 in its name. Rename it.")
-            numbers.append(float(found[1]) if found[2] or found[3] else int(found[1]))
+        numbers = [number_in(str(path), field) for field in fields]
+        if None in numbers:
+            field = fields[numbers.index(None)]
+            raise DataError(
+                f"{path} has no part such as _{field}12, {field}_12 or {field}=12 in its name or "
+                "its folders. Check the field, or give the zoo as a table."
+            )
         return np.array(numbers[0] if len(fields) == 1 else numbers)
 
     return condition
