@@ -15,7 +15,7 @@ from flax import nnx
 from sklearn.datasets import load_digits
 
 import jaxdata
-from jaxdata import weights
+from jaxdata import checkpoints, weights
 
 TOKEN_SIZE, POSITION_WIDTH, WIDTH, SAMPLING_STEPS = 128, 32, 256, 20
 
@@ -113,20 +113,25 @@ def main() -> None:
     for batch in islice(batches, options.steps):
         train_step(model, optimizer, batch, rngs)
 
-    def accuracy(parameters) -> float:
-        logits = nnx.merge(nnx.graphdef(classifier(0)), parameters)(images[held_out])
-        return float((logits.argmax(-1) == labels[held_out]).mean())
+    like = nnx.eval_shape(lambda: classifier(0))
+
+    @jax.jit
+    @jax.vmap
+    def accuracy(tokens: jax.Array) -> jax.Array:
+        """Of a whole batch of models at once. `restore` would take a torch zoo's names too."""
+        logits = checkpoints.restore(tokenizer.decode(tokens), like)(images[held_out])
+        return (logits.argmax(-1) == labels[held_out]).mean()
 
     samples = sample(model, tokenizer.coordinates, jnp.arange(len(zoo)), jax.random.key(2))
-    known = np.stack([tokenizer.encode(state) for state in zoo])[:, tokenizer.mask]
-    accuracies = [accuracy(tokenizer.decode(tokens)) for tokens in samples]
+    zoo_tokens = np.stack([tokenizer.encode(state) for state in zoo])
+    known, accuracies = zoo_tokens[:, tokenizer.mask], accuracy(samples)
     for number, tokens in enumerate(np.asarray(samples)[:, tokenizer.mask]):
         nearest = np.sqrt(np.square(known - tokens).mean(axis=1)).min()
         print(f"sample {number}: {accuracies[number]:.1%} right, {nearest:.3f} from the nearest")
     print(f"Two of the zoo's own models are {np.std(known[0] - known[-1]):.3f} apart.")
     print("So at this size the generator memorises its zoo: it invents no new classifiers.")
-    print(f"accuracy of the zoo: {np.mean([accuracy(state) for state in zoo]):.4f}")
-    print(f"accuracy of the samples: {np.mean(accuracies):.4f}")
+    print(f"accuracy of the zoo: {accuracy(zoo_tokens).mean():.4f}")
+    print(f"accuracy of the samples: {accuracies.mean():.4f}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from jaxdata._loading.source import BaseSource, Source, checked_indices, read_ro
 from jaxdata._loading.views import Attached, SelectedRows
 from jaxdata._sources.opening import as_source
 from jaxdata._util.ranges import Runs, runs_of
-from jaxdata.errors import DataError, whole_number
+from jaxdata.errors import DataError, warn, whole_number
 
 
 @runtime_checkable
@@ -99,7 +99,8 @@ def split(data: Any, held_out: float, *, seed: int = 0, groups: Any = None) -> t
 
     `held_out` is a count of rows, or a share between 0 and 1. Both parts keep the data's order.
     `groups` is a key, or an array with a value for each row, such as the patient. No group is then
-    on both sides, and the held-out part is as near to its size as whole groups allow.
+    on both sides, and the held-out part is as near to its size as whole groups allow. It warns
+    if a zoo's checkpoint is on both sides or, without `groups`, a training run.
 
     >>> train, held = split([{"x": i} for i in range(10)], 0.2)
     >>> len(train), len(held)
@@ -119,7 +120,22 @@ def split(data: Any, held_out: float, *, seed: int = 0, groups: Any = None) -> t
     rest = Runs(gap_starts[gap_lengths > 0], gap_lengths[gap_lengths > 0])
     if by_document:
         return data.keep_runs(rest), data.keep_runs(held)
+    _warn_of_cut_kinships(data, held, has_groups=groups is not None)
     return SelectedRows(data, rest, data.is_shuffled), SelectedRows(data, held, data.is_shuffled)
+
+
+def _warn_of_cut_kinships(data: BaseSource, held: Runs, has_groups: bool) -> None:
+    kinships = [each for each in data.kinships() if each.is_strict or not has_groups]
+    for kinship in kinships:
+        sizes = np.bincount(kinship.numbers)
+        taken = np.bincount(kinship.numbers[held.origin(np.arange(held.total))], None, len(sizes))
+        if cut := np.count_nonzero((taken > 0) & (taken < sizes)):
+            warn(
+                f"{cut:,} of the {np.count_nonzero(taken):,} {kinship.noun}s with held-out rows "
+                "have training rows too, so results on the held-out part will look too good. "
+                f"Give split groups={kinships[-1].key!r}."
+            )
+            return
 
 
 def _held_out_count(held_out: float, size: int, unit: str) -> int:
@@ -154,7 +170,8 @@ def _group_numbers(data: Any, groups: Any) -> np.ndarray:
 
 def _column(source: BaseSource, key: str) -> np.ndarray:
     parts = []
-    for indices in np.array_split(np.arange(len(source)), -(-len(source) // 1024)):
+    # The first row is read alone, so that a wrong key is refused at once.
+    for indices in np.split(np.arange(len(source)), range(1, len(source), 1024)):
         if source.makes_rows:
             rows = [leaves_of(row) for row in read_rows(source, indices)]
         else:

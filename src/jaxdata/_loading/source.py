@@ -45,6 +45,18 @@ class Request(NamedTuple):
         return cls(indices, np.zeros_like(indices))
 
 
+class Kinship(NamedTuple):
+    """Rows that are so alike that a split should keep them on one side."""
+
+    noun: str
+    key: str
+    """What to give `split` as `groups`."""
+    numbers: np.ndarray
+    """For each row, which of them it belongs to."""
+    is_strict: bool = True
+    """Whether a split through it is a fault even if the user chose the groups."""
+
+
 class RandomAccess(Protocol):
     """What Grain asks of a source."""
 
@@ -94,6 +106,8 @@ class BaseSource(abc.ABC):
     """Set if only each run of this many rows has one shape."""
     tokenizer: TokenizerNote | None = None
     """What is known of the tokenizer behind its ids."""
+    state_hint = ""
+    """A likely cause, for the error that a saved state has another fingerprint."""
     parents: Sequence["BaseSource"] = ()
     """The sources that it is made from."""
 
@@ -132,6 +146,10 @@ class BaseSource(abc.ABC):
     def only(self, key: str) -> "BaseSource":
         """A source that has this key, and may leave out the others to be quicker to read."""
         return self
+
+    def kinships(self) -> list[Kinship]:
+        """The ways in which its rows are known to belong together, from the finest."""
+        return []
 
     def lineage(self) -> Iterator["BaseSource"]:
         yield self

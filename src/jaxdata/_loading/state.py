@@ -52,6 +52,7 @@ def restore(batches: Batches, state: object) -> int:
             f"The loader state was saved on other data: its fingerprint is {state['fingerprint']}, "
             f"and this source's is {ours['fingerprint']}. Use the same files and options, or "
             "start from the beginning without the state."
+            + "".join({f" {each.state_hint}".rstrip() for each in batches.source.lineage()})
         )
     if state["order"] != ours["order"]:
         raise DataError(

@@ -10,6 +10,7 @@ from jaxdata._loading.rows.ragged import stack_ragged
 from jaxdata._loading.source import (
     Arrays,
     BaseSource,
+    Kinship,
     Pending,
     Request,
     checked_index,
@@ -17,6 +18,20 @@ from jaxdata._loading.source import (
     then,
 )
 from jaxdata._util.ranges import Runs, runs_of
+
+
+class OneColumn(BaseSource):
+    """What `only` gives for a key whose values are at hand."""
+
+    def __init__(self, key: str, values: np.ndarray) -> None:
+        super().__init__(len(values))
+        self._key, self._values = key, values
+
+    def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        return ({self._key: self._values[batch]} for batch in indices)
+
+    def _identity(self) -> tuple[object, ...]:
+        return "column", self._key, self._values
 
 
 class Derived(BaseSource):
@@ -38,6 +53,12 @@ class Derived(BaseSource):
     def documents(self, index: SupportsIndex) -> np.ndarray:
         own = np.array([checked_index(index, len(self))])
         return self.parent.documents(self.parent_indices(own)[0])
+
+    def kinships(self) -> list[Kinship]:
+        return [
+            each._replace(numbers=each.numbers[self.parent_indices(np.arange(len(self)))])
+            for each in self.parent.kinships()
+        ]
 
     def origin(self, index: int) -> str | None:
         inner = int(self.parent_indices(np.array([index]))[0])
@@ -89,6 +110,10 @@ class ChosenColumns(Derived):
     def fetch(self, request: Request) -> list[Pending]:
         return [then(row, self._chosen) for row in super().fetch(request)]
 
+    def only(self, key: str) -> BaseSource:
+        part = self.parent.only(key)
+        return part if key in self._keys or isinstance(part, OneColumn) else self
+
     def _chosen(self, rows: Arrays) -> Arrays:
         rows = as_dict(rows)
         return {key: rows[key] for key in self._keys}
@@ -118,6 +143,11 @@ class Attached(Derived):
     def fetch(self, request: Request) -> list[Pending]:
         both = zip(super().fetch(request), request.indices.tolist(), strict=True)
         return [then(pending, self._with_columns, index) for pending, index in both]
+
+    def only(self, key: str) -> BaseSource:
+        if key in self._columns:
+            return OneColumn(key, self._columns[key])
+        return Attached(self.parent.only(key), self._columns)
 
     def _with_columns(self, rows: Arrays, at: Any) -> Arrays:
         return as_dict(rows) | {key: column[at] for key, column in self._columns.items()}

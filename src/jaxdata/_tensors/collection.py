@@ -75,6 +75,13 @@ def find_checkpoints(
     return [_absolute(each) for each in (_untangled(found) if runs_together else found)]
 
 
+def checkpoints_in(folder: str, access: Access = DEFAULT_ACCESS) -> list[str]:
+    """A folder that is one model, or else every checkpoint below it. There may be none."""
+    scanned = _scan(folder.rstrip("/"), access)
+    found = [scanned.path] if scanned.is_one and len(scanned.found) > 1 else scanned.found
+    return [_absolute(each) for each in _untangled(natural_order(found))]
+
+
 def _absolute(path: str) -> str:
     return os.path.abspath(path) if os.path.exists(path) else path
 

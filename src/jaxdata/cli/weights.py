@@ -1,5 +1,6 @@
-"""`jaxdata weights fit | encode | decode`."""
+"""`jaxdata weights fit | survey | encode | decode`."""
 
+import contextlib
 import dataclasses
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,23 +11,32 @@ from jaxdata.cli.output import printable, progress_bar, table
 from jaxdata.errors import DataError
 
 if TYPE_CHECKING:
-    from jaxdata.weights import Tokenizer
+    from jaxdata.weights import Survey, Tokenizer
 
 app = typer.Typer(help="Turn models' weights into tokens, and back.", no_args_is_help=True)
 TokenizerPath = Annotated[str, typer.Argument(help="What fit wrote, or RPG's structure.cache.")]
 TokenSize = Annotated[int | None, typer.Option(help="Replaces the saved one; RPG's needs it.")]
 Granularity = Annotated[str | None, typer.Option(help="Replaces the saved one; RPG's needs it.")]
+ZooPaths = Annotated[list[str], typer.Argument(help="Checkpoints: a list, folder, glob or table.")]
 Globs = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Of tensors' names.")]
+_MUCH_PADDING, _LITTLE_PADDING = 0.5, 0.25
 
 
 @app.command()
 def fit(
-    zoo: Annotated[list[str], typer.Argument(help="Checkpoints, or a folder or glob of them.")],
+    zoo: ZooPaths,
     tokenizer: Annotated[str, typer.Argument(help="The .json file to write.")],
     token_size: Annotated[int, typer.Option(help="Values in a token.")] = 8192,
     granularity: Annotated[str, typer.Option(help="flat, layer or row.")] = "layer",
     fill_value: Annotated[float, typer.Option(help="The padding in tokens.")] = 0.0,
     variance_floor: Annotated[float, typer.Option(help="For decoded variances.")] = 0.0,
+    scaling: Annotated[str, typer.Option(help="model, as RPG; or zoo, across models.")] = "model",
+    leave_out: Annotated[
+        list[str] | None, typer.Option(metavar="PATH", help="A checkpoint, or a folder of them.")
+    ] = None,
+    leave_out_problems: Annotated[
+        bool, typer.Option("--leave-out-problems", help="Leave out what survey names.")
+    ] = False,
     include: Globs = None,
     exclude: Globs = None,
     key: Key = None,
@@ -40,6 +50,9 @@ def fit(
     if tokenizer.endswith(checkpoints.FILE_SUFFIXES):
         raise DataError(f"{tokenizer} is named like a checkpoint. Give the file to write last.")
     check_new_file(as_path(tokenizer), overwrite=overwrite)
+    problems = _surveyed(zoo, include, exclude, key).problems if leave_out_problems else {}
+    for path, problem in problems.items():
+        print(printable(f"Leaving out {path}: {problem}."))
     with progress_bar("Fitting") as progress:
         fitted = weights.fit(
             zoo if len(zoo) > 1 else zoo[0],
@@ -47,13 +60,24 @@ def fit(
             granularity=_named_or_numbered(granularity),
             fill_value=fill_value,
             variance_floor=variance_floor,
+            scaling=scaling,
+            leave_out=[*problems, *(leave_out or ())],
             include=include or "*",
             exclude=exclude or (),
             key=key,
             progress=progress,
         )
     fitted.save(tokenizer, overwrite=overwrite)
-    print(printable(f"Wrote {fitted}, {_padding(fitted):.1%} padding, to {tokenizer}."))
+    print(printable(f"Wrote {fitted}, {fitted.padding:.1%} padding, to {tokenizer}."))
+    if advice := _less_padding(fitted):
+        print(advice)
+
+
+@app.command()
+def survey(zoo: ZooPaths, include: Globs = None, exclude: Globs = None, key: Key = None) -> None:
+    """List a zoo's architectures, and its unreadable, NaN and diverged checkpoints."""
+    for line in str(_surveyed(zoo, include, exclude, key)).splitlines():
+        print(printable(line))
 
 
 @app.command()
@@ -110,9 +134,36 @@ def decode(
     print(printable(f"Wrote {destination}."))
 
 
-def _padding(tokenizer: "Tokenizer") -> float:
-    values = sum(entry.size for entry in tokenizer.entries)
-    return 1 - values / (tokenizer.num_tokens * tokenizer.token_size)
+def _surveyed(
+    zoo: list[str], include: list[str] | None, exclude: list[str] | None, key: str | None
+) -> "Survey":
+    from jaxdata import weights
+
+    with progress_bar("Surveying") as progress:
+        return weights.survey(
+            zoo if len(zoo) > 1 else zoo[0],
+            include=include or "*",
+            exclude=exclude or (),
+            key=key,
+            progress=progress,
+        )
+
+
+def _less_padding(tokenizer: "Tokenizer") -> str:
+    """If tokens are mostly padding, the nearest options with which they are not."""
+    if tokenizer.padding <= _MUCH_PADDING:
+        return ""
+    sizes = (1 << power for power in reversed(range(tokenizer.token_size.bit_length())))
+    choices = {"--granularity flat": dataclasses.replace(tokenizer, granularity="flat")}
+    with contextlib.suppress(DataError):  # Small tokens may be too many.
+        smaller = (dataclasses.replace(tokenizer, token_size=size) for size in sizes)
+        best = next(each for each in smaller if each.padding <= _LITTLE_PADDING)
+        choices = {f"--token-size {best.token_size}": best} | choices
+    return "Most of each token is padding, on which a model would spend its work." + "".join(
+        f" {option} gives {each.num_tokens:,} tokens with {each.padding:.1%} padding."
+        for option, each in choices.items()
+        if each.padding <= _MUCH_PADDING
+    )
 
 
 def _named_or_numbered(granularity: str) -> str | int:
@@ -138,7 +189,7 @@ def list_tokenizer(path: str) -> dict[str, Any]:
         "tokens": tokenizer.num_tokens,
         "token_size": tokenizer.token_size,
         "granularity": tokenizer.granularity,
-        "padding": _padding(tokenizer),
+        "padding": tokenizer.padding,
         "constants": list(tokenizer.constants),
         "tensors": [
             {"name": e.name, "shape": list(e.shape), "tokens": count, "mean": e.mean, "std": e.std}

@@ -3,10 +3,12 @@
 from jaxdata.weights._embeddings import sincos_1d, sincos_2d
 from jaxdata.weights._fit import fit
 from jaxdata.weights._load import is_tokenizer, load_tokenizer
+from jaxdata.weights._survey import Survey, survey
 from jaxdata.weights._tokenizer import Tokenizer
 from jaxdata.weights._zoo import Zoo, from_name, zoo
 
 __all__ = [
+    "Survey",
     "Tokenizer",
     "Zoo",
     "fit",
@@ -15,5 +17,6 @@ __all__ = [
     "load_tokenizer",
     "sincos_1d",
     "sincos_2d",
+    "survey",
     "zoo",
 ]

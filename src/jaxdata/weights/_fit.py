@@ -2,25 +2,33 @@
 
 import fnmatch
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata._files.access import access_with
 from jaxdata._tensors.dtypes import DTYPES
-from jaxdata._tensors.lazy import Lazy, raw_bytes
+from jaxdata._tensors.lazy import raw_bytes
 from jaxdata._util.progress import Progress
 from jaxdata._util.threads import map_ahead
-from jaxdata.errors import DataError, warn
-from jaxdata.weights._grid import VARIANCE_SHIFT, TensorStats
-from jaxdata.weights._models import TensorFilter, check_alike, find_members, name_of, open_member
-from jaxdata.weights._reader import CHUNK, Reader
+from jaxdata.errors import DataError, check_choice, warn
+from jaxdata.weights._grid import TensorStats
+from jaxdata.weights._measuring import Architecture, may_be_tokenized
+from jaxdata.weights._models import (
+    Model,
+    TensorFilter,
+    check_alike,
+    find_members,
+    kept_numbers,
+    name_of,
+    open_member,
+    tensor_filter,
+)
 from jaxdata.weights._tokenizer import Tokenizer, checked_options
 
-_VALUES_FOR_THREADS = 1 << 25
-_ONES = np.ones(CHUNK, np.float32)
 _SMALLEST_STD = 1e-5  # Of the values' size. Below it, tokens would be rounding noise.
+_MOST_NAMED = 5
 
 
 def fit(
@@ -30,6 +38,9 @@ def fit(
     granularity: str | int = "layer",
     fill_value: float = 0.0,
     variance_floor: float = 0.0,
+    scaling: str = "model",
+    leave_out: Iterable[Any] = (),
+    only: Iterable[Any] | None = None,
     include: str | Sequence[str] = "*",
     exclude: str | Sequence[str] = (),
     key: str | None = None,
@@ -39,12 +50,17 @@ def fit(
     """A tokenizer for models like those of a zoo.
 
     Args:
-        checkpoints: A folder, a glob, or a list of paths or of NNX or Linen parameter trees.
+        checkpoints: A folder, a glob, a table with a `path` column, or a list of paths or of NNX or
+            Linen parameter trees.
         token_size: Values in a token.
         granularity: `flat` joins all values; `layer` gives each tensor whole tokens; `row` also
             keeps rows whole. RPG's 0, 1 and 2 work too.
         fill_value: The padding in tokens.
         variance_floor: The least that a BatchNorm variance decodes to, as a share of its mean.
+        scaling: `model` is RPG's: a tensor's spread within a model, averaged over the zoo. `zoo`
+            takes the values of all models together, so the spread between models counts too.
+        leave_out, only: Choose models: by the paths of checkpoints or of folders around them, or
+            by the places of trees in the list. `survey` gives such lists.
         include, exclude: Globs that choose tensors by name.
         key: The part of each checkpoint to read, as for `checkpoints.read`.
         storage_options: For fsspec, where a path is a URL.
@@ -60,68 +76,81 @@ def fit(
         fill_value=fill_value,
         variance_floor=variance_floor,
     )
+    check_choice("scaling", scaling, ("model", "zoo"))
     access = access_with(storage_options)
     # The order of a sum decides its last bits, and so the fingerprint.
     members = find_members(checkpoints, access, runs_together=False)
-    if key and not any(isinstance(member, str) for member in members):
-        raise DataError(f"key chooses a part of a file. For trees, pass each one's [{key!r}].")
-    selection = TensorFilter(_globs("include", include), _globs("exclude", exclude), key)
-    model = open_member(members[0], selection, name_of(members[0], 0), access)
-    first, all_names = model.tensors, set(model.all_names)
+    kept = kept_numbers(members, leave_out, only)
+    members, wheres = [members[at] for at in kept], [name_of(members[at], at) for at in kept]
+    selection = tensor_filter(include, exclude, key, members)
+    model = open_member(members[0], selection, wheres[0], access)
+    first, architecture = model.tensors, Architecture(model)
     for name, tensor in first.items():
         if tensor.dtype.name not in DTYPES:  # A tokenizer with it could not be loaded again.
             raise DataError(
-                f"{name_of(members[0], 0)}: {name!r} is {tensor.dtype}, which a tokenizer cannot "
+                f"{wheres[0]}: {name!r} is {tensor.dtype}, which a tokenizer cannot "
                 "hold. If it is quantized, use the unquantized models. Otherwise exclude it."
             )
     shapes = {name: tensor.shape for name, tensor in first.items()}
-    names = [name for name, tensor in first.items() if _may_be_tokenized(name, tensor)]
-    variances = {n for n in names if _is_variance(n, all_names) and math.prod(shapes[n]) > 1}
     # Single integers are counters, which are expected to differ.
     watched = {
         name: raw_bytes(tensor.read())
         for name, tensor in first.items()
-        if not _may_be_tokenized(name, tensor) and math.prod(tensor.shape) > 1
+        if not may_be_tokenized(name, tensor) and math.prod(tensor.shape) > 1
     }
 
+    def opened(number: int) -> Model:
+        own = open_member(members[number], selection, wheres[number], access) if number else model
+        check_alike(wheres[number], own.tensors, shapes)
+        return own
+
     def measure(number: int) -> tuple[np.ndarray, list[str]]:
-        where = name_of(members[number], number)
-        own = open_member(members[number], selection, where, access) if number else model
-        check_alike(where, own.tensors, shapes)
-        reader = Reader(where, [own.tensors[name] for name in names], own.origin)
-        return _statistics(reader, {name: shapes[name] for name in names}, variances), [
-            f"{where}: {name!r}"
+        return architecture.measure(own := opened(number), wheres[number]), [
+            f"{wheres[number]}: {name!r}"
             for name, data in watched.items()
             if number and not np.array_equal(raw_bytes(own.tensors[name].read()), data)
         ]
 
     found: list[np.ndarray] = []
     lost: list[str] = []
-    # Indexing holds the interpreter's lock, so on small local models a second thread only waits.
-    large = sum(map(math.prod, shapes.values())) >= _VALUES_FOR_THREADS
-    threads = 2 if large or (model.origin and model.origin.is_remote) else 1
-    for statistics, differing in map_ahead(measure, range(len(members)), ahead=4, threads=threads):
+    numbers, threads = range(len(members)), architecture.threads
+    for statistics, differing in map_ahead(measure, numbers, ahead=4, threads=threads):
         found.append(statistics)
         lost = lost or differing
         if progress:
             progress(len(found), len(members))
+    if broken := architecture.not_finite(found):
+        raise DataError(_listed(broken, wheres))
+    if outliers := architecture.outliers(found):
+        warn(f"Outliers will flatten the tokens of all other models. {_listed(outliers, wheres)}")
 
+    by_name = dict(zip(architecture.names, np.transpose(found, (1, 2, 0)), strict=True))
+    scales = {name: float(by_name[name][2].mean()) for name in sorted(architecture.variances)}
+    if scaling == "zoo" and scales:
+        # Tokens are made with the zoo's one scale, which is known only now.
+        again = map_ahead(
+            lambda number: architecture.measure(opened(number), wheres[number], scales),
+            numbers,
+            ahead=4,
+            threads=threads,
+        )
+        by_name.update(zip(scales, np.transpose(list(again), (1, 2, 0)), strict=True))
     entries = []
-    for name, (means, stds, scales) in zip(names, np.transpose(found, (1, 2, 0)), strict=True):
-        if math.prod(shapes[name]) == 1:
+    for name, (means, stds, _) in by_name.items():
+        size, std = math.prod(shapes[name]), stds.mean()
+        if size == 1:
             if np.ptp(means) == 0:
                 continue
-            stds = np.std(means, ddof=1)
-        scale = float(scales.mean()) if name in variances else None
-        entries.append(
-            tensor_stats(
-                name, shapes[name], first[name].dtype.name, means.mean(), stds.mean(), scale
-            )
-        )
+            std = np.std(means, ddof=1)
+        elif scaling == "zoo":
+            squares = (size - 1) * np.square(stds).sum() + size * len(means) * means.var()
+            std = np.sqrt(squares / (size * len(means) - 1))
+        dtype = first[name].dtype.name
+        entries.append(tensor_stats(name, shapes[name], dtype, means.mean(), std, scales.get(name)))
     tokenized = {entry.name for entry in entries}
     if not entries:
         raise DataError(
-            f"{name_of(members[0], 0)} has no floats to tokenize among the {len(first)} tensors "
+            f"{wheres[0]} has no floats to tokenize among the {len(first)} tensors "
             "that include and exclude leave. Check those globs."
         )
     constants = {
@@ -130,7 +159,7 @@ def fit(
     tokenizer = Tokenizer(
         tuple(entries), constants, tuple(first), model.structure, selection, **options
     )
-    _warn_of_idle_globs(selection, all_names)
+    _warn_of_idle_globs(selection, model.all_names)
     if lost:
         warn(
             f"{lost[0]} differs from the first model's. It holds no floats, so every model will "
@@ -149,79 +178,12 @@ def tensor_stats(
     return TensorStats(name, shape, dtype, float(mean), std if std > 1e-30 else 1.0, scale)
 
 
-def _globs(option: str, globs: str | Sequence[str]) -> tuple[str, ...]:
-    listed = (
-        tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
+def _listed(problems: dict[int, str], wheres: list[str]) -> str:
+    named = " ".join(f"{wheres[at]}: {why}." for at, why in list(problems.items())[:_MOST_NAMED])
+    return (
+        f"{named} Leave out such models ({len(problems):,} of {len(wheres):,}): give "
+        "leave_out=weights.survey(...).problems to fit and to zoo, or --leave-out-problems."
     )
-    if not all(isinstance(each, str) for each in listed):
-        raise DataError(f"{option} must be a glob or a list of globs, not {globs!r}.")
-    return tuple(map(str, listed))
-
-
-def _may_be_tokenized(name: str, tensor: Lazy) -> bool:
-    return "float" in tensor.dtype.name and all(tensor.shape) and "num_batches_tracked" not in name
-
-
-def _is_variance(name: str, all_names: Collection[str]) -> bool:
-    of_flax = name.rpartition(".")[2] == "var" and f"{name[:-3]}mean" in all_names
-    return "running_var" in name or of_flax
-
-
-def _statistics(
-    reader: Reader, shapes: Mapping[str, tuple[int, ...]], variances: set[str]
-) -> np.ndarray:
-    """Each tensor's mean, standard deviation and variance scale."""
-    result, buffer = np.zeros((len(shapes), 3)), np.empty(CHUNK, np.float32)
-
-    def chunks(number: int, size: int) -> Iterator[np.ndarray]:
-        for done in range(0, size, CHUNK):
-            if number in mapped:
-                yield mapped[number][done : min(done + CHUNK, size)]
-            else:
-                fill(number, done, values := buffer[: size - done], size)
-                yield values
-
-    with reader.opened() as fill, reader.mapped() as mapped, np.errstate(all="ignore"):
-        for number, (name, shape) in enumerate(shapes.items()):
-            size = math.prod(shape)
-            if name in variances:
-                fill(number, 0, values := np.empty(size, np.float32), size)
-                scale = (1 - VARIANCE_SHIFT) * values.mean(dtype=np.float64) or 1.0
-                logs = np.log(values / scale + VARIANCE_SHIFT, dtype=np.float64)
-                result[number] = (
-                    logs.mean(),
-                    logs.std(ddof=1),
-                    scale if values.min() >= 0 else np.nan,
-                )
-            else:
-                result[number, :2] = _moments(chunks(number, size))
-    if bad := [
-        name for name, row in zip(shapes, np.isfinite(result), strict=True) if not row.all()
-    ]:
-        raise DataError(
-            f"{reader.where}: {bad[0]!r} holds NaN, infinity or a negative variance. Leave it out."
-        )
-    return result
-
-
-def _moments(chunks: Iterator[np.ndarray]) -> tuple[float, float]:
-    """Float32 dot products for each chunk, joined in float64 (Chan et al.'s update)."""
-    mean = squares = 0.0
-    done = 0
-    for values in chunks:
-        count = len(values)
-        own_mean, raw = float(values.dot(_ONES[:count])) / count, float(values.dot(values))
-        own_squares = raw - count * own_mean**2
-        if not raw / 2 < own_squares < math.inf or raw < 1e-20:  # Cancellation, or out of range.
-            own_mean, own_squares = (
-                float(values.mean(dtype="f8")),
-                float(values.var(dtype="f8")) * count,
-            )
-        step = own_mean - mean
-        mean += step * count / (done + count)
-        squares += own_squares + step**2 * done * count / (done + count)
-        done += count
-    return mean, math.sqrt(squares / max(done - 1, 1))
 
 
 def _warn_of_idle_globs(selection: TensorFilter, names: Collection[str]) -> None:

@@ -3,7 +3,8 @@
 import dataclasses
 import fnmatch
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxdata._files.file import File
 from jaxdata._tensors.collection import find_checkpoints
 from jaxdata._tensors.lazy import InMemory, Lazy
 from jaxdata.errors import DataError
+from jaxdata.weights._table import is_table, read_table
 from jaxdata.weights._trees import Structure, as_array, flatten
 
 
@@ -29,17 +31,67 @@ class TensorFilter:
         return self.include == ("*",) or any(fnmatch.fnmatchcase(name, g) for g in self.include)
 
 
+def tensor_filter(
+    include: str | Sequence[str], exclude: str | Sequence[str], key: str | None, members: list[Any]
+) -> TensorFilter:
+    if key and not any(isinstance(member, str) for member in members):
+        raise DataError(f"key chooses a part of a file. For trees, pass each one's [{key!r}].")
+    return TensorFilter(_globs("include", include), _globs("exclude", exclude), key)
+
+
+def _globs(option: str, globs: str | Sequence[str]) -> tuple[str, ...]:
+    listed = (
+        tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
+    )
+    if not all(isinstance(each, str) for each in listed):
+        raise DataError(f"{option} must be a glob or a list of globs, not {globs!r}.")
+    return tuple(map(str, listed))
+
+
 def find_members(zoo: Any, access: Access, *, runs_together: bool = True) -> list[Any]:
-    """Paths in natural order, or the paths or trees of a list as they are given."""
+    """Paths in natural order, or the paths or trees of a list or a table as they are given."""
+    if is_table(zoo):
+        return read_table(zoo, access).paths
     if isinstance(zoo, str | os.PathLike):
         return find_checkpoints(zoo, access, runs_together=runs_together)
     if not isinstance(zoo, list | tuple) or not zoo:
         raise DataError(
-            "Give a folder, a glob, or a list of checkpoints' paths or parameter trees."
+            "Give a folder, a glob, a table with a path column, or a list of checkpoints' paths or "
+            "parameter trees."
         )
     return [
         find_checkpoints([each])[0] if isinstance(each, str | os.PathLike) else each for each in zoo
     ]
+
+
+def kept_numbers(members: list[Any], leave_out: Any, only: Any = None) -> list[int]:
+    """The places of the members that the two options leave."""
+    kept = set(range(len(members))) if only is None else _named("only", only, members)
+    if not (kept := kept - _named("leave_out", leave_out, members)):
+        raise DataError("No model is left in the zoo. Leave out fewer.")
+    return sorted(kept)
+
+
+def _named(option: str, names: Any, members: list[Any]) -> set[int]:
+    """A path names a checkpoint, or all those below it. A number names a tree."""
+    places: dict[str | int, list[int]] = {}
+    for number, member in enumerate(members):
+        if not isinstance(member, str):
+            places[number] = [number]
+            continue
+        for end in re.finditer("/|$", member):
+            places.setdefault(member[: end.start()], []).append(number)
+    found = set()
+    for name in [names] if isinstance(names, str | os.PathLike | int) else names:
+        if isinstance(name, str | os.PathLike):
+            name = find_checkpoints([name])[0].rstrip("/")
+        if not isinstance(name, Hashable) or name not in places:
+            raise DataError(
+                f"{option} has {name!r:.200}, which is not in the zoo. Give the path of a "
+                "checkpoint or of a folder around it, or a tree's place in the list."
+            )
+        found.update(places[name])
+    return found
 
 
 def name_of(member: Any, number: int) -> str:
@@ -84,5 +136,5 @@ def check_alike(
             continue
         raise DataError(
             f"{where}: {name!r} {cause}. All models must have the same tensors; include and "
-            "exclude choose among them."
+            "exclude choose among them, and weights.survey sorts a zoo by architecture."
         )

@@ -38,6 +38,7 @@ class Tokenizer:
     Attributes:
         entries: The tokenized tensors in order, each with its shape and statistics.
         constants: The other tensors, as in the first model.
+        names: Of both kinds, in the model's order. `coordinates` counts only `tensor_names`.
     """
 
     entries: tuple[TensorStats, ...]
@@ -65,8 +66,19 @@ class Tokenizer:
 
     @property
     def coordinates(self) -> np.ndarray:
-        """Int32 `[num_tokens, 2]`: the tensor, and the token within it."""
+        """Int32 `[num_tokens, 2]`: a place in `tensor_names`, and the token within the tensor."""
         return self.grid.coordinates
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        """Of the tensors that have tokens, as `coordinates` numbers them. Constants have none."""
+        return tuple(entry.name for entry in self.entries)
+
+    @property
+    def padding(self) -> float:
+        """The share of the tokens' values that is padding."""
+        values = sum(entry.size for entry in self.entries)
+        return 1 - values / (self.num_tokens * self.token_size)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -113,7 +125,9 @@ class Tokenizer:
     def decode(self, tokens: Any, *, restore_dtypes: bool = False) -> Any:
         """The parameters, under the files' flat names or in the trees' nesting.
 
-        They are float32, or with `restore_dtypes` of the first model's dtypes.
+        They are float32, or with `restore_dtypes` of the first model's dtypes. To put those of
+        torch files into a Flax model use `checkpoints.restore(decoded, like)`: `nnx.update` knows
+        none of torch's names, and leaves the model as it was without a word.
         """
         on_device = isinstance(tokens, jax.Array)
         tokens = as_array(tokens, "tokens", "decode")

@@ -1,6 +1,8 @@
 """A zoo of models as a source of tokens."""
 
-from collections.abc import Callable, Iterator, Mapping
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,17 +10,22 @@ from numpy.typing import ArrayLike
 
 from jaxdata._files.access import Access, access_with
 from jaxdata._files.find import find_file
-from jaxdata._loading.source import Arrays, BaseSource
+from jaxdata._files.paths import natural_order
+from jaxdata._loading.source import Arrays, BaseSource, Kinship
+from jaxdata._loading.views import OneColumn
 from jaxdata._tensors.collection import number_in
 from jaxdata._util import buffers
 from jaxdata._util.fingerprint import fingerprint, spread
 from jaxdata._util.threads import map_waiting
-from jaxdata.errors import DataError, whole_number
+from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.weights._host import encode_into
-from jaxdata.weights._models import TensorFilter, find_members, name_of
+from jaxdata.weights._models import TensorFilter, find_members, kept_numbers, name_of
 from jaxdata.weights._reader import Reader
+from jaxdata.weights._runs import runs_among
+from jaxdata.weights._table import Results, is_table, read_table
 from jaxdata.weights._tokenizer import Tokenizer
 
+_KEYS = ("tokens", "mask", "coordinates", "token_index", "checkpoint_id")
 _FLOAT32 = np.dtype(np.float32)
 _SAMPLES, _SAMPLE_BYTES, _SAMPLE_VALUES = 8, 2048, 64
 
@@ -29,37 +36,95 @@ def zoo(
     *,
     window: int | None = None,
     condition: ArrayLike | Callable[[Any], ArrayLike] | None = None,
+    columns: Sequence[str] | None = None,
+    leave_out: Iterable[Any] = (),
+    only: Iterable[Any] | None = None,
+    runs_together: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Zoo":
     """Rows of `tokens`, `mask`, `coordinates`, `token_index` and `checkpoint_id`.
 
     Args:
-        checkpoints: What `fit` takes. They need not be the ones that it was given.
+        checkpoints: What `fit` takes. They need not be the ones that it was given. A table is a
+            CSV, JSON Lines or Parquet file or a data frame, and its other columns become keys.
         tokenizer: From `fit` or `load_tokenizer`.
         window: Cuts each model into rows of this many consecutive tokens, the last one masked
             past the end. A window reads only its own bytes.
         condition: Adds the key `condition`: an array with a row for each model, or a function of
             the path (or tree), which is called once for each.
+        columns: The columns of a table to keep.
+        leave_out, only: As for `fit`.
+        runs_together: False gives the order of earlier releases, to resume their saved states. It
+            differs only where names tie as numbers, as `lr0.01` and `lr0.001` do.
         storage_options: For fsspec, where a path is a URL.
     """
     if not isinstance(tokenizer, Tokenizer):
         raise DataError("zoo needs a tokenizer from weights.fit or weights.load_tokenizer.")
     access = access_with(storage_options)
-    members = find_members(checkpoints, access)
-    conditions = None
-    if condition is not None:
-        given = [condition(member) for member in members] if callable(condition) else condition
-        try:
-            conditions = np.array(given)
-        except ValueError:
-            raise DataError("The conditions differ in shape. Give each model the same.") from None
-        if conditions.shape[:1] != (len(members),) or conditions.dtype.kind not in "biuf":
-            raise DataError(
-                f"condition is {conditions.dtype} of shape {conditions.shape}. Give numbers, with "
-                f"a row for each of the {len(members):,} models."
-            )
     length = tokenizer.num_tokens if window is None else whole_number("window", window)
-    return Zoo(members, tokenizer, length, conditions, access)
+    table = read_table(checkpoints, access) if is_table(checkpoints) else None
+    members = (
+        table.paths if table else find_members(checkpoints, access, runs_together=runs_together)
+    )
+    was_found = not table and isinstance(checkpoints, str | os.PathLike)
+    kept = kept_numbers(members, leave_out, only)
+    taken = _KEYS + ("condition",) * (condition is not None)
+    values = {name: each[kept] for name, each in _columns(table, columns, taken).items()}
+    conditions = None
+    if callable(condition):
+        conditions = _conditions([condition(members[at]) for at in kept], len(kept))
+    elif condition is not None:
+        conditions = _conditions(condition, len(members))[kept]
+        if was_found:
+            _warn_of_unsure_order(members)
+    made = Zoo([members[at] for at in kept], tokenizer, length, conditions, access, values)
+    if was_found and members != natural_order(members):
+        made.state_hint = (
+            "If an earlier release saved the state, give weights.zoo runs_together=False, for the "
+            "order that it had."
+        )
+    return made
+
+
+def _columns(table: Results | None, chosen: Any, taken: tuple[str, ...]) -> dict[str, np.ndarray]:
+    if table is None:
+        if chosen is not None:
+            raise DataError("columns chooses among those of a table. Give the zoo as one.")
+        return {}
+    names = list(table.cells if chosen is None else [chosen] if isinstance(chosen, str) else chosen)
+    for name in names:
+        if name in taken:
+            raise DataError(
+                f"The table has the column {name!r}, and a zoo has that key already. Rename the "
+                "column, or choose the others with columns=."
+            )
+        if name not in table.cells and name != "path":
+            raise DataError(f"columns names {name!r}, but the table has {list(table.cells)}.")
+    return {name: table.column(name) for name in names if name in table.cells}
+
+
+def _conditions(given: Any, count: int) -> np.ndarray:
+    try:
+        conditions = np.array(given)
+    except ValueError:
+        raise DataError("The conditions differ in shape. Give each model the same.") from None
+    if conditions.shape[:1] != (count,) or conditions.dtype.kind not in "biuf":
+        raise DataError(
+            f"condition is {conditions.dtype} of shape {conditions.shape}. Give numbers, with "
+            f"a row for each of the {count:,} models."
+        )
+    return conditions
+
+
+def _warn_of_unsure_order(paths: list[str]) -> None:
+    """Only in one folder, where all ways to sort agree, is it plain which row is whose."""
+    in_one_folder = len(set(map(os.path.dirname, paths))) == 1
+    if not (in_one_folder and paths == sorted(paths) == natural_order(paths)):
+        warn(
+            "condition is joined to the checkpoints by position, and they were found in an order "
+            f"that may not be yours: {', '.join(paths[:3])}, ... Give a table with a path column, "
+            "or the list of paths in the order of the conditions."
+        )
 
 
 def from_name(*fields: str) -> Callable[[str], np.ndarray]:
@@ -83,7 +148,12 @@ def from_name(*fields: str) -> Callable[[str], np.ndarray]:
 
 
 class Zoo(BaseSource):
-    """What `zoo` returns. `paths` has the file of each `checkpoint_id`, or None for a tree."""
+    """What `zoo` returns.
+
+    Attributes:
+        paths: The file of each `checkpoint_id`, or None for a tree.
+        columns: The table's columns, each with a value for each `checkpoint_id`.
+    """
 
     def __init__(
         self,
@@ -92,7 +162,9 @@ class Zoo(BaseSource):
         length: int,
         conditions: np.ndarray | None,
         access: Access,
+        columns: dict[str, np.ndarray] | None = None,
     ) -> None:
+        self.columns = columns or {}
         self._members = members
         self.paths = [each if isinstance(each, str) else None for each in members]
         self._tokenizer = tokenizer
@@ -102,13 +174,45 @@ class Zoo(BaseSource):
         self._windows = -(-tokenizer.num_tokens // length)
         self._readers: dict[int, Reader] = {}
         super().__init__(len(members) * self._windows)
-        self.blank = {
-            key: np.broadcast_to(np.zeros((), value.dtype), value.shape[1:])
+        self.blank = self._blank()
+
+    def _blank(self) -> Arrays:
+        return {
+            key: np.broadcast_to(
+                np.full((), "" if value.dtype == object else 0, value.dtype), value.shape[1:]
+            )
             for key, value in self.read([]).items()
         }
 
+    @functools.cached_property
+    def runs(self) -> np.ndarray | None:
+        """A number for each checkpoint's run, if a column or the paths show runs; else None."""
+        return runs_among(self.paths, self.columns)
+
+    def _labels(self) -> dict[str, np.ndarray]:
+        """The keys that have one value for each model."""
+        conditions = {} if self._conditions is None else {"condition": self._conditions}
+        return (
+            {"checkpoint_id": np.arange(len(self.paths), dtype=np.int32)}
+            | conditions
+            | self.columns
+        )
+
+    def only(self, key: str) -> BaseSource:
+        labels = ({} if self.runs is None else {"run": self.runs}) | self._labels()
+        return OneColumn(key, self._for_rows(labels[key])) if key in labels else self
+
+    def kinships(self) -> list[Kinship]:
+        found = [Kinship("checkpoint", "checkpoint_id", self._for_rows(np.arange(len(self.paths))))]
+        if self.runs is not None and self.runs.any():  # One run alone cannot be split by run.
+            found.append(Kinship("run", "run", self._for_rows(self.runs), is_strict=False))
+        return found
+
+    def _for_rows(self, values: np.ndarray) -> np.ndarray:
+        return values[np.arange(len(self)) // self._windows]
+
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
-        tokenizer, grid = self._tokenizer, self._tokenizer.grid
+        tokenizer, grid, labels = self._tokenizer, self._tokenizer.grid, self._labels()
         for batch in indices:
             models, windows = np.divmod(batch, self._windows)
             tokens = buffers.empty((len(batch), self._length, tokenizer.token_size), _FLOAT32)
@@ -126,13 +230,11 @@ class Zoo(BaseSource):
                 else grid.mask_of(grid.counts[places] * real),
                 "coordinates": grid.coordinates[places] * real[..., None],
                 "token_index": places.astype(np.int32),
-                "checkpoint_id": models.astype(np.int32),
             }
-            if self._conditions is not None:
-                rows["condition"] = self._conditions[models]
-            yield rows
+            yield rows | {key: values[models] for key, values in labels.items()}
 
     def _reader(self, model: int) -> Reader:
+        """Every value of a model is read through this."""
         if model not in self._readers:
             member = self._members[model]
             self._readers[model] = self._tokenizer.reader(
@@ -143,7 +245,8 @@ class Zoo(BaseSource):
     def _identity(self) -> tuple[object, ...]:
         remote = any(isinstance(member, str) and "://" in member for member in self._members)
         samples = map_waiting(self._sample, range(len(self._members)), remote=remote)
-        return "zoo", self._tokenizer.fingerprint, self._length, self._conditions, samples
+        table = [self.columns] if self.columns else []
+        return "zoo", self._tokenizer.fingerprint, self._length, self._conditions, samples, *table
 
     def _sample(self, model: int) -> str:
         member = self._members[model]
@@ -159,5 +262,9 @@ class Zoo(BaseSource):
                 fill(number, 0, values[number], len(values[number]))
         return fingerprint([values[number] for number in sampled])
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Zoo, (self._members, self._tokenizer, self._length, self._conditions, self._access)
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_readers": {}, "blank": None}  # A pickle would fill the blank in.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self.blank = self._blank()
