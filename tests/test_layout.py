@@ -54,6 +54,7 @@ def test_imports_point_down_and_leave_the_private_modules_of_public_packages_alo
         for target in imports(module):
             _, other, *inside = target.split(".") if "." in target else ("", "models")
             is_private = not other.startswith("_") and any(each[0] == "_" for each in inside)
+            is_private &= inside != ["_shared"]
             if other != own and (HEIGHT[other] >= HEIGHT[own] or is_private):
                 wrong.append(f"{module} imports {target}")
     assert wrong == []

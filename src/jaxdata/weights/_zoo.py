@@ -212,26 +212,28 @@ class Zoo(BaseSource):
         return values[np.arange(len(self)) // self._windows]
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
+        return (self._rows(batch, self._reader) for batch in indices)
+
+    def _rows(self, batch: np.ndarray, reader_of: Callable[[int], Reader]) -> Arrays:
         tokenizer, grid, labels = self._tokenizer, self._tokenizer.grid, self._labels()
-        for batch in indices:
-            models, windows = np.divmod(batch, self._windows)
-            tokens = buffers.empty((len(batch), self._length, tokenizer.token_size), _FLOAT32)
-            for model, window, out in zip(models.tolist(), windows.tolist(), tokens, strict=True):
-                encode_into(tokenizer, self._reader(model), window * self._length, out)
-            places = windows[:, None] * self._length + np.arange(self._length)
-            real = places < grid.num_tokens
-            places *= real
-            whole = self._length == grid.num_tokens
-            rows = {
-                "tokens": tokens,
-                # Whole models share one read-only mask, which is a quarter of their size.
-                "mask": np.broadcast_to(grid.mask, tokens.shape)
-                if whole
-                else grid.mask_of(grid.counts[places] * real),
-                "coordinates": grid.coordinates[places] * real[..., None],
-                "token_index": places.astype(np.int32),
-            }
-            yield rows | {key: values[models] for key, values in labels.items()}
+        models, windows = np.divmod(batch, self._windows)
+        tokens = buffers.empty((len(batch), self._length, tokenizer.token_size), _FLOAT32)
+        for model, window, out in zip(models.tolist(), windows.tolist(), tokens, strict=True):
+            encode_into(tokenizer, reader_of(model), window * self._length, out)
+        places = windows[:, None] * self._length + np.arange(self._length)
+        real = places < grid.num_tokens
+        places *= real
+        whole = self._length == grid.num_tokens
+        rows = {
+            "tokens": tokens,
+            # Whole models share one read-only mask, which is a quarter of their size.
+            "mask": np.broadcast_to(grid.mask, tokens.shape)
+            if whole
+            else grid.mask_of(grid.counts[places] * real),
+            "coordinates": grid.coordinates[places] * real[..., None],
+            "token_index": places.astype(np.int32),
+        }
+        return rows | {key: values[models] for key, values in labels.items()}
 
     def _reader(self, model: int) -> Reader:
         """Every value of a model is read through this."""

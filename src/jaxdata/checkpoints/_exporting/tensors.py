@@ -8,15 +8,15 @@ import numpy as np
 from flax import linen, nnx
 
 from jaxdata._tensors import views
-from jaxdata._tensors.dtypes import is_float
 from jaxdata._tensors.lazy import InMemory, Lazy, same_bits
 from jaxdata.checkpoints._exporting import growth
 from jaxdata.checkpoints._exporting.result import TorchForm
 from jaxdata.checkpoints._matching.inverse import tied_but_different, unmake
 from jaxdata.checkpoints._matching.link import Link
 from jaxdata.checkpoints._matching.match import Match, checked, try_to_match
+from jaxdata.checkpoints._matching.models import learned_leaves
 from jaxdata.checkpoints._matching.offer import ExportOffer, OpenOffer
-from jaxdata.checkpoints._matching.target import Target, dotted
+from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._read import layout_by_names
 from jaxdata.checkpoints._rules.conventions import Conventions, conventions_of
 from jaxdata.checkpoints._rules.names import as_recurrent
@@ -92,14 +92,8 @@ def _users(matched: Match, *names: str) -> list[str]:
 
 
 def _learned(target: Target, matched: Match) -> list[str]:
-    """The kept parameters that are no constants. In a plain tree, any floats may be trained."""
-    if isinstance(target.model, nnx.Module):
-        nodes = nnx.iter_graph(target.model)
-        names = {dotted(path) for path, x in nodes if isinstance(x, nnx.Param | nnx.BatchStat)}
-    elif isinstance(target.model, linen.Module):
-        names = {name for name in target.leaves if name.startswith(("params.", "batch_stats."))}
-    else:
-        names = {name for name, leaf in target.leaves.items() if is_float(leaf.value.dtype)}
+    """The kept parameters that are no constants."""
+    names = learned_leaves(target)
     return [name for name, link in matched.kept.items() if link.choice.is_typed or name in names]
 
 
@@ -133,9 +127,10 @@ def _open_match(target: Target, given: Conventions) -> Match:
     return try_to_match(_NOTHING, target, given, OpenOffer)
 
 
-def _without_original(
-    target: Target, values: Mapping[str, Lazy], given: Conventions, vocab_size: int | None
-) -> TorchForm:
+def torch_match(target: Target, given: Conventions, original: Weights | None) -> Match:
+    """With no original, torch's names and shapes follow from the rules."""
+    if original is not None:
+        return checked(try_to_match(original, target, given), original, target)
     own = conventions_of(target.model)
     if given.rename is not None or (own.rename and not own.rules):
         raise DataError(
@@ -143,9 +138,15 @@ def _without_original(
         )
     if target.has_shared_weights:
         raise DataError("The model shares weights among layers. For all their names, give like.")
+    return checked(_open_match(target, given), _NOTHING, target)
+
+
+def _without_original(
+    target: Target, values: Mapping[str, Lazy], given: Conventions, vocab_size: int | None
+) -> TorchForm:
     if vocab_size is not None:
         raise DataError("vocab_size needs the original checkpoint. Give it as like.")
-    matched = checked(_open_match(target, given), _NOTHING, target)
+    matched = torch_match(target, given, None)
     links = matched.links | {name: matched.kept[name] for name in _learned(target, matched)}
     new = unmake(_recipes(links), values, {})
     unrolled = {

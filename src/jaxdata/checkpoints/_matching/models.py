@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from flax import linen, nnx, traverse_util
 
+from jaxdata._tensors.dtypes import is_float
 from jaxdata.checkpoints._matching.target import Leaf, Place, Target, dotted
 from jaxdata.errors import DataError
 
@@ -226,3 +227,13 @@ def arrays_of(target: Target, variables: Any) -> dict[str, Any]:
                 "its variables or checkpoint as variables."
             )
     return {name: given[name] for name in target.leaves}
+
+
+def learned_leaves(target: Target) -> set[str]:
+    """Parameters and running statistics. In a plain tree, any floats may be trained."""
+    if isinstance(target.model, nnx.Module):
+        nodes = nnx.iter_graph(target.model)
+        return {dotted(path) for path, x in nodes if isinstance(x, nnx.Param | nnx.BatchStat)}
+    if isinstance(target.model, linen.Module):
+        return {name for name in target.leaves if name.startswith(("params.", "batch_stats."))}
+    return {name for name, leaf in target.leaves.items() if is_float(leaf.value.dtype)}

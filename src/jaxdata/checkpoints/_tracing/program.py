@@ -60,6 +60,7 @@ class Program:
         leaves: The model's parameters, by the values that they are.
         origins: Likewise, and with the values that are only a slice or a cast of a parameter.
         constants: The arrays that are given: the inputs, and what the code holds.
+        inputs: Which of those are the inputs.
         calls: In the order in which they began.
         outputs: The results, by their dotted keys in what the model returns.
     """
@@ -74,7 +75,8 @@ class Program:
         self._current: LayerCall | None = None
         values = [self._new(each) for each in jaxpr.jaxpr.invars]
         self.leaves = dict(zip(values, leaves, strict=False))
-        self.constants |= zip(values[len(leaves) :], inputs, strict=True)
+        self.inputs = values[len(leaves) :]
+        self.constants |= zip(self.inputs, inputs, strict=True)
         self.results = self._inline(jaxpr, values)
         self.outputs = dict(zip(keys, self.results, strict=True))
         self.made_at = self._positions()

@@ -1,0 +1,25 @@
+"""What the packages above this one use of its insides. None of it is public."""
+
+from jaxdata.checkpoints._exporting.tensors import torch_match
+from jaxdata.checkpoints._matching.match import Match
+from jaxdata.checkpoints._matching.models import arrays_of, learned_leaves, target_of
+from jaxdata.checkpoints._matching.target import Target
+from jaxdata.checkpoints._rules import recipes
+from jaxdata.checkpoints._tracing.calling import traced_model, without_variables
+from jaxdata.checkpoints._tracing.program import Operation, Program
+from jaxdata.checkpoints._weights import weights_of
+
+__all__ = [
+    "Match",
+    "Operation",
+    "Program",
+    "Target",
+    "arrays_of",
+    "learned_leaves",
+    "recipes",
+    "target_of",
+    "torch_match",
+    "traced_model",
+    "weights_of",
+    "without_variables",
+]

@@ -1,0 +1,1 @@
+"""The permutations of hidden units that leave a model's function alone."""

@@ -1,0 +1,67 @@
+"""Takes parameters in any form apart by name, and finds the plan of each."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxdata import checkpoints
+from jaxdata._loading.source import BaseSource
+from jaxdata._tensors.given import is_tensor
+from jaxdata.errors import DataError
+from jaxdata.weights._symmetry.structure import Plans, SymmetryData
+
+
+def taken_apart(params: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]:
+    """The arrays, and a function that puts others in their places."""
+    if isinstance(params, str | os.PathLike):
+        params = checkpoints.read(params)
+    if isinstance(params, checkpoints.Checkpoint):
+        return dict(params), dict
+    if isinstance(params, dict) and all(
+        isinstance(key, str) and (is_tensor(each) or hasattr(each, "__array_namespace__"))
+        for key, each in params.items()
+    ):
+        return dict(params), type(params)  # As a JAX tree, it would come back sorted.
+    if isinstance(params, BaseSource):
+        raise DataError("This source is made from a zoo. Give the zoo itself, and split it after.")
+    if hasattr(params, "state_dict"):
+        raise DataError("The parameters are a torch module. Give its state_dict().")
+    if hasattr(params, "shape"):
+        raise DataError("The parameters are one array. If it holds tokens, give their tokenizer.")
+    from jaxdata.checkpoints._shared import target_of
+
+    target = target_of(params)
+    return {name: leaf.value for name, leaf in target.leaves.items()}, target.build
+
+
+def plans_by_name(data: SymmetryData, names: Collection[str]) -> list[Plans]:
+    """The plans under each naming that we know, the one with most of these names first."""
+    without_collection = {name.removeprefix("params."): plan for name, plan in data.flax.items()}
+    namings = [data.flax, without_collection, data.torch or {}]
+    return sorted(namings, key=lambda plans: -len(plans.keys() & set(names)))
+
+
+def plans_for(data: SymmetryData, shapes: Mapping[str, tuple[int, ...]], where: str) -> Plans:
+    """Those of the tensors that move. To leave one behind would change the model."""
+    plans = plans_by_name(data, shapes)[0]
+    for name, shape in shapes.items():
+        if name not in plans and name not in data.others and np.prod(shape) > 1:
+            fix = "rules" if data.torch is None else "one such checkpoint as like"
+            raise DataError(
+                f"{where}: {name!r} is unknown to this symmetry. Give the parameters of the model "
+                f"that it was derived from. For torch's names, derive it with {fix}."
+            )
+        if name in plans and plans[name].regions and shape != plans[name].shape:
+            raise DataError(
+                f"{where}: {name!r} has the shape {shape}, not {plans[name].shape}. Give one model "
+                "like the one that the symmetry was derived from; for a batch, use jax.vmap."
+            )
+    for name, plan in plans.items():
+        if plan.regions and name not in shapes:
+            raise DataError(
+                f"{where}: {name!r} is missing, and must be permuted with the rest. Include it, or "
+                "keep only the groups that do not need it: symmetry.only(parameters or tokenizer)."
+            )
+    return {name: plan for name, plan in plans.items() if plan.regions}
