@@ -77,7 +77,7 @@ def symmetry(
             break
         for number in failures:
             list(groups)[number].frozen = "changed the results when it was permuted"
-    torch_plans = matched and _with_the_rest(grouping.plans_of(in_torch, groups), matched)
+    torch_plans = _with_the_rest(grouping.plans_of(in_torch, groups), matched) if matched else None
     return Symmetry(SymmetryData(tuple(groups.values()), plans, torch_plans, tuple(target.extras)))
 
 

@@ -2,12 +2,16 @@
 
 It visits the groups in random order. For each it solves the assignment of the model's units to the
 reference's, with the other groups as they stand, until no assignment changes.
+
+The paper starts from the order as given, and can end far from an exact copy. We first match each
+group by what no other group can change, and start from there if that is nearer.
 """
 
 import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
@@ -37,24 +41,41 @@ def matching_shifts(
     reference: Mapping[str, np.ndarray],
     seed: int,
 ) -> np.ndarray:
-    pairs = [
-        _Pair(
-            [digit.group for digit in region.digits],
-            _values(reference[name], region),
-            _values(model[name], region).copy(),
-        )
-        for name, plan in plans.items()
-        for region in plan.regions
-        if plan.is_trained
-    ]
-    matcher, rng = _Matcher(units, pairs), np.random.default_rng(seed)
-    for _ in range(_MOST_PASSES):
-        for group in rng.permutation(len(units.groups)).tolist():
-            matcher.visit(group)
-        if not matcher.stale:
-            break
+    def pairs() -> list[_Pair]:
+        return [
+            _Pair(
+                [digit.group for digit in region.digits],
+                _values(reference[name], region),
+                _values(model[name], region).copy(),
+            )
+            for name, plan in plans.items()
+            for region in plan.regions
+            if plan.is_trained
+        ]
+
+    matcher, rng = _Matcher(units, pairs()), np.random.default_rng(seed)
+    guess = _Matcher(units, [each for pair in matcher.pairs for each in _averaged(pair, units)])
+    guess.run(rng)
+    as_given = matcher.total()
+    for group, order in enumerate(guess.orders):
+        matcher.reorder(group, order)
+    if matcher.total() < as_given:
+        matcher = _Matcher(units, pairs())
+    matcher.run(rng)
     shifts = [order - np.arange(order.shape[-1]) for order in matcher.orders]
     return np.concatenate([np.zeros(0), *map(np.ravel, shifts)]).astype(np.int32)
+
+
+def _averaged(pair: _Pair, units: Units) -> Iterator[_Pair]:
+    """For each group, a pair whose scores are the mean over all orders of the other groups."""
+    for group in (each for each in pair.groups if each is not None):
+        kept = {None, group, *units.groups[group].within}
+        others = tuple(at for at, each in enumerate(pair.groups) if each not in kept)
+        yield _Pair(
+            [each for each in pair.groups if each in kept],
+            pair.reference.mean(others),
+            pair.model.sum(others),
+        )
 
 
 def _values(array: np.ndarray, region: Region) -> np.ndarray:
@@ -67,6 +88,7 @@ def _values(array: np.ndarray, region: Region) -> np.ndarray:
 
 class _Matcher:
     def __init__(self, units: Units, pairs: list[_Pair]) -> None:
+        self.pairs = pairs
         self._groups, self._shapes = units.groups, units.shapes
         self.orders = [np.broadcast_to(np.arange(each[-1]), each) for each in units.shapes]
         """For each group, the unit of the original model that is now at each position."""
@@ -79,27 +101,38 @@ class _Matcher:
             [inner for inner, each in enumerate(units.groups) if group in each.within]
             for group in range(len(units.groups))
         ]
-        self.stale = set(self._members)
+        self._stale = set(self._members)
         """The groups whose scores have changed since their last visit."""
 
-    def visit(self, group: int) -> None:
-        if group not in self.stale:
+    def total(self) -> float:
+        """The larger it is, the nearer the model is to the reference."""
+        return sum(float(np.vdot(pair.reference, pair.model)) for pair in self.pairs)
+
+    def run(self, rng: np.random.Generator) -> None:
+        for _ in range(_MOST_PASSES):
+            for group in rng.permutation(len(self._groups)).tolist():
+                self._visit(group)
+            if not self._stale:
+                break
+
+    def _visit(self, group: int) -> None:
+        if group not in self._stale:
             return
-        self.stale.remove(group)
+        self._stale.remove(group)
         scores = self._outer_scores(group) if self._inner[group] else self._scores(group)
         size = self._groups[group].size
         order = np.array([_best_order(each) for each in scores.reshape(-1, size, size)])
         if (order != np.arange(size)).any():
-            self._reorder(group, order.reshape(self._shapes[group]))
+            self.reorder(group, order.reshape(self._shapes[group]))
             for inner in self._inner[group]:
-                self.visit(inner)
+                self._visit(inner)
 
     def _scores(self, group: int) -> np.ndarray:
         for pair, at in self._members[group]:
             if at not in pair.scores:
                 outer = self._outer(pair, group)
                 pair.scores[at] = _products(pair.reference, pair.model, outer, [at])
-        return sum((pair.scores[at] for pair, at in self._members[group]), np.float32(0))
+        return functools.reduce(np.add, (pair.scores[at] for pair, at in self._members[group]))
 
     def _outer(self, pair: _Pair, group: int) -> list[int]:
         return [pair.groups.index(each) for each in self._groups[group].within]
@@ -131,7 +164,7 @@ class _Matcher:
                 result[index] += by_pair[index][linear_sum_assignment(by_pair[index], True)].sum()
         return result
 
-    def _reorder(self, group: int, order: np.ndarray) -> None:
+    def reorder(self, group: int, order: np.ndarray) -> None:
         within = self._groups[group].within
         self.orders[group] = np.take_along_axis(self.orders[group], order, -1)
         for inner in self._inner[group]:
@@ -139,8 +172,8 @@ class _Matcher:
             self.orders[inner] = _take(self.orders[inner], order, places)
         for pair, at in self._members[group]:
             others = [x for place, x in enumerate(pair.groups) if place != at and x is not None]
-            self.stale.update(each for each in others if each not in within)
-            if within or self._inner[group]:
+            self._stale.update(each for each in others if each not in within)
+            if within or self._inner[group] or at not in pair.scores:
                 pair.model = _take(pair.model, order, [*self._outer(pair, group), at])
                 pair.scores.clear()
             else:
@@ -180,5 +213,7 @@ def _best_order(scores: np.ndarray) -> np.ndarray:
 
 def _take(array: np.ndarray, order: np.ndarray, axes: list[int]) -> np.ndarray:
     """`order` has those axes of the array, and reorders the last of them."""
+    if order.ndim == 1:
+        return array.take(order, axes[0])
     spread = order.reshape(order.shape + (1,) * (array.ndim - order.ndim))
     return np.take_along_axis(array, np.moveaxis(spread, range(len(axes)), axes), axes[-1])

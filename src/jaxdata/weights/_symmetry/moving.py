@@ -31,14 +31,16 @@ class Units:
     def shifts(self, xp: Any, ranks: Any) -> Any:
         """Sorts the units of each permutation by their ranks, all in one sort."""
         order = xp.lexsort((ranks, xp.broadcast_to(self.permutations, ranks.shape)))
-        return (order - xp.arange(self.count)).astype(np.int32)
+        return (order - np.arange(self.count).reshape((1,) * (ranks.ndim - 1) + (-1,))).astype(
+            np.int32
+        )
 
     def of(self, group: int) -> slice:
         return slice(self.starts[group], self.starts[group + 1])
 
 
 class AxisMove(NamedTuple):
-    """Position i takes the value at `i + sum(shifts[units] * steps)`. Both broadcast to the tensor."""
+    """Position i takes the value at `i + sum(shifts[units] * steps)`, broadcast to the tensor."""
 
     axis: int
     units: np.ndarray
@@ -69,17 +71,17 @@ def _move(plan: TensorPlan, axis: int, units: Units) -> AxisMove:
     numbers, steps = np.zeros((2, most, *shape), np.int32)
     for region in plan.regions:
         counts = np.ix_(*(range(x.size if x.axis in involved else 1) for x in region.digits))
-        places = [start if at in involved else 0 for at, start in enumerate(region.starts)]
+        places: list[Any] = [
+            start if at in involved else 0 for at, start in enumerate(region.starts)
+        ]
         for digit, count in zip(region.digits, counts, strict=True):
             places[digit.axis] = places[digit.axis] + count * digit.step
         by_group = {digit.group: count for digit, count in zip(region.digits, counts, strict=True)}
         for layer, (at, group) in enumerate(moving(region)):
             own = (*(by_group[each] for each in units.groups[group].within), counts[at])
             unit = units.starts[group] + np.ravel_multi_index(own, units.shapes[group])
-            numbers[layer][tuple(places)], steps[layer][tuple(places)] = (
-                unit,
-                region.digits[at].step,
-            )
+            numbers[layer][*places] = unit
+            steps[layer][*places] = region.digits[at].step
     return AxisMove(axis, numbers, steps)
 
 

@@ -261,7 +261,7 @@ def _scatter(step: _Step) -> list[Axes]:
 def _indexed(
     step: _Step, shape: Sequence[int], windows: dict[int, int], batched: list[tuple[int, int]]
 ) -> Axes:
-    """The axes of what a gather takes, or a scatter puts. `windows` are the operand's among them."""
+    """The axes of what a gather takes or a scatter puts. `windows` are the operand's own."""
     operand, (*rows, index), reason = step.first, step.inputs[1], "is looked up by index"
     for own, theirs in batched:
         rows[theirs] = link(operand[own], rows[theirs])
