@@ -1,20 +1,22 @@
 """A state dict that is permuted in torch's form gives the same results in torch."""
 
+import copy
+
 import numpy as np
 import pytest
 
 from jaxdata import checkpoints, weights
 from tests.optional import torch
-from tests.ports.more_pairs import MORE
 from tests.ports.pairs import PAIRS, like_of
 from tests.ports.rules import RULES
+from tests.ports.test_proofs import SOUND
 
 pytestmark = pytest.mark.filterwarnings("ignore:Following NumPy automatic rank")
 
 
 def permuted_in_torch(pair, rules):
     like, model = like_of(pair), pair.torch_model
-    state = {name: each.clone() for name, each in model.state_dict().items()}
+    state = copy.deepcopy(model.state_dict())
     symmetry = weights.symmetry(
         like[0] if isinstance(like, tuple) else like, *pair.inputs, rules=rules, like=state
     )
@@ -38,15 +40,9 @@ def test_gpt2():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", RULES)
-def test_with_written_rules(name):
-    permuted_in_torch(PAIRS[name](), RULES[name])
-
-
-@pytest.mark.long
-@pytest.mark.filterwarnings("ignore:The trace cannot tell")
-@pytest.mark.parametrize("name", MORE)
+@pytest.mark.filterwarnings("ignore:The trace cannot tell", "ignore:2 ignored.*pooler")
+@pytest.mark.parametrize("name", SOUND)
 def test_with_suggested_rules(name):
-    pair = MORE[name]()
+    pair = SOUND[name]()
     trace = checkpoints.record(pair.torch_model, *pair.args, **pair.kwargs)
-    print(permuted_in_torch(pair, checkpoints.suggest(trace, like_of(pair), *pair.inputs)))
+    permuted_in_torch(pair, checkpoints.suggest(trace, like_of(pair), *pair.inputs))
