@@ -11,6 +11,7 @@ import shutil
 import warnings
 import zipfile
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -277,6 +278,19 @@ def tokenizer_json(folder):
     return path, read
 
 
+def symmetry_json(folder):
+    path = shutil.copy(DATA / "symmetry_v1.json", folder / "a.json")
+    plans = json.loads(path.read_bytes())["torch"]
+    state = {name: np.ones(plan["shape"], np.float32) for name, plan in plans.items()}
+
+    def read():
+        with mock.patch.object(weights.Symmetry, "fingerprint", mock.ANY):
+            symmetry = weights.load_symmetry(path)
+        symmetry.align(symmetry.permute(state, 0), state), repr(symmetry)
+
+    return path, read
+
+
 def tokens_to_decode(folder):
     weights.fit([STATE], token_size=4).save(saved := folder / "a.json")
     np.save(path := folder / "a.npy", np.zeros((2, 4), np.float32))
@@ -422,6 +436,7 @@ JSON_CASES = {
     "_METADATA": partial(orbax, "_METADATA"),
     ".zarray": partial(orbax, "layer.weight/.zarray"),
     "weight tokenizer": tokenizer_json,
+    "symmetry": symmetry_json,
     "recipe": recipe,
     "trace index": trace_index,
     "loader state": loader_state,

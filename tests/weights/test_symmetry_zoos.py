@@ -5,12 +5,13 @@ import pickle
 
 import numpy as np
 import pytest
-from tests.weights.symmetric_models import Mlp, X
 
 import jaxdata
 from jaxdata import DataError, checkpoints, weights
+from jaxdata._util.fingerprint import fingerprint
 from jaxdata.weights._symmetry import matching, zoos
 from tests.helpers import DATA
+from tests.weights.symmetric_models import Mlp, X
 
 SHAPES = {"0.weight": (8, 5), "0.bias": (8,), "2.weight": (6, 8), "2.bias": (6,)}
 SHAPES |= {"4.weight": (2, 6), "4.bias": (2,)}
@@ -101,12 +102,12 @@ def test_the_stored_symmetry_and_its_order_stay():
     stored = weights.load_symmetry(DATA / "symmetry_v1.json")
     models = [{n: np.arange(np.prod(s), dtype="f4").reshape(s) for n, s in SHAPES.items()}]
     tokenizer = weights.fit(models, token_size=7)
-    zoo = stored.permute(weights.zoo(models, tokenizer), 5)
+    zoo = stored.permute(plain := weights.zoo(models, tokenizer), 5)
     (batch,) = jaxdata.loader(zoo, 2, epochs=2)
     orders = [tokenizer.decode(each)["0.bias"].round().astype(int) for each in batch["tokens"]]
-    assert ["".join(map(str, each)) for each in orders] == "GOLDEN"
-    assert stored.permute(models[0], 5)["2.bias"].tolist() == "GOLDEN"
-    assert zoo.fingerprint == "GOLDEN"
+    assert ["".join(map(str, each)) for each in orders] == ["53741026", "46752301"]
+    assert stored.permute(models[0], 5)["2.bias"].tolist() == [3, 4, 2, 5, 0, 1]
+    assert zoo.fingerprint == fingerprint("permuted", plain.fingerprint, stored.fingerprint, 5)
 
 
 def test_mistakes(symmetry, paths, tokenizer):

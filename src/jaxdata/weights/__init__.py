@@ -10,16 +10,19 @@ from jaxdata.weights._symmetry.symmetry import Symmetry
 from jaxdata.weights._tokenizer import Tokenizer
 from jaxdata.weights._zoo import Zoo, from_name, zoo
 
-__all__ = ["Symmetry", "load_symmetry", "symmetry",
+__all__ = [
     "Survey",
+    "Symmetry",
     "Tokenizer",
     "Zoo",
     "fit",
     "from_name",
     "is_tokenizer",
+    "load_symmetry",
     "load_tokenizer",
     "sincos_1d",
     "sincos_2d",
     "survey",
+    "symmetry",
     "zoo",
 ]
