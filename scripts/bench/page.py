@@ -24,6 +24,7 @@ NAMES = [
     "porting",
     "suggesting",
     "weights",
+    "symmetries",
     "calibration",
     "pythia",
     "scale",
