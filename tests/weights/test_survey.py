@@ -73,7 +73,13 @@ def test_mixed_architectures():
         weights.zoo(models, tokenizer, window=6, only=group)
         for tokenizer, group in zip(tokenizers, groups, strict=True)
     ]
-    batch = next(iter(jaxdata.loader(jaxdata.mix(zoos, [3, 2], size=5, seed=0), 5)))
+    batch = next(
+        iter(
+            jaxdata.loader(
+                jaxdata.mix(dict(zip("ab", zoos, strict=True)), {"a": 3, "b": 2}, size=5, seed=0), 5
+            )
+        )
+    )
     assert set(batch["source_id"].tolist()) == {0, 1}
     for part, id, tokens in zip(
         batch["source_id"], batch["checkpoint_id"], batch["tokens"], strict=True

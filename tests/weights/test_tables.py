@@ -102,6 +102,7 @@ def test_cells_as_people_write_them(runs, cells, values):
     ("text", "message"),
     [
         ("file,x\nlr0.01,1", "no column 'path', but only 'file', 'x'"),
+        ("path;x;y\nlr0.01;1.400;0,5", "line 2: 'x' is '1.400', and other numbers have a comma"),
         ("path,x\n", "has no rows"),
         ("path,x\nlr0.01,1\nlr9,2", r"line 3: there is no checkpoint at lr9 \(1 of 2"),
         ("path,x\nlr0.01,1\n,2", "line 3: the path is ''"),

@@ -39,7 +39,23 @@ class Results(NamedTuple):
 
     def column(self, name: str) -> np.ndarray:
         cells = self.cells[name]
-        return _typed(_parsed(cells, name, self.places) if self.is_text else cells, name)
+        if self.is_text:
+            self._refuse_doubtful_points(name)
+            cells = _parsed(cells, name, self.places)
+        return _typed(cells, name)
+
+    def _refuse_doubtful_points(self, name: str) -> None:
+        """In a table with decimal commas, `1.400` may be a thousand and four hundred."""
+        pointed = {at: cell.strip() for at, cell in enumerate(self.cells[name]) if "." in cell}
+        if not pointed or not all(
+            _THOUSANDS.fullmatch(c.replace(".", ",")) for c in pointed.values()
+        ):
+            return
+        if any(re.fullmatch(r"-?\d+,\d+", cell) for each in self.cells.values() for cell in each):
+            raise DataError(
+                f"{self.places[min(pointed)]}: {name!r} is {pointed[min(pointed)]!r}, and other "
+                "numbers have a comma, so the point may mark thousands. Write all numbers alike."
+            )
 
 
 def is_table(given: Any) -> bool:

@@ -78,12 +78,23 @@ def zoo(
         if was_found:
             _warn_of_unsure_order(members)
     made = Zoo([members[at] for at in kept], tokenizer, length, conditions, access, values)
-    if was_found and members != natural_order(members):
-        made.state_hint = (
+    if was_found:
+        made.state_hint = _hint_for_earlier_states(members)
+    return made
+
+
+def _hint_for_earlier_states(paths: list[str]) -> str:
+    if paths != natural_order(paths):
+        return (
             "If an earlier release saved the state, give weights.zoo runs_together=False, for the "
             "order that it had."
         )
-    return made
+    if len(set(map(os.path.dirname, paths))) > 1:
+        return (
+            "Earlier releases missed checkpoints in nested folders. If one saved the state, give "
+            "weights.fit and weights.zoo the list of paths that it found."
+        )
+    return ""
 
 
 def _columns(table: Results | None, chosen: Any, taken: tuple[str, ...]) -> dict[str, np.ndarray]:
