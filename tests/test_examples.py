@@ -33,9 +33,16 @@ def test_dpo_takes_stored_references():
 
 @pytest.mark.long
 def test_generated_classifiers_are_nearly_as_good_as_their_zoo():
-    zoo, samples = figures("generate_weights.py", "--zoo-size", 2, "--steps", 400)
+    zoo, samples, *_ = figures("generate_weights.py", "--zoo-size", 2, "--steps", 400, "--align")
     assert zoo > 0.95
     assert samples > zoo - 0.03
+
+
+@pytest.mark.long
+def test_alignment_takes_the_barrier_away(tmp_path):
+    before, after = figures("rebasin.py", "--output", tmp_path / "barrier.png")
+    assert after < 0.2 * before
+    assert (tmp_path / "barrier.png").exists()
 
 
 @pytest.mark.long

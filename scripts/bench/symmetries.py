@@ -31,7 +31,14 @@ def derive(name: str) -> None:
     if name == "ResNet-18":
         model, x = ResNet18(nnx.Rngs(0)), IMAGE
     else:
-        config = models.DecoderConfig(50257, 768, 12, 12, learned_positions=1024, rotary_share=0)
+        config = models.DecoderConfig(
+            vocab_size=50257,
+            width=768,
+            num_layers=12,
+            num_heads=12,
+            learned_positions=1024,
+            rotary_share=0,
+        )
         model, x = models.Decoder(config, rngs=nnx.Rngs(0)), np.arange(8)[None]
     jax.block_until_ready(model)
     began = time.perf_counter()

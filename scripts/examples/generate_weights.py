@@ -1,7 +1,8 @@
 """Trains a model that generates the weights of digit classifiers, after RPG (Wang et al., 2025).
 
 A GRU runs over each token's position embedding and the checkpoint's id, and conditions a denoiser
-that predicts the clean token. It needs scikit-learn, for its digits.
+that predicts the clean token. It is then asked for the zoo's own models, and for new ones, halfway
+between two ids. It needs scikit-learn, for its digits.
 """
 
 import argparse
@@ -53,9 +54,9 @@ class Generator(nnx.Module):
             nnx.Linear(2 * WIDTH, TOKEN_SIZE, rngs=rngs),
         )
 
-    def prototypes(self, coordinates: jax.Array, checkpoint_id: jax.Array) -> jax.Array:
+    def prototypes(self, coordinates: jax.Array, identity: jax.Array) -> jax.Array:
         places = weights.sincos_2d(coordinates, POSITION_WIDTH)
-        identity = jnp.broadcast_to(self.identity(checkpoint_id)[:, None], places.shape)
+        identity = jnp.broadcast_to(identity[:, None], places.shape)
         inputs = jnp.concatenate([places, 4 * identity], axis=-1).swapaxes(0, 1)
         _, outputs = jax.lax.scan(self.cell, jnp.zeros((len(places), WIDTH)), inputs)
         return outputs.swapaxes(0, 1)
@@ -72,17 +73,19 @@ def train_step(model: Generator, optimizer: nnx.Optimizer, batch: dict, rngs: nn
     noisy = jnp.cos(level) * tokens + jnp.sin(level) * rngs.normal(tokens.shape)
 
     def loss(model: Generator) -> jax.Array:
-        prototypes = model.prototypes(batch["coordinates"], batch["checkpoint_id"])
+        prototypes = model.prototypes(batch["coordinates"], model.identity(batch["checkpoint_id"]))
         return jnp.square(model.clean(noisy, level, prototypes) - tokens).mean(where=batch["mask"])
 
     optimizer.update(model, nnx.grad(loss)(model))
 
 
 @nnx.jit
-def sample(model: Generator, coordinates: jax.Array, ids: jax.Array, key: jax.Array) -> jax.Array:
+def sample(
+    model: Generator, coordinates: jax.Array, identity: jax.Array, key: jax.Array
+) -> jax.Array:
     """DDIM, from pure noise."""
     prototypes = model.prototypes(
-        jnp.broadcast_to(coordinates, (len(ids), *coordinates.shape)), ids
+        jnp.broadcast_to(coordinates, (len(identity), *coordinates.shape)), identity
     )
 
     def step(noisy: jax.Array, levels: tuple) -> tuple:
@@ -99,6 +102,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--zoo-size", type=int, default=8)
     parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--align", action="store_true", help="align the zoo to its first model")
+    parser.add_argument("--permute", action="store_true", help="permute it afresh in each epoch")
     options = parser.parse_args()
 
     images, labels = load_digits(return_X_y=True)
@@ -106,10 +111,16 @@ def main() -> None:
     zoo = train_zoo(options.zoo_size, images[~held_out], labels[~held_out])
     tokenizer = weights.fit(zoo, token_size=TOKEN_SIZE)
 
+    rows, symmetry = weights.zoo(zoo, tokenizer), weights.symmetry(classifier(0), images[:1])
+    if options.align:
+        rows = symmetry.align(rows, 0)
+    if options.permute:
+        rows = symmetry.permute(rows, 0)
+
     model, rngs = Generator(len(zoo), nnx.Rngs(0)), nnx.Rngs(1)
     schedule = optax.cosine_decay_schedule(3e-3, options.steps)
     optimizer = nnx.Optimizer(model, optax.adam(schedule), wrt=nnx.Param)
-    batches = jaxdata.loader(weights.zoo(zoo, tokenizer), min(len(zoo), 8), seed=0, epochs=None)
+    batches = jaxdata.loader(rows, min(len(zoo), 8), seed=0, epochs=None)
     for batch in islice(batches, options.steps):
         train_step(model, optimizer, batch, rngs)
 
@@ -122,16 +133,14 @@ def main() -> None:
         logits = checkpoints.restore(tokenizer.decode(tokens), like)(images[held_out])
         return (logits.argmax(-1) == labels[held_out]).mean()
 
-    samples = sample(model, tokenizer.coordinates, jnp.arange(len(zoo)), jax.random.key(2))
-    zoo_tokens = np.stack([tokenizer.encode(state) for state in zoo])
-    known, accuracies = zoo_tokens[:, tokenizer.mask], accuracy(samples)
-    for number, tokens in enumerate(np.asarray(samples)[:, tokenizer.mask]):
-        nearest = np.sqrt(np.square(known - tokens).mean(axis=1)).min()
-        print(f"sample {number}: {accuracies[number]:.1%} right, {nearest:.3f} from the nearest")
-    print(f"Two of the zoo's own models are {np.std(known[0] - known[-1]):.3f} apart.")
-    print("So at this size the generator memorises its zoo: it invents no new classifiers.")
-    print(f"accuracy of the zoo: {accuracy(zoo_tokens).mean():.4f}")
-    print(f"accuracy of the samples: {accuracies.mean():.4f}")
+    known, own = rows.read(range(len(zoo)))["tokens"], model.identity(jnp.arange(len(zoo)))
+    print(f"accuracy of the zoo: {accuracy(known).mean():.4f}")
+    for name, identity in {"known": own, "new": (own + jnp.roll(own, 1, 0)) / 2}.items():
+        samples = sample(model, tokenizer.coordinates, identity, jax.random.key(2))
+        differences = (np.asarray(samples)[:, None] - known)[..., tokenizer.mask]
+        nearest = np.sqrt(np.square(differences).mean(axis=-1)).min(axis=1)
+        print(f"accuracy with {name} ids: {accuracy(samples).mean():.4f}")
+        print(f"their distance from the nearest in the zoo: {nearest.mean():.3f}")
 
 
 if __name__ == "__main__":

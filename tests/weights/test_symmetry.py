@@ -144,13 +144,14 @@ def test_a_model_that_gives_nan_proves_nothing():
         weights.symmetry(Mlp(8, between=jnp.log), X)
 
 
-def test_saving(tmp_path):
+def test_saving(tmp_path, command):
     model = randomized(MODELS["transformer"][0]())
     symmetry = weights.symmetry(model, IDS)
     symmetry.save(path := tmp_path / "symmetry.json")
     loaded = weights.load_symmetry(path)
     assert (loaded.fingerprint, repr(loaded)) == (symmetry.fingerprint, repr(symmetry))
     assert distance(loaded.permute(model, 3), symmetry.permute(model, 3)) == 0
+    assert repr(symmetry) in str(command("inspect", path)[1])
     content = json.loads(path.read_text())
     path.write_text(json.dumps(content | {"version": 2}))
     with pytest.raises(DataError, match="version"):

@@ -20,9 +20,7 @@ _BAR_WIDTH = 40
 def inspect(
     paths: Annotated[
         list[str],
-        typer.Argument(
-            help="Token files, a data set, a checkpoint, a weight tokenizer or a calibration set."
-        ),
+        typer.Argument(help="Token files, a data set, a checkpoint, or a file that jaxdata saved."),
     ],
     dtype: Dtype = None,
     eos_id: EosId = None,
@@ -57,6 +55,10 @@ def inspect(
     if len(paths) == 1 and weights.is_tokenizer(paths[0]):
         listing = list_tokenizer(paths[0])
         print(json.dumps(listing, indent=2) if as_json else describe_tokenizer(listing))
+        return
+    if len(paths) == 1 and weights.is_symmetry(paths[0]):
+        symmetry = weights.load_symmetry(paths[0])
+        print(json.dumps({"sizes": symmetry.sizes}) if as_json else symmetry)
         return
     if len(paths) == 1 and (key is not None or (not dtype and checkpoints.is_checkpoint(paths[0]))):
         listing = _list_tensors(checkpoints.read(paths[0], key=key))

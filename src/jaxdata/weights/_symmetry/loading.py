@@ -15,6 +15,12 @@ from jaxdata.weights._symmetry.structure import Region, SymmetryData
 from jaxdata.weights._symmetry.symmetry import FORMAT, VERSION, Symmetry
 
 
+def is_symmetry(path: PathLike) -> bool:
+    """Whether `Symmetry.save` wrote this file."""
+    file = find_file(as_path(path))
+    return file is not None and FORMAT.encode() in file.head(64)
+
+
 def load_symmetry(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> Symmetry:
     """Opens what `Symmetry.save` wrote."""
     if (file := find_file(as_path(path), access_with(storage_options))) is None:
