@@ -26,7 +26,7 @@ JSONL = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    shrink(monkeypatch, line_block=1000, kept_lines=1000)
+    shrink(monkeypatch, line_block=1000, line_stretch=100)
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
 
 

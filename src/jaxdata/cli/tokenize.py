@@ -22,7 +22,8 @@ def tokenize(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            help="Text, JSONL, JSON, CSV or Parquet files, a folder or a glob; or a hub data set."
+            help="Files of text, source code, Markdown, JSONL, JSON, CSV or Parquet, a folder or a "
+            "glob; or a hub data set."
         ),
     ],
     output: Annotated[str, typer.Argument(help="A new folder. A run in it is continued.")],
@@ -73,6 +74,13 @@ def tokenize(
     revision: options.Revision = None,
     encoding: options.Encoding = None,
     quoting: options.Quoting = None,
+    document: Annotated[
+        str | None,
+        typer.Option(
+            help="What a document of plain text is: line, paragraph or file. By default a line of "
+            "a .txt, and a whole file of source code or Markdown."
+        ),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Turn text, chats or preference pairs into token files."""
@@ -96,6 +104,7 @@ def tokenize(
         revision=revision,
         encoding=encoding,
         quoting=quoting,
+        document=document,
     )
     if dry_run:
         with tempfile.TemporaryDirectory() as folder:

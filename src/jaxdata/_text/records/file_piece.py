@@ -9,10 +9,9 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from jaxdata._files.decoding import decompressed
 from jaxdata._files.file import File, refuse_lfs_pointer
-from jaxdata._text.records import line_index
 from jaxdata._text.records.cursor import START, Cursor
+from jaxdata._text.records.line_index import LineIndex, NotLines
 from jaxdata._text.records.lines import not_text
 from jaxdata._text.records.pieces import NO_POSITION, Piece, as_record, at_ordinals, updated_crc
 from jaxdata._text.records.record import Only, Position, Record
@@ -106,34 +105,26 @@ class LinesPiece(FilePiece):
     def values_from(self, raw: Any, only: Only, start: Cursor) -> Values: ...
 
     def count(self) -> int:
-        if self._blocks is None:
-            return super().count()
-        return sum(block.records for block in self._blocks)
+        return super().count() if self._index is None else self._index.count
 
     def picked_values(self, raw: Any, ordinals: np.ndarray, only: Only) -> Values:
-        if self._blocks is None:
+        if self._index is None:
             yield from super().picked_values(raw, ordinals, only)
             return
-        with decompressed(raw, self.name) as stream:
-            for number, data in line_index.pick(stream, self._is_json, self._blocks, ordinals):
-                try:
-                    text = data.decode().lstrip("\ufeff")
-                except UnicodeDecodeError:
-                    raise not_text(self.name, number, "this is not utf-8 text") from None
-                yield number, self.parse_line(text, number)
-
-    @property
-    def _is_json(self) -> bool:
-        return self.format == "json"
+        for number, data in self._index.pick(ordinals):
+            try:
+                text = data.decode().lstrip("\ufeff")
+            except UnicodeDecodeError:
+                raise not_text(self.name, number, "this is not utf-8 text") from None
+            yield number, self.parse_line(text, number)
 
     @functools.cached_property
-    def _blocks(self) -> list[line_index.Block] | None:
+    def _index(self) -> LineIndex | None:
         """None unless the file is UTF-8 with a record on each line."""
         refuse_lfs_pointer(self.file)
         if self.encoding not in (None, "utf-8"):
             return None
         try:
-            with self.file.opened() as raw, decompressed(raw, self.name) as stream:
-                return line_index.measure(stream, self._is_json)
-        except line_index.NotLines:
+            return LineIndex(self.file, self.format == "json", lambda: self.identity)
+        except NotLines:
             return None

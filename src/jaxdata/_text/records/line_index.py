@@ -1,19 +1,31 @@
 """Counts and finds the records of a file with one on each line, without parsing the others."""
 
 import codecs
+import contextlib
+import functools
 import io
 import itertools
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxdata._files.decoding import decompression_errors
+from jaxdata._files.cache import cached_integers
+from jaxdata._files.decoding import COMPRESSIONS, decompressed, decompression_errors
+from jaxdata._files.file import File, rewritten
+from jaxdata._util.fingerprint import fingerprint
+from jaxdata._util.ranges import offsets_of
+from jaxdata._util.threads import map_ahead
 
-_BLOCK = 1 << 19
-_KEPT_LINES = 1 << 16
+_BLOCK = 1 << 20
+_BLOCKS_FOR_A_THREAD = 16
+_STRETCH = 1 << 12
+_MOST_STRETCHES = 1 << 16
+_CACHED_FROM = 1 << 23
 _LONGEST_LINE = 1 << 26
+_NEWLINE, _RETURN, _OPENING, _CLOSING = b"\n\r{}"
 _JOINED = re.compile(rb'}[ \t]*{[ \t]*"')
 _MAY_JOIN = np.isin(np.arange(256), list(b' \t{"'))
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff"
@@ -26,56 +38,133 @@ class NotLines(Exception):
 
 
 class _Lines(NamedTuple):
-    """The lines of a block that hold a record."""
-
-    numbers: np.ndarray
     starts: np.ndarray
     stops: np.ndarray
+    filled: np.ndarray
+    """The numbers of those that hold a record."""
 
 
-class Block(NamedTuple):
-    size: int
-    lines: int
-    records: int
-    found: _Lines | None
-    """Kept only for the first blocks, so that a small file is searched just once."""
+class LineIndex:
+    """Divides a file into stretches of a few kilobytes, and knows the records in each.
 
+    Finding them takes a pass over the file, so those of a large one are kept in the cache.
+    Raises `NotLines` unless each record is alone on one line.
+    """
 
-def measure(stream: io.BufferedReader, is_json: bool) -> list[Block]:
-    blocks: list[Block] = []
-    room = _KEPT_LINES
-    try:
-        while data := stream.read(_BLOCK):
-            if not blocks:  # Before a line is read to its end, which may be the end of the file.
-                _check_start(data, is_json)
-            data += (rest := stream.readline(_LONGEST_LINE))
-            if len(rest) == _LONGEST_LINE or b"\0" in data:
-                raise NotLines
-            found, count = _find(data, is_json, check=True)
-            room -= count
-            blocks.append(Block(len(data), count, len(found.numbers), found if room > 0 else None))
-    except decompression_errors():
-        raise NotLines from None  # The parser will say where the damage is.
-    return blocks
+    def __init__(self, file: File, is_json: bool, identity: Callable[[], object]) -> None:
+        self._file, self._is_json = file, is_json
+        self._is_packed = os.path.splitext(file.path)[1].lower() in COMPRESSIONS
+        self._stretch = max(_STRETCH, file.size // _MOST_STRETCHES) * (8 if self._is_packed else 1)
+        name = None
+        if file.size >= _CACHED_FROM and file.stamp:
+            name = "lines/" + fingerprint(file.path, file.stamp, file.inode, identity())
+        table = cached_integers(name, lambda: [self._table().ravel()])
+        # What comes before each stretch. The last items are those of the whole file.
+        self._offsets, self._lines, self._records = table.reshape(3, -1)
+        self.count = int(self._records[-1])
 
+    def pick(self, ordinals: np.ndarray) -> Iterator[tuple[int, bytes]]:
+        """The number and the bytes of the line of each record, for ascending ordinals."""
+        homes = self._records.searchsorted(ordinals, "right") - 1
+        wanted, owners = np.unique(homes, return_inverse=True)
+        sizes, lines, records = (
+            offsets_of(each[wanted + 1] - each[wanted])
+            for each in (self._offsets, self._lines, self._records)
+        )
+        # Stretches are whole lines, so a block's worth of them is joined and searched at once.
+        places = records[owners] + ordinals - self._records[homes]
+        shifts = self._lines[homes] - lines[owners] + 1
+        cuts = np.flatnonzero(np.diff(sizes[:-1] // _BLOCK, prepend=-1)).tolist()
+        with self._reader() as read:
+            for first, stop in itertools.pairwise([*cuts, len(wanted)]):
+                data = read(self._offsets[wanted[first:stop]], sizes[first : stop + 1])
+                found = _find(np.frombuffer(data, np.uint8), self._is_json, wanted[first] == 0)
+                if len(found.filled) != records[stop] - records[first]:
+                    raise rewritten(self._file.path)
+                own = slice(*owners.searchsorted([first, stop]))
+                rows = found.filled[places[own] - records[first]]
+                spans = rows + lines[first] + shifts[own], found.starts[rows], found.stops[rows]
+                for number, start, end in zip(*(each.tolist() for each in spans), strict=True):
+                    yield number, data[start:end]
 
-def pick(
-    stream: io.BufferedReader, is_json: bool, blocks: list[Block], ordinals: np.ndarray
-) -> Iterator[tuple[int, bytes]]:
-    """The number and the bytes of the line of each record, for ascending ordinals."""
-    firsts = [0, *itertools.accumulate(block.records for block in blocks)]
-    bounds, line = ordinals.searchsorted(firsts).tolist(), 1
-    for number, block in enumerate(blocks):
-        if bounds[number] == len(ordinals):
+    @contextlib.contextmanager
+    def _reader(self) -> Iterator[Callable[[np.ndarray, np.ndarray], bytes]]:
+        """Gives a function that joins ranges, from their offsets and their running sizes."""
+
+        def read(fill: Callable[..., object], offsets: np.ndarray, sizes: np.ndarray) -> bytes:
+            bounds = sizes - sizes[0]
+            apart = np.flatnonzero(np.diff(offsets - bounds[:-1], prepend=-1))
+            view = memoryview(bytearray(int(bounds[-1])))
+            spans = itertools.pairwise([*bounds[apart].tolist(), len(view)])
+            for offset, (start, stop) in zip(offsets[apart].tolist(), spans, strict=True):
+                fill(offset, view[start:stop])
+            self._file.check()
+            return bytes(view)
+
+        if not self._is_packed and not self._file.is_remote:
+            with self._file.reading() as fill:
+                yield functools.partial(read, fill)
             return
-        wanted = ordinals[bounds[number] : bounds[number + 1]] - firsts[number]
-        if len(wanted):
-            data = stream.read(block.size)
-            found = (each[wanted].tolist() for each in block.found or _find(data, is_json)[0])
-            yield from ((line + n, data[a:b]) for n, a, b in zip(*found, strict=True))
+        with self._file.opened() as raw, decompressed(raw, self._file.path) as stream:
+            yield functools.partial(read, lambda at, view: (stream.seek(at), stream.readinto(view)))
+
+    def _table(self) -> np.ndarray:
+        size, step = self._file.size, _BLOCK * _BLOCKS_FOR_A_THREAD
+        if self._is_packed or self._file.is_remote or size <= step:
+            counts = self._scan(0, None)
         else:
-            stream.seek(block.size, io.SEEK_CUR)
-        line += block.lines
+            threads = min(os.cpu_count() or 1, 4)
+            starts = range(0, size, step)
+            scans = map_ahead(
+                lambda at: self._scan(at, at + step), starts, ahead=2 * threads, threads=threads
+            )
+            counts = list(itertools.chain.from_iterable(scans))
+        return np.hstack([np.zeros((3, 1), np.int64), *counts]).cumsum(axis=1)
+
+    def _scan(self, start: int, stop: int | None) -> list[np.ndarray]:
+        """The bytes, lines and records of each stretch, of the lines that begin in a range."""
+        counts = []
+        try:
+            with self._file.opened() as raw, self._buffered(raw) as stream:
+                if start:  # The rest of a line that began earlier belongs to an earlier range.
+                    stream.seek(start - 1)
+                    start += len(stream.readline(_LONGEST_LINE)) - 1
+                for values in _blocks(stream, start, stop, self._is_json):
+                    found = _find(values, self._is_json, not (start or counts), check=True)
+                    bounds = np.concatenate([[0], found.starts[1:], [len(values)]])
+                    marks = np.arange(0, len(values) + self._stretch, self._stretch)
+                    lines = bounds[:-1].searchsorted(marks)
+                    counts.append(np.diff([bounds[lines], lines, found.filled.searchsorted(lines)]))
+        except decompression_errors():
+            raise NotLines from None  # The parser will say where the damage is.
+        return counts
+
+    def _buffered(self, raw: io.RawIOBase) -> io.BufferedReader:
+        if self._is_packed or self._file.is_remote:
+            return decompressed(raw, self._file.path)
+        return io.BufferedReader(raw)  # A larger buffer would only copy more of each block twice.
+
+
+def _blocks(
+    stream: io.BufferedReader, at: int, stop: int | None, is_json: bool
+) -> Iterator[np.ndarray]:
+    """Whole lines. Each block overwrites the one before."""
+    buffer = np.empty(2 * _BLOCK, np.uint8)
+    while count := stream.readinto(buffer[: _BLOCK if stop is None else _room(at, stop)].data):
+        if not at:  # Before a line is read to its end, which may be the end of the file.
+            _check_start(buffer[:count].tobytes(), is_json)
+        rest = b"" if buffer[count - 1] == _NEWLINE else stream.readline(_LONGEST_LINE)
+        if len(rest) == _LONGEST_LINE:
+            raise NotLines
+        if (size := count + len(rest)) > len(buffer):
+            buffer = np.resize(buffer, size)
+        buffer[count:size] = np.frombuffer(rest, np.uint8)
+        yield buffer[:size]
+        at += size
+
+
+def _room(at: int, stop: int) -> int:
+    return max(min(stop - at, _BLOCK), 0)
 
 
 def _check_start(data: bytes, is_json: bool) -> None:
@@ -84,30 +173,40 @@ def _check_start(data: bytes, is_json: bool) -> None:
         raise NotLines
 
 
-def _has_joined_values(data: bytes, values: np.ndarray) -> bool:
-    """In valid JSON, a closing brace meets an opening one only between two values at the top."""
-    closings = np.flatnonzero(values[:-2] == ord("}"))
-    likely = closings[_MAY_JOIN[values[closings + 1]] & _MAY_JOIN[values[closings + 2]]]
-    return any(_JOINED.match(data, at) for at in likely.tolist())
-
-
-def _find(data: bytes, is_json: bool, check: bool = False) -> tuple[_Lines, int]:
-    values = np.frombuffer(data if data.endswith(b"\n") else data + b"\n", np.uint8)
-    stops = np.flatnonzero(values == ord("\n"))
-    starts = np.concatenate([[3 * data.startswith(codecs.BOM_UTF8)], stops[:-1] + 1])
-    if b"\r" in data:
-        returns = values[stops - 1] == ord("\r")
-        if check and returns.sum() != np.count_nonzero(values == ord("\r")):
-            raise NotLines
-        stops = stops - returns
+def _find(values: np.ndarray, is_json: bool, is_start: bool, check: bool = False) -> _Lines:
+    if values[-1] != _NEWLINE:
+        values = np.append(values, np.uint8(_NEWLINE))
+    stops = _checked_line_ends(values, is_json) if check else np.flatnonzero(values == _NEWLINE)
+    has_mark = is_start and values[:3].tobytes() == codecs.BOM_UTF8
+    starts = np.concatenate([[3 * has_mark], stops[:-1] + 1])
+    stops = stops - (values[stops - 1] == _RETURN)
     filled = stops > starts
     if is_json and check:
-        whole = (values[starts] == ord("{")) & (values[stops - 1] == ord("}"))
-        if not whole[filled].all() or _has_joined_values(data, values):
+        whole = (values[starts] == _OPENING) & (values[stops - 1] == _CLOSING)
+        if (filled > whole).any():
             raise NotLines
     elif not is_json:
         solid = _IS_SOLID[values[starts]] | _IS_SOLID[values[(starts + stops) // 2]]
         for i in np.flatnonzero(filled & ~solid).tolist():
-            line = data[starts[i] : stops[i]].decode(errors="replace")
+            line = values[starts[i] : stops[i]].tobytes().decode(errors="replace")
             filled[i] = bool(line.lstrip("\ufeff").strip())
-    return _Lines(np.flatnonzero(filled), starts[filled], stops[filled]), len(stops)
+    return _Lines(starts, stops, np.flatnonzero(filled))
+
+
+def _checked_line_ends(values: np.ndarray, is_json: bool) -> np.ndarray:
+    """One search finds the line ends, and all the bytes that could show the lines to be unsound."""
+    matters = values <= _RETURN
+    if is_json:
+        matters |= values == _CLOSING
+    places = np.flatnonzero(matters)
+    found = values[places]
+    if not found.all() or (values[places[found == _RETURN] + 1] != _NEWLINE).any():
+        raise NotLines
+    if is_json:
+        # In valid JSON, a closing brace meets an opening one only between two values at the top.
+        closings = places[found == _CLOSING]
+        closings = closings[_MAY_JOIN[values[closings + 1]]]
+        likely = closings[_MAY_JOIN[values[closings + 2]]]
+        if any(_JOINED.match(values.data, at) for at in likely.tolist()):
+            raise NotLines
+    return places[found == _NEWLINE]

@@ -2,41 +2,29 @@
 
 import itertools
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
-from jaxdata._files.access import DEFAULT_ACCESS, Access, is_url
+from jaxdata._files.access import DEFAULT_ACCESS, Access, is_http, is_url
 from jaxdata._files.file import File
 from jaxdata._files.find import find_file
 from jaxdata._files.hub.ids import is_hub_id
-from jaxdata._files.paths import (
-    as_paths,
-    is_folder,
-    is_glob,
-    list_folder,
-    match_glob,
-    train_and_held_out,
-)
+from jaxdata._files.paths import as_paths, is_glob, match_glob
+from jaxdata._text.records.choosing import chosen_files
 from jaxdata._text.records.file_piece import FilePiece
 from jaxdata._text.records.formats.saved_dataset import (
     SPLITS_NAME,
-    STATE_NAME,
     ArrowStream,
     is_state,
     saved_files,
     state_of_split,
 )
-from jaxdata._text.records.formats.table import FORMATS, format_of, open_piece
+from jaxdata._text.records.formats.table import DOCUMENTS, format_of, is_source, open_piece
 from jaxdata._text.records.hub import hub_records
 from jaxdata._text.records.pieces import StreamPiece
 from jaxdata._text.records.records import Records
-from jaxdata.errors import DataError, warn
-
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|dataset_(infos?|dict))(\.(txt|json|md))?", re.IGNORECASE
-)
+from jaxdata.errors import DataError, check_choice
 
 
 def open_records(
@@ -47,6 +35,7 @@ def open_records(
     revision: str | None = None,
     encoding: str | None = None,
     quoting: bool | None = None,
+    document: str | None = None,
     access: Access = DEFAULT_ACCESS,
 ) -> Records:
     """Finds the records, and reads none yet.
@@ -59,19 +48,24 @@ def open_records(
             chooses within a `DatasetDict`, saved or not.
         encoding: Of text files with no byte-order mark; UTF-8 by default.
         quoting: Whether quotes in CSV and TSV enclose cells. By default they do, unless in doubt.
+        document: What a record of plain text is: a `line`, a `paragraph` or a `file`. By default
+            it is a line of a `.txt`, and a whole file of source code or Markdown.
         access: How URLs and the hub are reached.
 
     >>> [record.text("text") for record in open_records(["one", {"text": "two"}]).read()]
     ['one', 'two']
     """
+    if document is not None:
+        check_choice("document", document, DOCUMENTS)
     if isinstance(data, str) and is_hub_id(data):
+        _refuse_document(document, f"{data}, which is no path here,")
         return hub_records(data, config, split or "train", revision, access)
     datasets = sys.modules.get("datasets")  # Whoever holds one of its objects has imported it.
     if datasets and isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
         if (split := split or "train") not in data:
             raise DataError(f"There is no split {split!r}. Choose among: {', '.join(data)}.")
         data, split = data[split], None
-    paths = as_paths(data) if names_files(data) else []
+    paths = as_paths(data) if names_files(data, document) else []
     saved_dicts = [_saved_dict(path, access) for path in paths]
     if config or revision or (split and not (paths and all(saved_dicts))):
         raise DataError(
@@ -79,29 +73,53 @@ def open_records(
             "also for a DatasetDict. Leave them out, and choose files with a glob."
         )
     if not paths:
+        _refuse_document(document, f"a {type(data).__name__}")
         piece = _stream(data)
         return Records(piece.name, [piece])
     _check_encoding(encoding)
     pieces: list[FilePiece] = []
     for path, saved in zip(paths, saved_dicts, strict=True):
-        for file in [state_of_split(saved, split or "train")] if saved else _expand(path, access):
+        state = saved and state_of_split(saved, split or "train")
+        for file in [state] if state else chosen_files(path, access, document):
             if is_state(file):
                 pieces += [ArrowStream(each, None, None) for each in saved_files(file)]
             else:
-                pieces.append(open_piece(file, encoding, quoting))
+                pieces.append(open_piece(file, encoding, quoting, document))
+    if not any(type(piece) in DOCUMENTS.values() for piece in pieces):
+        _refuse_document(document, pieces[0].name)
     others = f" and {len(pieces) - 1:,} more" if len(pieces) > 1 else ""
     return Records(pieces[0].name + others, pieces)
 
 
-def names_files(data: Any) -> bool:
-    def is_path(item: object) -> bool:
-        if isinstance(item, str):
-            return "\n" not in item and format_of(item) is not None
-        return isinstance(item, os.PathLike)
+def _refuse_document(document: str | None, name: str) -> None:
+    if document is not None:
+        raise DataError(
+            f"document={document!r} divides files of plain text, and {name} has records of its "
+            "own. Leave it out; in a mixture, give it only to the parts that are plain text."
+        )
 
-    if isinstance(data, list | tuple):
-        return bool(data) and all(map(is_path, data))
-    return isinstance(data, str | os.PathLike)
+
+def names_files(data: Any, document: str | None = None) -> bool:
+    if not isinstance(data, list | tuple):
+        return isinstance(data, str | os.PathLike)
+    unsure = []
+    for item in data:
+        if isinstance(item, str) and "\n" not in item:
+            if not format_of(item):
+                if document is None and not is_source(item):
+                    return False
+                unsure.append(item)
+        elif not isinstance(item, os.PathLike):
+            return False
+    # Such a text as "see main.py" ends like a file too.
+    return bool(data) and (not unsure or any(map(_leads_to_files, unsure)))
+
+
+def _leads_to_files(text: str) -> bool:
+    if is_url(text):
+        return not is_http(text)
+    path = os.path.expanduser(text) if "\0" not in text else ""
+    return os.path.exists(path) or (is_glob(path) and bool(match_glob(path)))
 
 
 def _saved_dict(path: str, access: Access) -> File | None:
@@ -111,42 +129,6 @@ def _saved_dict(path: str, access: Access) -> File | None:
             return None
         path = os.path.join(path, SPLITS_NAME)
     return find_file(path, access, optional=True)
-
-
-def _expand(path: str, access: Access) -> list[File]:
-    if not (is_url(path) and is_glob(path)) and (file := find_file(path, access)):
-        return [file]
-    if not is_folder(path, access) and not is_glob(path):
-        raise DataError(
-            f"{path} does not exist, or is no regular file. Give a file, a folder, a glob, or a "
-            "hub data set as owner/name."
-        )
-    folder = is_folder(path, access)
-    listed = list_folder(path, access) if folder else match_glob(path, access)
-    listed = [each for each in listed if not _NOT_DATA.fullmatch(os.path.basename(each))]
-    # The state.json of a saved Dataset stands for its Arrow files.
-    saved = {os.path.dirname(each) for each in listed if os.path.basename(each) == STATE_NAME}
-    listed = [e for e in listed if not e.endswith(".arrow") or os.path.dirname(e) not in saved]
-    found = {each: file for each in filter(format_of, listed) if (file := find_file(each, access))}
-    files = list(found.values())
-    if not files:
-        raise DataError(
-            f"{path} has no files of text ({', '.join(FORMATS)}). Check the path; in a glob, ** "
-            "searches subfolders."
-        )
-    if mixed := train_and_held_out(files):
-        problem = f"both training and held-out files, such as {mixed}. Choose with a"
-        if folder:
-            example = os.path.join(path, "*train*")
-            raise DataError(f"{path} holds {problem} glob, such as {example}.")
-        warn(f"{path} matches {problem} narrower glob, or list the files.")
-    if left := [each for each in listed if each not in found]:
-        warn(
-            f"{path} has files that are left out, as they are no files of a known format "
-            f"({', '.join(FORMATS)}): {', '.join(left[:3])}{', ...' * (len(left) > 3)} "
-            f"({len(left):,} in all). Rename them, or choose with a glob that omits them."
-        )
-    return files
 
 
 def _stream(data: Any) -> StreamPiece:

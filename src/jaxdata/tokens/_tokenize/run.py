@@ -71,14 +71,16 @@ def tokenize(
     revision: str | None = None,
     encoding: str | None = None,
     quoting: bool | None = None,
+    document: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Tokenized:
     """Writes a corpus for `load`. The same call continues a stopped run, or checks a finished one.
 
     Args:
-        data: A file, folder or glob, or a list of them (`.txt`, JSONL, JSON, CSV, TSV, Parquet);
-            a hub id; a `datasets` object; or an iterable of strings or dicts.
+        data: A file, folder or glob, or a list of them (`.txt`, JSONL, JSON, CSV, TSV, Parquet,
+            source code, Markdown); a hub id; a `datasets` object; or an iterable of strings or
+            dicts.
         destination: A new or empty folder.
         tokenizer: A hub name, a folder, a `tokenizer.json`, or a tokenizer object.
         field: The field that holds the text, or a dict from role to field, such as
@@ -101,6 +103,8 @@ def tokenize(
         config, split, revision: Of a hub data set. `split` is also for a saved `DatasetDict`.
         encoding: Of text files with no byte-order mark; UTF-8 by default.
         quoting: Whether quotes in CSV and TSV enclose cells. By default they do, unless in doubt.
+        document: What a document of plain text is: a `line`, a `paragraph` or a `file`. By default
+            it is a line of a `.txt`, and a whole file of source code or Markdown.
         storage_options: For fsspec, where the input is a URL; or `{"token": ...}` for the hub.
         progress: Called with (done, total); the total is None if it is not known.
     """
@@ -117,6 +121,7 @@ def tokenize(
         revision=revision,
         encoding=encoding,
         quoting=quoting,
+        document=document,
         access=access_with(storage_options),
     )
     if limit is not None:
@@ -140,6 +145,7 @@ def tokenize(
                 "parse_special_tokens": bool(parse_special_tokens),
                 "shard_tokens": shard_tokens,
                 **({} if limit is None else {"limit": limit}),
+                **({} if document is None else {"document": document}),
             },
             part=part,
             parts=parts,
