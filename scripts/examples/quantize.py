@@ -1,19 +1,17 @@
 """Quantizes the NNX decoder to int8 with qwix, with activation ranges from a calibration set.
 
-python scripts/examples/quantize.py                       # DistilGPT-2, on Python's reference
-python scripts/examples/quantize.py --model HuggingFaceTB/SmolLM2-135M-Instruct --data wikitext
+python scripts/examples/quantize.py                       # SmolLM2-135M, on Python's reference
+python scripts/examples/quantize.py --model distilbert/distilgpt2 --data wikitext
 """
-
-import argparse
-from pydoc_data.topics import topics
 
 import jax
 import numpy as np
 import qwix
 from flax import nnx
+from quantize_data import sets_from_arguments
 
 import jaxdata
-from jaxdata import calibration, models, tokens
+from jaxdata import models, tokens
 
 BATCH = 4
 RULE = {
@@ -51,21 +49,11 @@ def quantized(model: models.Decoder, rows: jaxdata.Source) -> models.Decoder:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
-    parser.add_argument("--data", default=sorted(set("\n\n".join(topics.values()).split("\n\n"))))
-    parser.add_argument("--num-samples", type=int, default=32)
-    parser.add_argument("--length", type=int, default=256)
-    options = parser.parse_args()
-
-    rows = calibration.build(
-        options.data, options.model, num_samples=2 * options.num_samples, length=options.length
-    )
-    for_ranges, held_out = jaxdata.split(rows, 0.5)
-    model = models.from_pretrained(options.model)
+    name, rows, held_out = sets_from_arguments(__doc__)
+    model = models.from_pretrained(name)
     print(f"rows {rows.checksum}")
     print(f"held-out perplexity in float32: {perplexity(model, held_out):.2f}")
-    print(f"held-out perplexity in int8: {perplexity(quantized(model, for_ranges), held_out):.2f}")
+    print(f"held-out perplexity in int8: {perplexity(quantized(model, rows), held_out):.2f}")
 
 
 if __name__ == "__main__":

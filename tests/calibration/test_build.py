@@ -143,6 +143,7 @@ def test_bos_once_a_row(strategy, tokenizer):
 
 @pytest.mark.parametrize("strategy", ["concat", "windows", "documents"])
 @pytest.mark.parametrize("texts", [TEXTS * 300, [" ".join(TEXTS * 10)] * 30], ids=["many", "long"])
+@pytest.mark.filterwarnings("ignore:.*padding")
 def test_tokenizes_little_more_than_it_needs(strategy, texts):
     seen = []
 

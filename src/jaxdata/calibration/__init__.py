@@ -3,7 +3,7 @@
 from jaxdata.calibration._build import build, rebuild
 from jaxdata.calibration._data import Data
 from jaxdata.calibration._registry import Entry, register, registered
-from jaxdata.calibration._set import CalibrationSet, is_saved_set, load
+from jaxdata.calibration._set import CalibrationSet, is_saved_set, load, read_recipe
 
 __all__ = [
     "CalibrationSet",
@@ -12,6 +12,7 @@ __all__ = [
     "build",
     "is_saved_set",
     "load",
+    "read_recipe",
     "rebuild",
     "register",
     "registered",

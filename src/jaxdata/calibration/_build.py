@@ -1,12 +1,14 @@
 """Builds a calibration set, from options or from a recipe."""
 
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxdata._files.access import access_with
+from jaxdata._loading.source import checked_indices
 from jaxdata._text import tokenizers
 from jaxdata._text.records.opening import open_records
 from jaxdata._util import limits
@@ -14,17 +16,20 @@ from jaxdata._util.progress import Progress
 from jaxdata._version import __version__
 from jaxdata.calibration import _parts
 from jaxdata.calibration._data import Data
-from jaxdata.calibration._documents import Cleaner
+from jaxdata.calibration._documents import Cleaner, Document
 from jaxdata.calibration._encoder import DocumentEncoder
+from jaxdata.calibration._locating import best_folder, located
+from jaxdata.calibration._revisions import load_tokenizer
 from jaxdata.calibration._sampling import Sampler
-from jaxdata.calibration._set import CalibrationSet, checksum_of
+from jaxdata.calibration._set import CalibrationSet, SampledTexts, checksum_of, padding_of
 from jaxdata.calibration._strategies import STRATEGIES, Job, Row, TooLittle
-from jaxdata.errors import DataError, check_choice, whole_number
+from jaxdata.errors import DataError, check_choice, warn, whole_number
 
 _OPTIONS = (
     *("num_samples", "length", "seed", "strategy"),
     *("separator", "bos", "min_length", "pad_id", "chat_template"),
 )
+_MOST_PADDING = 0.5
 
 
 def build(
@@ -51,6 +56,8 @@ def build(
     limit: int | None = None,
     encoding: str | None = None,
     quoting: bool | None = None,
+    document: str | None = None,
+    tokenizer_revision: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> CalibrationSet:
@@ -59,6 +66,7 @@ def build(
     Args:
         data: A registered name, a hub id, files, a `datasets` object or a list of strings or
             dicts; or a dict from several of these, or from `Data`s, to their shares of the rows.
+            A `Data`'s own options go before those given here.
         tokenizer: A hub name, a folder, a tokenizer.json, or the tokenizer itself.
         seed: Draws from all of the data. None keeps the data's order.
         strategy: `concat` joins documents and cuts rows; `windows` takes random stretches of the
@@ -79,6 +87,9 @@ def build(
         text: A function of the record, which returns text, messages or None.
         limit: The most documents to draw.
         encoding, quoting: Of text files, as in `tokens.tokenize`.
+        document: What a document of plain text is: a `line`, a `paragraph` or a `file`. By default
+            it is a line of a `.txt`, and a whole file of source code or Markdown.
+        tokenizer_revision: A branch, tag or commit of a tokenizer on the hub.
         storage_options: For fsspec, where a path is a URL; or `{"token": ...}` for the hub.
         progress: Is given the rows done, and their total.
     """
@@ -93,8 +104,6 @@ def build(
         )
     min_length = whole_number("min_length", min_length, 0)
     seed = None if seed is None else whole_number("seed", seed, 0)
-    if seed is None and strategy == "windows":
-        raise DataError("Windows are drawn at random. Give a seed, or strategy='concat'.")
     if not isinstance(separator, str):
         raise DataError(f"separator must be text, such as '\\n\\n', not {separator!r}.")
     if not isinstance(chat_template, str | None):
@@ -104,10 +113,16 @@ def build(
     access = access_with(storage_options)
     hub: dict[str, Any] = {"config": config, "split": split, "revision": revision}
     reading: dict[str, Any] = {"limit": limit, "encoding": encoding, "quoting": quoting}
+    reading["document"] = document
     whole = Data(data, field=field, template=template, fields=fields, text=text, **hub, **reading)
     shares = _parts.shares_of(whole)
+    for part, _ in shares:
+        check_choice("strategy", own := _own(part.strategy, strategy), STRATEGIES)
+        if seed is None and own == "windows":
+            raise DataError("Windows are drawn at random. Give a seed, or strategy='concat'.")
     owners = np.array(_parts.owners([share for _, share in shares], num_samples))
 
+    tokenizer, commit = load_tokenizer(tokenizer, tokenizer_revision)
     encoder = DocumentEncoder(tokenizer, bos == "row", chat_template, parse_special_tokens)
     pad_id, start = encoder.pad_id(pad_id), len(encoder.row_start)
     whole_number("With bos='row', length", length, start + 1)
@@ -115,24 +130,31 @@ def build(
     input_ids[:, :start] = encoder.row_start
     mask = np.zeros_like(input_ids)
     texts, parts, done = hashlib.sha256(), [], 0
+    sources: list[list[Document]] = [[]] * num_samples
     for number, (part, share) in enumerate(shares):
-        names = "config", "split", "revision", "encoding", "quoting"
+        names = "config", "split", "revision", "encoding", "quoting", "document"
         records = open_records(
             part.data, **{name: getattr(part, name) for name in names}, access=access
         )
-        clean, places = Cleaner(part, separator, encoder.render), np.flatnonzero(owners == number)
-        sampler = Sampler(records, clean, seed, number)
-        size = len(places), length - start
-        job = Job(sampler, encoder, *size, max(min_length, 1), part.limit, records.name)
+        clean = Cleaner(part, _own(part.separator, separator), encoder.render)
+        sampler, places = Sampler(records, clean, seed, number), np.flatnonzero(owners == number)
+        size, shortest = (len(places), length - start), max(_own(part.min_length, min_length), 1)
+        job = Job(sampler, encoder, *size, shortest, part.limit, records.name)
         counts = {"share": share, "rows": len(places), "documents": 0, "cut": 0}
-        for row, place in zip(_rows(strategy, job, clean), places, strict=True):
+        for row, place in zip(
+            _rows(_own(part.strategy, strategy), job, clean), places, strict=True
+        ):
             input_ids[place, start : start + len(row.ids)] = row.ids
             mask[place, : start + len(row.ids)] = 1
             texts.update("".join(each.text for each in row.documents).encode(errors="replace"))
+            sources[place] = [row.continued, *row.documents] if row.continued else row.documents
             counts["documents"] += len(row.documents)
             counts["cut"] += row.is_cut
             if progress:
                 progress(done := done + 1, num_samples)
+        counts["padding"] = padding_of(mask[places])
+        if num_samples > 1:  # One row is a look at a document, and calibrates nothing.
+            _warn_of_padding(counts["padding"], records.name, length)
         parts.append(_parts.described(part, records) | counts | {"dropped": _dropped(job, clean)})
 
     values = num_samples, length, seed, strategy, separator, bos, min_length, pad_id, chat_template
@@ -140,13 +162,40 @@ def build(
         "data": parts,
         "tokenizer": encoder.name,
         **dict(zip(_OPTIONS, values, strict=True)),
+        "padding": padding_of(mask),
         "checksum": checksum_of(input_ids),
         "text_checksum": texts.hexdigest(),
         "versions": {"jaxdata": __version__, "tokenizers": tokenizers.library().__version__},
     }
     if parse_special_tokens is not None:
         recipe["parse_special_tokens"] = parse_special_tokens
-    return CalibrationSet({"input_ids": input_ids, "attention_mask": mask}, recipe)
+    if commit:
+        recipe["tokenizer_revision"] = commit
+    if folder := best_folder(recipe, [os.curdir]):
+        recipe["folder"] = folder
+    arrays = {"input_ids": input_ids, "attention_mask": mask}
+    return CalibrationSet(arrays, recipe, _numbered(sources))
+
+
+def _own(value: Any, default: Any) -> Any:
+    return default if value is None else value
+
+
+def _numbered(sources: list[list[Document]]) -> SampledTexts:
+    """Two records with the same text are two documents, so they are told apart by identity."""
+    texts = {id(document): document.text for row in sources for document in row}
+    numbers = {key: number for number, key in enumerate(texts)}
+    return SampledTexts(list(texts.values()), [[numbers[id(d)] for d in row] for row in sources])
+
+
+def _warn_of_padding(share: float, name: str, length: int) -> None:
+    if share > _MOST_PADDING:
+        warn(
+            f"{name}: its rows are {share:.1%} padding, as its documents fill only "
+            f"{(1 - share) * length:,.0f} of {length:,} tokens on average. A quantizer that has no "
+            "mask would calibrate mostly on that. Use strategy='concat', lower length, or raise "
+            "min_length; of plain text, document='paragraph' or 'file' makes longer documents."
+        )
 
 
 def _rows(strategy: str, job: Job, clean: Cleaner) -> Iterator[Row]:
@@ -180,26 +229,36 @@ def rebuild(
 
     `data`, `tokenizer` and `text` replace what has moved, or was only in memory. For a
     mixture, `data` has an item for each part, which is None to keep it; so may `text`.
+    Relative paths are sought in the recipe's `folder`, and then in the working one.
     """
     try:
         parts = recipe["data"]
         given = [data] * len(parts) if data is None or len(parts) == 1 else data
         if not isinstance(given, list | tuple) or len(given) != len(parts):
             raise DataError(f"The recipe mixes {len(parts)} data sets. Give data for each.")
-        functions = _parts.functions_for(parts, text)
+        functions, folder = _parts.functions_for(parts, text), recipe.get("folder")
         mixture = {
-            _parts.from_recipe(part, each, function): float(part["share"])
+            _parts.from_recipe(part, each, function, folder): float(part["share"])
             for part, each, function in zip(parts, given, functions, strict=True)
         }
         options = {name: recipe[name] for name in _OPTIONS}
         options["parse_special_tokens"] = recipe.get("parse_special_tokens")
-        tokenizer = recipe["tokenizer"] if tokenizer is None else tokenizer
+        if tokenizer is None:
+            options["tokenizer_revision"] = commit = recipe.get("tokenizer_revision")
+            tokenizer = recipe["tokenizer"]
+            if commit is None:
+                tokenizer = located(tokenizer, folder)
+            elif os.path.exists(tokenizer):  # A copy under its name goes first, as it always does.
+                del options["tokenizer_revision"]
+        if (selected := recipe.get("selected")) is not None:
+            selected = checked_indices(selected, options["num_samples"])
     except DataError:
         raise
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise DataError(
             f"This is no recipe ({type(error).__name__}: {error}). Give a set's .recipe whole."
         ) from error
     if not tokenizer:
         raise DataError("The set's tokenizer was only in memory. Give the tokenizer again.")
-    return build(mixture, tokenizer, **options, storage_options=storage_options, progress=progress)
+    rows = build(mixture, tokenizer, **options, storage_options=storage_options, progress=progress)
+    return rows if selected is None else rows[selected]

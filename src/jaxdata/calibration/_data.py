@@ -7,6 +7,8 @@ from typing import Any
 from jaxdata._text.templates import checked_fields
 from jaxdata.errors import DataError, whole_number
 
+ROW_OPTIONS = ("strategy", "separator", "min_length")
+"""Those that say how rows are made. A part that lacks one takes that of `build`."""
 _WAYS_TO_TEXT = ("field", "template", "fields", "text")
 
 
@@ -26,6 +28,10 @@ class Data:
     limit: int | None = None
     encoding: str | None = None
     quoting: bool | None = None
+    document: str | None = None
+    strategy: str | None = None
+    separator: str | None = None
+    min_length: int | None = None
 
     def __post_init__(self) -> None:
         ways = {"field": self.field, "template": self.template, "text": self.text}
@@ -41,6 +47,10 @@ class Data:
             raise DataError(f"quoting must be True, False or None, not {self.quoting!r}.")
         if self.limit is not None:
             whole_number("limit", self.limit)
+        if self.min_length is not None:
+            whole_number("min_length", self.min_length, 0)
+        if not isinstance(self.separator, str | None):
+            raise DataError(f"separator must be text, such as '\\n\\n', not {self.separator!r}.")
 
     @property
     def options(self) -> dict[str, Any]:

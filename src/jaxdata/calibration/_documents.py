@@ -46,8 +46,15 @@ class Cleaner:
             template = FieldTemplate(data.template, data.fields or ())
             self._value = lambda record: ("each field of the template", template.fill(record))
             self.columns = None
+        is_plain = self.columns is not None and named[0].lower() not in _USUAL_FIELDS[1:]
+        self._plain = named[0] if is_plain else None
+        """The field whose text, if it has any, is the document."""
 
     def __call__(self, record: Record) -> Document | None:
+        # The usual record, in a third of the time.
+        text = record.fields.get(self._plain) if self._plain and record.fields else None
+        if type(text) is str and (text := text.rstrip()):
+            return Document(text + self._separator, False, Record(None, *record[1:]))
         origin, value = self._value(record) if record.fields is not None else ("the record", None)
         is_chat = isinstance(value, list | tuple) and (not value or _holds_messages(value))
         if is_chat:

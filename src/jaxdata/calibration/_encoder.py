@@ -2,6 +2,8 @@
 
 import array
 import functools
+import itertools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,11 +13,13 @@ from jaxdata._text import tokenizers
 from jaxdata._text.chat import ChatTemplate
 from jaxdata._text.chats.messages import Message
 from jaxdata._text.special_tokens import Backends
+from jaxdata._util.threads import map_ahead
 from jaxdata.calibration._documents import Document
 from jaxdata.errors import DataError, checked_pad_id
 
 _MARGIN = 256  # Tokens this far before a cut in the text are the same as without the cut.
 _MOST_CHARACTERS = 1 << 22
+_CHUNK_CHARACTERS = (1 << 17) * max(os.cpu_count() or 1, 2)  # Enough to keep every core busy.
 
 
 class EncodedDocument(NamedTuple):
@@ -26,12 +30,12 @@ class EncodedDocument(NamedTuple):
 class DocumentEncoder:
     def __init__(
         self,
-        given: Any,
+        tokenizer: Any,
         bos_each_row: bool,
         chat_template: str | None,
         parse_special_tokens: bool | None,
     ) -> None:
-        self._tokenizer = tokenizers.load(given)
+        self._tokenizer = tokenizer
         self.name = tokenizers.name_of(self._tokenizer)
         self._chat = functools.cache(
             functools.partial(ChatTemplate.of, self._tokenizer, chat_template)
@@ -75,6 +79,22 @@ class DocumentEncoder:
         return [found[i] for i in range(len(documents))]
 
     def _encode(self, backend: Any, documents: Sequence[Document], most: int) -> list[np.ndarray]:
+        """With two threads, the tokenizer has its next chunk while Python unpacks the last."""
+        chunks: list[list[Document]] = []
+        room = 0
+        for document in documents:
+            if room <= 0:
+                chunks.append([])
+                room = _CHUNK_CHARACTERS
+            chunks[-1].append(document)
+            room -= min(len(document.text), 6 * (most + _MARGIN))
+        encode = functools.partial(self._encode_chunk, backend, most)
+        encoded = (
+            map_ahead(encode, chunks, ahead=3, threads=2) if chunks[1:] else map(encode, chunks)
+        )
+        return list(itertools.chain.from_iterable(encoded))
+
+    def _encode_chunk(self, backend: Any, most: int, documents: list[Document]) -> list[np.ndarray]:
         found: dict[int, np.ndarray] = {}
         characters = 6 * (most + _MARGIN)
         while left := [i for i in range(len(documents)) if i not in found]:

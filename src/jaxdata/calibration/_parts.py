@@ -12,6 +12,7 @@ from jaxdata._files.hub.ids import is_hub_id
 from jaxdata._text.records.opening import names_files
 from jaxdata._text.records.records import Records
 from jaxdata.calibration._data import Data
+from jaxdata.calibration._locating import located
 from jaxdata.calibration._registry import resolved
 from jaxdata.errors import DataError
 
@@ -48,6 +49,10 @@ def owners(shares: Sequence[float], rows: int) -> list[int]:
             f"Of {rows:,} rows, the shares {list(shares)} leave data set {counts.index(0) + 1} "
             "none. Raise its share or num_samples, or leave it out."
         )
+    return interleaved(counts)
+
+
+def interleaved(counts: Sequence[int]) -> list[int]:
     places = [((row + 0.5) / n, part) for part, n in enumerate(counts) for row in range(n)]
     return [part for _, part in sorted(places)]
 
@@ -59,11 +64,10 @@ def described(data: Data, records: Records) -> dict[str, Any]:
         options["text"] = getattr(data.text, "__qualname__", type(data.text).__name__)
     if data.fields is not None:
         options["fields"] = list(data.fields)
-    if data.limit is not None:
-        options["limit"] = int(data.limit)
+    options |= {name: int(options[name]) for name in ("limit", "min_length") if name in options}
     if records.revision:
         options["revision"] = records.revision
-    if not names_files(data.data):
+    if not names_files(data.data, data.document):
         return {"data": None, "in_memory": type(data.data).__name__, "options": options}
     several = isinstance(data.data, list | tuple)
     paths = list(map(os.fspath, data.data)) if several else os.fspath(data.data)
@@ -72,7 +76,7 @@ def described(data: Data, records: Records) -> dict[str, Any]:
     return {"data": paths, "options": options}
 
 
-def from_recipe(part: Mapping[str, Any], data: Any, text: Any) -> Data:
+def from_recipe(part: Mapping[str, Any], data: Any, text: Any, folder: str | None) -> Data:
     options = {**part["options"]}
     if data is None and part["data"] is None:
         raise DataError(
@@ -89,9 +93,11 @@ def from_recipe(part: Mapping[str, Any], data: Any, text: Any) -> Data:
     if data is not None:
         stale = _stale_options(part["data"], resolved(Data(data)).data)
         return Data(data, **{k: v for k, v in options.items() if k not in stale})
-    if isinstance(data := part["data"], list):  # As strings, folders would be taken for texts.
-        data = [each if "://" in each else Path(each) for each in data]
-    return Data(data, **options)
+    if not isinstance(data := part["data"], list):
+        return Data(data if "revision" in options else located(data, folder), **options)
+    # As strings, folders would be taken for texts.
+    paths = (located(each, folder) for each in data)
+    return Data([each if "://" in each else Path(each) for each in paths], **options)
 
 
 def _stale_options(old: Any, new: Any) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from jaxdata._files.hub.ids import is_hub_id
-from jaxdata.calibration._data import Data
+from jaxdata.calibration._data import ROW_OPTIONS, Data
 from jaxdata.errors import DataError
 
 _NAME = re.compile(r"\w[\w-]*")
@@ -34,12 +34,18 @@ def register(
     overwrite: bool = False,
     **options: Any,
 ) -> None:
-    """Lets `build` take `name` for a data set. `options` are those of `Data`."""
+    """Lets `build` take `name` for a data set. `options` are those of `Data` for reading it."""
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise DataError(f"{name!r} could be taken for a path. Use letters, digits, _ and -.")
     if name in _entries and not overwrite:
         raise DataError(f"{name!r} is registered already. Give another name, or overwrite=True.")
     data = resolved(Data(data, **options))
+    if given := [each for each in ROW_OPTIONS if each in data.options]:
+        # `build` could not tell its own default from a choice, and would pass over the choice.
+        raise DataError(
+            f"A name stands for data, and {given[0]} says how rows are made. Give it to build, or "
+            f"as Data({name!r}, {given[0]}=...)."
+        )
     if url is None and isinstance(data.data, str) and is_hub_id(data.data):
         url = f"https://huggingface.co/datasets/{data.data}/viewer/{data.config or 'default'}"
     _entries[name] = Entry(title or name, url, data)

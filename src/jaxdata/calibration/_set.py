@@ -1,36 +1,40 @@
-"""The finished rows, and the file that holds them with their recipe."""
+"""The finished rows, with their recipe and the texts that they were made of."""
 
 import functools
 import hashlib
+import itertools
 import json
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypedDict
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, NotRequired, SupportsIndex, TypedDict, overload
 
 import msgspec
 import numpy as np
 
-from jaxdata._files.access import access_with
-from jaxdata._files.decoding import parse_json
+from jaxdata._files.access import access_with, is_url
+from jaxdata._files.decoding import parse_json, read_json
 from jaxdata._files.destinations import new_file
 from jaxdata._files.find import find_file
 from jaxdata._files.paths import PathLike, as_path
-from jaxdata._loading.source import Arrays, BaseSource
-from jaxdata._tensors import safetensors
-from jaxdata._tensors.lazy import InMemory
+from jaxdata._loading.source import Arrays, BaseSource, checked_indices
 from jaxdata._util.fingerprint import fingerprint
-from jaxdata._util.parsing import Damaged, check_version, expect, parsing, validated
-from jaxdata.errors import DataError
+from jaxdata._util.parsing import expect, parsing, validated
+from jaxdata.calibration import _parts, _storage
+from jaxdata.calibration._locating import best_folder
+from jaxdata.errors import DataError, require
 
-FORMAT, VERSION = "jaxdata calibration set", 1
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+_WAY_BACK = "folder_from_file"
 
 
 class _RecipePart(TypedDict):
     data: str | list[str] | None
     options: dict[str, Any]
-    rows: int
+    rows: _Count
     documents: int
     cut: int
     dropped: dict[str, int]
+    padding: NotRequired[float]
 
 
 class _SavedRecipe(TypedDict):
@@ -42,24 +46,67 @@ class _SavedRecipe(TypedDict):
     length: int
     seed: int | None
     strategy: str
-    pad_id: Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+    pad_id: _Count
     checksum: str
     text_checksum: str
+    padding: NotRequired[float]
+    selected: NotRequired[list[_Count]]
+    folder: NotRequired[str]
+    folder_from_file: NotRequired[str]
+
+
+class SampledTexts(NamedTuple):
+    texts: list[str]
+    of_rows: list[list[int]]
+    """For each row, the numbers of the texts that it has tokens of."""
 
 
 class CalibrationSet(BaseSource):
     """A source of int32 `input_ids` and `attention_mask`.
 
+    A number gives one row, and a key its whole array. A slice, a list of numbers or a mask gives a
+    smaller set, which can be saved and rebuilt too.
+
     Attributes:
         recipe: Plain values that say how the rows were made, for citing and for `rebuild`.
     """
 
-    def __init__(self, rows: Arrays, recipe: dict[str, Any]) -> None:
-        zeros = np.zeros_like(rows["input_ids"][0])
+    def __init__(
+        self, rows: Arrays, recipe: dict[str, Any], texts: SampledTexts | None = None
+    ) -> None:
+        zeros = np.zeros(rows["input_ids"].shape[1:], np.int32)
         blank = {"input_ids": zeros + np.int32(recipe["pad_id"]), "attention_mask": zeros}
         super().__init__(len(rows["input_ids"]), blank)
         self._rows = rows
+        self._texts = texts
         self.recipe = recipe
+
+    @property
+    def input_ids(self) -> np.ndarray:
+        """int32 `[rows, length]`. It is read-only, so that the checksum stays true."""
+        return self["input_ids"]
+
+    @property
+    def attention_mask(self) -> np.ndarray:
+        """int32 `[rows, length]`, with 0 on padding. It is read-only."""
+        return self["attention_mask"]
+
+    @property
+    def padding(self) -> float:
+        """The share of all positions that are padding."""
+        return padding_of(self.attention_mask)
+
+    @property
+    def parts(self) -> np.ndarray:
+        """For each row, the number of its data set in the mixture and in `recipe["data"]`."""
+        whole = np.array(_parts.interleaved([part["rows"] for part in self.recipe["data"]]))
+        return whole[self.recipe.get("selected", slice(None))]
+
+    @property
+    def texts(self) -> list[str]:
+        """The cleaned documents that the rows have tokens of, each whole, in the rows' order."""
+        texts, of_rows = self._sampled()
+        return [texts[number] for number in dict.fromkeys(itertools.chain(*of_rows))]
 
     @functools.cached_property
     def checksum(self) -> str:
@@ -68,8 +115,65 @@ class CalibrationSet(BaseSource):
 
     @property
     def text_checksum(self) -> str:
-        """SHA-256 of the cleaned documents that were used, joined."""
+        """SHA-256 of the cleaned documents that were used, joined. A slice has the whole set's."""
         return self.recipe["text_checksum"]
+
+    @overload
+    def __getitem__(self, index: str) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, index: slice | Sequence[int]) -> "CalibrationSet": ...
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Any: ...
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            (view := self._rows[index].view()).flags.writeable = False
+            return view
+        if isinstance(index, tuple):
+            raise IndexError("A set takes one index. For columns, index its input_ids.")
+        if not isinstance(index, slice) and not np.ndim(index):
+            return super().__getitem__(index)
+        if isinstance(index, slice):
+            return self._selection(np.arange(len(self))[index])
+        if (index := np.asarray(index)).dtype == bool:
+            index = np.arange(len(self))[index]
+        return self._selection(checked_indices(index, len(self)))
+
+    def _selection(self, indices: np.ndarray) -> "CalibrationSet":
+        rows = {key: value[indices] for key, value in self._rows.items()}
+        earlier = self.recipe.get("selected", range(len(self)))
+        recipe = self.recipe | {
+            "selected": [earlier[i] for i in indices.tolist()],
+            "checksum": checksum_of(rows["input_ids"]),
+            "padding": padding_of(rows["attention_mask"]),
+        }
+        texts = self._texts
+        if texts is not None:  # Only its own texts, or saving a slice would give away the others.
+            of_rows = [texts.of_rows[i] for i in indices.tolist()]
+            new = {old: n for n, old in enumerate(dict.fromkeys(itertools.chain(*of_rows)))}
+            of_rows = [[new[old] for old in row] for row in of_rows]
+            texts = SampledTexts([texts.texts[old] for old in new], of_rows)
+        return CalibrationSet(rows, recipe, texts)
+
+    def to_dataset(self, *, padding: bool = True) -> Any:
+        """A `datasets.Dataset` of `input_ids` and `attention_mask`, as llm-compressor takes it.
+
+        Args:
+            padding: With False, each row ends at its last token, for a quantizer that has no mask.
+        """
+        datasets = require("datasets", "hf", "to_dataset")
+        arrow = require("pyarrow", "hf", "to_dataset")
+        kept = np.ones(self.input_ids.shape, bool) if padding else self.attention_mask != 0
+        offsets = np.concatenate([[0], kept.sum(axis=1).cumsum()]).astype(np.int32)
+        columns = {k: arrow.ListArray.from_arrays(offsets, v[kept]) for k, v in self._rows.items()}
+        return datasets.Dataset(arrow.table(columns))
+
+    def _sampled(self) -> SampledTexts:
+        if self._texts is None:
+            raise DataError(
+                "This set was saved without its texts. calibration.rebuild(rows.recipe) draws them "
+                "again, and save(path, texts=True) (--texts) keeps them."
+            )
+        return self._texts
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
         return ({key: rows[batch] for key, rows in self._rows.items()} for batch in indices)
@@ -81,47 +185,88 @@ class CalibrationSet(BaseSource):
         self,
         path: PathLike,
         *,
+        texts: bool = False,
         overwrite: bool = True,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        """One safetensors file, whatever its name, with the recipe in its header."""
-        recipe = json.dumps(self.recipe)
-        notes = {"content": FORMAT, "version": str(VERSION), "recipe": recipe}
-        notes["fingerprint"] = fingerprint(self.fingerprint, recipe)
-        access = access_with(storage_options)
-        with new_file(as_path(path), overwrite=overwrite, access=access) as stream:
-            safetensors.write({k: InMemory(v) for k, v in self._rows.items()}, stream, notes)
+        """One file with the rows and the recipe: torch's, `.npz` or safetensors, by its suffix.
+
+        Args:
+            texts: Also keeps the sampled documents, even the parts of them that no row has.
+        """
+        format = _storage.format_for(path := as_path(path))
+        if not len(self):
+            raise DataError(f"This slice has no rows, so {path} is not written. Check its bounds.")
+        recipe = dict(self.recipe)
+        if "folder" in recipe and not is_url(path):
+            recipe[_WAY_BACK] = os.path.relpath(recipe["folder"], _folder_of(path))
+        notes = {"recipe": json.dumps(recipe)}
+        notes["fingerprint"] = fingerprint(self.fingerprint, notes["recipe"])
+        if texts:
+            notes["texts"] = json.dumps(self._sampled())
+            notes["texts_fingerprint"] = fingerprint(self.fingerprint, notes["texts"])
+        with new_file(path, overwrite=overwrite, access=access_with(storage_options)) as stream:
+            _storage.write(format, self._rows, notes, stream)
 
 
 def checksum_of(input_ids: np.ndarray) -> str:
-    return hashlib.sha256(np.ascontiguousarray(input_ids, "<i4").data).hexdigest()
+    return hashlib.sha256(np.ascontiguousarray(input_ids, "<i4").ravel().data).hexdigest()
+
+
+def padding_of(mask: np.ndarray) -> float:
+    return (mask.size - int(np.count_nonzero(mask))) / max(mask.size, 1)
+
+
+def _folder_of(path: str) -> str:
+    return os.path.dirname(os.path.realpath(path))
 
 
 def is_saved_set(path: PathLike) -> bool:
     """Whether `CalibrationSet.save` wrote this file."""
     file = find_file(as_path(path))
-    return file is not None and f'"content": "{FORMAT}"'.encode() in file.head(128)
+    return file is not None and _storage.recognizes(file)
 
 
 def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> CalibrationSet:
     """Opens a saved set, and checks that it is whole. Needs no network and no tokenizer."""
     if (file := find_file(as_path(path), access_with(storage_options))) is None:
         raise DataError(f"{path} does not exist. Give the file that save or build wrote.")
-    with parsing(file.path, "a calibration set"):
-        tensors, notes = safetensors.read_with_notes(file, "a calibration set")
-        if notes.get("content") != FORMAT:
-            raise Damaged("it holds other tensors")
-        check_version(file.path, notes.get("version"), str(VERSION))
-        expect(tensors.keys() >= {"input_ids", "attention_mask"}, "it lacks its rows")
+    with parsing(file.path, _storage.KIND):
+        rows, notes = _storage.read(file)
         expect(isinstance(notes.get("recipe"), str), "it has no recipe")
-        rows = {key: tensors[key].read() for key in ("input_ids", "attention_mask")}
-        if any(each.dtype != np.int32 or each.ndim != 2 or not each.size for each in rows.values()):
-            raise Damaged("it holds no rows of int32")
         recipe = parse_json(notes["recipe"])
         validated(recipe, _SavedRecipe)
         saved = CalibrationSet(rows, recipe)
-        forms = {(each.dtype, each.shape) for each in rows.values()}
         whole = fingerprint(saved.fingerprint, notes["recipe"]) == notes.get("fingerprint")
-        if not whole or len(forms) > 1:
-            raise Damaged("it does not match its checksum")
+        expect(whole, "it does not match its checksum")
+        if notes.keys() & {"texts", "texts_fingerprint"}:
+            saved._texts = _stored_texts(notes, saved)
+    way_back = recipe.pop(_WAY_BACK, None)
+    if way_back is not None and "folder" in recipe and not file.is_remote:
+        # The set may have been moved or copied together with its data.
+        beside = os.path.join(_folder_of(file.path), way_back)
+        recipe["folder"] = best_folder(recipe, [beside, recipe["folder"]]) or recipe["folder"]
     return saved
+
+
+def read_recipe(path: PathLike) -> dict[str, Any]:
+    """That of a saved set or in a JSON file, with the `folder` in which its data is now."""
+    path = as_path(path)
+    if not (file := find_file(path)) or is_saved_set(path) or not path.lower().endswith(".json"):
+        recipe = load(path).recipe
+    else:
+        with parsing(path, "a recipe"):
+            recipe = read_json(file, dict[str, Any])
+    # An older recipe has no folder, and one from another machine has one that is not here.
+    folders = [recipe.get("folder"), os.curdir, None if is_url(path) else _folder_of(path)]
+    folder = best_folder(recipe, [each for each in folders if isinstance(each, str)])
+    return recipe | {"folder": folder} if folder else recipe
+
+
+def _stored_texts(notes: dict[str, Any], saved: CalibrationSet) -> SampledTexts:
+    whole = fingerprint(saved.fingerprint, notes.get("texts")) == notes.get("texts_fingerprint")
+    expect(whole and isinstance(notes.get("texts"), str), "its texts do not match their checksum")
+    texts, of_rows = parse_json(notes["texts"], tuple[list[str], list[list[_Count]]])
+    fits = len(of_rows) == len(saved) and max(itertools.chain([0], *of_rows)) < len(texts)
+    expect(fits, "its texts are not those of its rows")
+    return SampledTexts(texts, of_rows)

@@ -25,6 +25,8 @@ class Row(NamedTuple):
     documents: list[Document]
     """Those that no earlier row has used, or for a window all that it touches."""
     is_cut: bool = False
+    continued: Document | None = None
+    """The document of an earlier row with whose rest this one begins."""
 
 
 class TooLittle(Exception):
@@ -53,6 +55,7 @@ def concat(job: Job) -> Iterator[Row]:
     needed, found = job.rows * job.length, 0
     waiting: list[np.ndarray] = []
     used: list[Document] = []
+    continued = None
     with contextlib.closing(job.documents(needed)) as documents:
         for document, ids in job.supply.take(documents, needed, needed):
             before, found = found // job.length, min(found + len(ids), needed)
@@ -61,9 +64,10 @@ def concat(job: Job) -> Iterator[Row]:
             if full := found // job.length - before:
                 joined = np.concatenate(waiting)
                 for row in joined[: full * job.length].reshape(full, -1):
-                    yield Row(row, used)
-                    used = []
+                    yield Row(row, used, continued=continued)
+                    used, continued = [], document
                 waiting = [joined[full * job.length :]]
+                continued = document if len(waiting[0]) else None
     if found < needed:
         raise TooLittle(f"{found:,} tokens, and {job.rows:,} x {job.length:,} need {needed:,}")
 

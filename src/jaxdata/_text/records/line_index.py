@@ -123,7 +123,7 @@ class LineIndex:
 
     def _scan(self, start: int, stop: int | None) -> list[np.ndarray]:
         """The bytes, lines and records of each stretch, of the lines that begin in a range."""
-        counts = []
+        counts: list[np.ndarray] = []
         try:
             with self._file.opened() as raw, self._buffered(raw) as stream:
                 if start:  # The rest of a line that began earlier belongs to an earlier range.
