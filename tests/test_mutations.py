@@ -298,8 +298,8 @@ def tokens_to_decode(folder):
     return path, partial(weights_command.decode, *arguments, overwrite=True)
 
 
-def calibration_set(folder):
-    path = shutil.copy(DATA / "calibration_v1.safetensors", folder / "a")
+def calibration_set(suffix, folder):
+    path = shutil.copy(DATA / f"calibration_v1.{suffix}", folder / "a")
     return path, lambda: every_row(calibration.load(path))
 
 
@@ -486,7 +486,8 @@ CASES = {
     "deepspeed": deepspeed,
     "rpg": partial(stored, "rpg/structure.cache", read_tokenizer, token_size=16, granularity=1),
     "tokens to decode": tokens_to_decode,
-    "calibration set": calibration_set,
+    "calibration set": partial(calibration_set, "safetensors"),
+    **{f"calibration .{each}": partial(calibration_set, each) for each in ("pt", "npz")},
     "trace": trace,
     "cache entry": cache_entry,
     **{name: partial(records, name) for name in (*map("a.{}".format, TEXTS), "a.parquet", *PACKED)},
