@@ -1,13 +1,16 @@
 """Calibration
 
-From JSONL in the page cache, with the tokenizer already loaded. The time that grows with the file
-is the search for its line ends. The last row is the usual script: read, shuffle, tokenize, cut.
+From JSONL in the page cache, with the tokenizer already loaded. The first build from a file searches
+it for its line ends, which later ones find in jaxdata's cache. The last row is the usual script:
+read, shuffle, tokenize, cut.
 """
 
 import json
+import os
 import random
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from harness import headline, peak_heap, print_table, race
@@ -21,15 +24,19 @@ ROWS, LENGTH = 128, 4096
 
 def main(folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER, model_max_length=1 << 30)
+    os.environ["JAXDATA_CACHE"] = str(folder / "cache")
     small, large = folder / "50.jsonl", folder / "500.jsonl"
     lines = "".join(json.dumps({"text": text}) + "\n" for text in documents(50_000_000))
     small.write_text(lines)
     with large.open("w") as stream:
         stream.writelines([lines] * 10)
 
-    drawn = []
-    rows = calibration.build(small, tokenizer, text=lambda r: drawn.append(r["text"]) or r["text"])
-    needed = [text.rstrip() + "\n" for text in drawn[: rows.recipe["data"][0]["documents"]]]
+    needed = calibration.build(small, tokenizer).texts
+    calibration.build(large, tokenizer)
+
+    def first(path: Path) -> calibration.CalibrationSet:
+        with mock.patch.dict(os.environ, JAXDATA_CACHE=tempfile.mkdtemp(dir=folder)):
+            return calibration.build(path, tokenizer)
 
     def everything() -> np.ndarray:
         texts = [json.loads(line)["text"].rstrip() + "\n" for line in small.open()]
@@ -42,6 +49,8 @@ def main(folder: Path) -> None:
         limit: lambda: tokenizer.backend_tokenizer.encode_batch_fast(needed),
         "`build` from 50 MB": lambda: calibration.build(small, tokenizer),
         "`build` from 500 MB": lambda: calibration.build(large, tokenizer),
+        "`build` from 50 MB, the first time": lambda: first(small),
+        "`build` from 500 MB, the first time": lambda: first(large),
         "`build` from 50 MB, windows": lambda: calibration.build(
             small, tokenizer, strategy="windows"
         ),

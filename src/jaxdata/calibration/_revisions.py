@@ -27,9 +27,8 @@ def load_tokenizer(given: Any, revision: str | None) -> tuple[Any, str | None]:
         return tokenizer, None
     # transformers keeps no commit, but it may keep the path of a file in the cache.
     paths = [v for k, v in getattr(tokenizer, "init_kwargs", {}).items() if k.endswith("_file")]
-    if (
-        is_named
-    ):  # An object may have been loaded at any revision, so the cache cannot speak for it.
+    # An object may have been loaded at any revision, so the cache cannot speak for it.
+    if is_named:
         cached = client().try_to_load_from_cache
         files = "tokenizer.json", "tokenizer_config.json"
         paths += [cached(given, file, revision=revision) for file in files]
