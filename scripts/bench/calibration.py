@@ -1,8 +1,8 @@
 """Calibration
 
-From JSONL in the page cache, with the tokenizer already loaded. The first build from a file searches
-it for its line ends, which later ones find in jaxdata's cache. The last row is the usual script:
-read, shuffle, tokenize, cut.
+From JSONL in the page cache, with the tokenizer already loaded. The first build from a file
+searches it for its line ends, which later ones find in jaxdata's cache. The last row is the usual
+script: read, shuffle, tokenize, cut.
 """
 
 import json

@@ -17,6 +17,7 @@ from jaxdata._files.destinations import new_file
 from jaxdata._files.find import find_file
 from jaxdata._files.paths import PathLike, as_path
 from jaxdata._loading.source import Arrays, BaseSource, checked_indices
+from jaxdata._util import limits
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.parsing import expect, parsing, validated
 from jaxdata.calibration import _parts, _storage
@@ -239,6 +240,10 @@ def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) ->
         saved = CalibrationSet(rows, recipe)
         whole = fingerprint(saved.fingerprint, notes["recipe"]) == notes.get("fingerprint")
         expect(whole, "it does not match its checksum")
+        total = sum(part["rows"] for part in recipe["data"])
+        chosen = recipe.get("selected", range(total))
+        fits = total <= limits.MOST_CALIBRATION_ROWS and len(chosen) == len(saved)
+        expect(fits and max(chosen) < total, "its recipe is not that of its rows")
         if notes.keys() & {"texts", "texts_fingerprint"}:
             saved._texts = _stored_texts(notes, saved)
     way_back = recipe.pop(_WAY_BACK, None)

@@ -176,7 +176,7 @@ def _check_start(data: bytes, is_json: bool) -> None:
 def _find(values: np.ndarray, is_json: bool, is_start: bool, check: bool = False) -> _Lines:
     if values[-1] != _NEWLINE:
         values = np.append(values, np.uint8(_NEWLINE))
-    stops = _checked_line_ends(values, is_json) if check else np.flatnonzero(values == _NEWLINE)
+    stops = _checked_line_ends(values, is_json) if check else _places(values == _NEWLINE)
     has_mark = is_start and values[:3].tobytes() == codecs.BOM_UTF8
     starts = np.concatenate([[3 * has_mark], stops[:-1] + 1])
     stops = stops - (values[stops - 1] == _RETURN)
@@ -193,12 +193,22 @@ def _find(values: np.ndarray, is_json: bool, is_start: bool, check: bool = False
     return _Lines(starts, stops, np.flatnonzero(filled))
 
 
+def _places(mask: np.ndarray) -> np.ndarray:
+    """As `np.flatnonzero`, and twice as quick where few are true: it skips eight at a time."""
+    whole = len(mask) // 8 * 8
+    words = mask[:whole].view(np.uint64)
+    hits = np.flatnonzero(words != 0)
+    within = np.flatnonzero(words[hits].view(bool))
+    last = whole + np.flatnonzero(mask[whole:])
+    return np.concatenate([hits[within >> 3] * 8 + (within & 7), last])
+
+
 def _checked_line_ends(values: np.ndarray, is_json: bool) -> np.ndarray:
     """One search finds the line ends, and all the bytes that could show the lines to be unsound."""
     matters = values <= _RETURN
     if is_json:
         matters |= values == _CLOSING
-    places = np.flatnonzero(matters)
+    places = _places(matters)
     found = values[places]
     if not found.all() or (values[places[found == _RETURN] + 1] != _NEWLINE).any():
         raise NotLines

@@ -52,7 +52,8 @@ class JsonFile(LinesPiece):
         try:  # The usual line, in a fifth of the time.
             value, end = _decode(text)
             if end == len(text):
-                limits.check_nesting(value)
+                if "[" in text or text.find("{", 1) > 0:  # Otherwise nothing is nested.
+                    limits.check_nesting(value)
                 return value
         except (ValueError, OverLimit, RecursionError):
             pass
