@@ -1,7 +1,7 @@
 """Quantizes the NNX decoder to int8 with qwix, with activation ranges from a calibration set.
 
-python scripts/examples/quantize.py                       # SmolLM2-135M, on Python's reference
-python scripts/examples/quantize.py --model distilbert/distilgpt2 --data wikitext
+python scripts/examples/quantize.py                       # DistilGPT-2, on Python's reference
+python scripts/examples/quantize.py --data train.jsonl --held-out test.jsonl
 """
 
 import jax
@@ -49,7 +49,7 @@ def quantized(model: models.Decoder, rows: jaxdata.Source) -> models.Decoder:
 
 
 def main() -> None:
-    name, rows, held_out = sets_from_arguments(__doc__)
+    name, rows, held_out = sets_from_arguments(__doc__, "distilbert/distilgpt2")
     model = models.from_pretrained(name)
     print(f"rows {rows.checksum}")
     print(f"held-out perplexity in float32: {perplexity(model, held_out):.2f}")

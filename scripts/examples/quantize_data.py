@@ -7,11 +7,11 @@ from jaxdata import calibration
 
 
 def sets_from_arguments(
-    description: str,
+    description: str, model: str
 ) -> tuple[str, calibration.CalibrationSet, calibration.CalibrationSet]:
     """The model's name, the rows to calibrate on, and rows of other documents to measure on."""
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=model)
     parser.add_argument("--data", help="By default, the paragraphs of Python's reference.")
     parser.add_argument("--held-out", help="By default, other rows of the data.")
     parser.add_argument("--num-samples", type=int, default=16)

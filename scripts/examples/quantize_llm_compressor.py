@@ -29,7 +29,7 @@ def perplexity(model: torch.nn.Module, rows: calibration.CalibrationSet) -> floa
 
 
 def main() -> None:
-    name, rows, held_out = sets_from_arguments(__doc__)
+    name, rows, held_out = sets_from_arguments(__doc__, "HuggingFaceTB/SmolLM2-135M-Instruct")
 
     def load() -> torch.nn.Module:
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
