@@ -51,7 +51,8 @@ MEMBERS = {
     "Decoder": "config __call__",
     "Tokenizer": "num_tokens token_size granularity mask coordinates fingerprint encode decode "
     "position_embedding save tensor_names padding",
-    "CalibrationSet": "checksum text_checksum recipe save",
+    "CalibrationSet": "checksum text_checksum recipe save input_ids attention_mask texts parts padding "
+    "to_dataset",
     "Entry": "title url data",
     "Metrics": "steps layers nbytes gradient_steps get across to_dataset convert",
     "Evals": "steps table to_dataset",
