@@ -7,14 +7,15 @@ import tomllib
 import pytest
 
 import jaxdata
-from scripts import reference
+from scripts.site import interface as public
 from tests.helpers import DATA, ROOT, run_python
 
 
 def interface():
-    for module in reference.MODULES:
-        yield from (f"{module}.{name}{arguments}" for name, arguments, _ in reference.names(module))
-    for command, words, _ in reference.commands():
+    for module in public.MODULES:
+        yield from (f"{module}.{name}" for name in public.names(module))
+    for command, found in public.commands():
+        words = [word for each in found.params for word in public.spellings(each)]
         yield " ".join([command, *filter(str.isupper, words)])
         yield from (f"{command} {word}" for word in words if not word.isupper())
 
@@ -23,12 +24,8 @@ def test_the_public_names_and_signatures_are_those_listed():
     assert sorted(interface()) == sorted((DATA / "interface.txt").read_text().splitlines())
 
 
-def test_the_reference_is_current():
-    assert reference.PAGE.read_text() == reference.page(), "Run scripts/reference.py."
-
-
 def test_public_functions_are_documented():
-    for name in reference.MODULES:
+    for name in public.MODULES:
         module = jaxdata if name == "jaxdata" else getattr(jaxdata, name.partition(".")[2])
         values = [getattr(module, each) for each in module.__all__]
         assert [each for each in values if callable(each) and not inspect.getdoc(each)] == []

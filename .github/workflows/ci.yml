@@ -14,12 +14,13 @@ jobs:
   check:
     name: ${{ matrix.script }}
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:
         include:
           - { script: lint, python: "3.11" }
+          - { script: docs build, python: "3.11" }
           - { script: test --all, python: "3.11" }
           - { script: test-install, python: "3.11" }
           - { script: test-newest, python: "3.12" }

@@ -1,25 +1,15 @@
-"""Writes docs/reference.md from the code. What it lists is the public interface."""
+"""The public interface: what the API pages show, and the tests hold in place."""
 
 import importlib
 import inspect
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Any
 
 import typer
 
 from jaxdata.cli import app
 
-PAGE = Path(__file__).parents[1] / "docs/reference.md"
-INTRODUCTION = """# Reference
-
-Every name, argument and flag here stays in later releases, and all else is private. `help()` and
-`--help` explain each argument. A class without arguments is only returned, and not to be built.
-
-Wherever there is `progress`, it is a function of the amount done and the total, or None if that is
-not known. A `save` method replaces its file; other writers need `overwrite=True`.
-`scripts/reference.py` writes this page.
-"""
 MODULES = {
     "jaxdata": "loading.md",
     "jaxdata.tokens": "tokens.md",
@@ -67,49 +57,34 @@ def signature(function: object) -> str:
     return str(inspect.Signature(bare))
 
 
-def names(module_name: str) -> Iterator[tuple[str, str, str]]:
-    """Each name, its signature if it is called, and what it is for."""
+def public(module_name: str) -> dict[str, Any]:
     module = importlib.import_module(module_name)
-    for name in module.__all__:
-        if inspect.ismodule(value := getattr(module, name)):
-            continue
-        summary = inspect.getdoc(value).split("\n\n")[0] if callable(value) else f"`{value!r}`"
+    values = {name: getattr(module, name) for name in module.__all__}
+    return {name: value for name, value in values.items() if not inspect.ismodule(value)}
+
+
+def names(module_name: str) -> Iterator[str]:
+    """Each name, with its signature if it is called."""
+    for name, value in public(module_name).items():
         if not inspect.isclass(value):
-            yield name, signature(value) if callable(value) else "", summary
+            yield name + (signature(value) if callable(value) else "")
             continue
-        yield name, signature(value.__init__) if name in BUILT_BY_USERS else "", summary
+        yield name + (signature(value.__init__) if name in BUILT_BY_USERS else "")
         for member in MEMBERS.get(name, "").split():
             method = getattr(value, member, None)
             assert method is not None or re.search(rf"\b{member}\b", inspect.getsource(value))
-            yield f"{name}.{member}", signature(method) if inspect.isfunction(method) else "", ""
+            yield f"{name}.{member}" + (signature(method) if inspect.isfunction(method) else "")
 
 
-def commands(group: object = None, path: str = "jaxdata") -> Iterator[tuple[str, list[str], str]]:
-    """Each command, its arguments and flags, and what it does."""
+def commands(group: Any = None, path: str = "jaxdata") -> Iterator[tuple[str, Any]]:
     group = group or typer.main.get_command(app)
-    words = []
-    for each in group.params:
-        is_flag = each.param_type_name == "option"
-        words += [*each.opts, *each.secondary_opts] if is_flag else [each.name.upper()]
-    if words or not hasattr(group, "commands"):
-        yield path, words, group.help
+    if group.params or not hasattr(group, "commands"):
+        yield path, group
     for name, command in sorted(getattr(group, "commands", {}).items()):
         yield from commands(command, f"{path} {name}")
 
 
-def page() -> str:
-    lines = [INTRODUCTION]
-    for module, manual in MODULES.items():
-        lines += [f"## [`{module}`]({manual})", ""]
-        for name, arguments, summary in names(module):
-            owner, _, member = name.rpartition(".")
-            entry = f"  - `.{member}{arguments}`" if owner else f"- `{name}{arguments}`: "
-            lines.append(entry + " ".join(summary.split()))
-        lines.append("")
-    lines += ["## [Commands](commands.md)", ""]
-    lines += [f"- `{' '.join([path, *words])}`: {summary}" for path, words, summary in commands()]
-    return "\n".join(lines) + "\n"
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page())
+def spellings(parameter: Any) -> list[str]:
+    """Those of a command's flag, or its argument's name in capitals."""
+    is_flag = parameter.param_type_name == "option"
+    return [*parameter.opts, *parameter.secondary_opts] if is_flag else [parameter.name.upper()]
