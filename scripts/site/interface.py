@@ -29,7 +29,7 @@ MEMBERS = {
     "Planned": "stats",
     "Zoo": "paths columns runs",
     "Survey": "architectures problems",
-    "Symmetry": "sizes fingerprint permute align only save",
+    "Symmetry": "sizes axes fingerprint permute align only save",
     "Stats": "documents tokens capacity fill split truncated dropped lost_tokens without_targets",
     "Tokenized": "folder kind records tokens targets shards skipped",
     "Checkpoint": "tensors format layout path config key",
@@ -41,8 +41,8 @@ MEMBERS = {
     "Decoder": "config __call__",
     "Tokenizer": "num_tokens token_size granularity mask coordinates fingerprint encode decode "
     "position_embedding save tensor_names padding",
-    "CalibrationSet": "checksum text_checksum recipe save input_ids attention_mask texts parts padding "
-    "to_dataset",
+    "CalibrationSet": "checksum text_checksum recipe save input_ids attention_mask texts parts "
+    "padding to_dataset",
     "Entry": "title url data",
     "Metrics": "steps layers nbytes gradient_steps get across to_dataset convert",
     "Evals": "steps table to_dataset",

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
-from jaxdata import DataError, DataWarning, weights
+from jaxdata import DataError, DataWarning, checkpoints, weights
 from jaxdata.weights._symmetry import operations
 from tests.weights.symmetric_models import IDS, IMAGES, MODELS, Mlp, X, distance, randomized
 
@@ -159,3 +159,38 @@ def test_saving(tmp_path, command):
     path.write_text(json.dumps(content | {"others": ["a"]}))
     with pytest.raises(DataError, match="checksum"):
         weights.load_symmetry(path)
+
+
+class Positions(nnx.Module):
+    def __init__(self):
+        self.layers = Mlp(6).layers
+        self.positions = nnx.Param(jnp.zeros((9, 6)))
+
+    def __call__(self, x, key=None):
+        x = x if key is None else x + jax.random.normal(key, x.shape)
+        return self.layers[1](nnx.relu(self.layers[0](x) + self.positions[: len(x)]))
+
+
+def test_rows_that_a_short_input_leaves_out_move_too():
+    model = randomized(Positions())
+    symmetry = weights.symmetry(model, X[:1], jax.random.key(0))
+    assert symmetry.axes == (
+        ("layers.0.bias:0", "layers.0.kernel:1", "layers.1.kernel:0", "positions:1"),
+    )
+    assert_same_function(symmetry, model, X)
+
+
+@pytest.mark.filterwarnings("ignore:Following NumPy automatic rank")
+@pytest.mark.parametrize("cell", [linen.GRUCell(4), linen.ConvLSTMCell(4, (2,))])
+def test_one_step_of_a_recurrent_layer_is_refused(cell):
+    net, x = linen.Sequential([linen.RNN(cell), linen.Dense(2)]), IMAGES[:, :2]
+    with pytest.raises(DataError, match="at least two steps"):
+        weights.symmetry(net, x[:, :1] if isinstance(cell, linen.ConvLSTMCell) else X[:, None])
+    assert weights.symmetry(net, x).sizes == (4,)
+
+
+def test_a_flatten_with_no_rule_is_doubted():
+    model = nnx.eval_shape(MODELS["cnn"][0])
+    with pytest.warns(DataWarning, match=r"head\.weight follows a flatten"):
+        weights.symmetry(model, IMAGES, rules={})
+    weights.symmetry(model, IMAGES, rules={"head": checkpoints.flattened("head", (10, 3, 3))})

@@ -61,6 +61,17 @@ def test_an_aligned_zoo_has_the_aligned_models(symmetry, paths, tokenizer, refer
     assert len({zoo.fingerprint, aligned.fingerprint, symmetry.align(zoo, 0).fingerprint}) == 3
 
 
+def test_a_run_is_aligned_by_its_last_checkpoint(symmetry, paths, tokenizer):
+    zoo = weights.zoo(paths, tokenizer, condition=[7, 8, 7, 8])
+    aligned = symmetry.align(zoo, 3, groups="condition")
+    expected = symmetry.align(paths[0], paths[3], by=paths[2])
+    np.testing.assert_allclose(aligned[0]["tokens"], tokenizer.encode(expected), atol=1e-6)
+    np.testing.assert_array_equal(aligned[1]["tokens"], zoo[1]["tokens"])
+    last = symmetry.align(paths[2], paths[3])["0.bias"].tolist()
+    order = [state_dict(2)["0.bias"].tolist().index(each) for each in last]
+    np.testing.assert_array_equal(expected["0.bias"], state_dict(0)["0.bias"][order])
+
+
 def test_a_model_is_aligned_only_once(symmetry, paths, tokenizer, cache, monkeypatch):
     monkeypatch.setattr(zoos, "_FEWEST_CACHED", 0)
     first = symmetry.align(weights.zoo(paths, tokenizer), 0)

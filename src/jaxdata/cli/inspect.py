@@ -58,7 +58,8 @@ def inspect(
         return
     if len(paths) == 1 and weights.is_symmetry(paths[0]):
         symmetry = weights.load_symmetry(paths[0])
-        print(json.dumps({"sizes": symmetry.sizes}) if as_json else symmetry)
+        listing = {"sizes": symmetry.sizes, "axes": symmetry.axes}
+        print(json.dumps(listing, indent=2) if as_json else symmetry)
         return
     if len(paths) == 1 and (key is not None or (not dtype and checkpoints.is_checkpoint(paths[0]))):
         listing = _list_tensors(checkpoints.read(paths[0], key=key))

@@ -1,5 +1,6 @@
 """Derives a model's symmetry from its jaxpr."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,7 @@ def symmetry(
         model: An NNX module; a Linen module, perhaps as `(module, variables)`; or a callable tree
             such as an Equinox model. It may be abstract. NNX models are called in eval mode.
         inputs: What the model is called on. Small ones are enough, but the call must use every
-            layer that you mean to keep working.
+            layer that you mean to keep working, and a sequence needs at least two steps.
         rules: As for `checkpoints.restore`. With them, even empty ones, the symmetry also works on
             tensors that have torch's names and layouts.
         like: One such checkpoint or state dict. It is needed where the rules do not tell all that
@@ -48,6 +49,10 @@ def symmetry(
     from jaxdata.checkpoints import _shared
     from jaxdata.weights._symmetry import grouping, linking, proving
 
+    if hasattr(model, "state_dict"):
+        raise DataError("The model is a torch module. Give its Flax twin, and rules for its files.")
+    if inspect.isfunction(model) and len(inputs) > 1:
+        raise DataError("The model is a function. Give jax.tree_util.Partial(function, params).")
     model, variables = _shared.without_variables(model, None)
     if not inputs and not isinstance(model, tuple):
         raise DataError("The model must be called to find its symmetry. Give inputs after it.")
@@ -78,6 +83,7 @@ def symmetry(
         for number in failures:
             list(groups)[number].frozen = "changed the results when it was permuted"
     torch_plans = _with_the_rest(grouping.plans_of(in_torch, groups), matched) if matched else None
+    _warn_of_channels_last(torch_plans or {})
     return Symmetry(SymmetryData(tuple(groups.values()), plans, torch_plans, tuple(target.extras)))
 
 
@@ -97,6 +103,23 @@ def _warn_of_unused(target: "Target", program: "Program", constants: set[str]) -
             "They will not be permuted with the rest, so whatever does use them will break. Give "
             "inputs that use every layer, and call a Linen model with its running statistics."
         )
+
+
+def _warn_of_channels_last(torch_plans: Mapping[str, TensorPlan]) -> None:
+    """The proof runs the Flax model, so it cannot tell that a rule is missing."""
+    from jaxdata.weights._symmetry.operations import POSITION
+
+    for name, plan in torch_plans.items():
+        digits = (digit for region in plan.regions for digit in region.digits)
+        if any(
+            x.group is not None and x.step == 1 and (x.axis, POSITION) in plan.frozen
+            for x in digits
+        ):
+            warn(
+                f"By these rules, {name} follows a flatten with the channels last, and torch "
+                "usually has them first. If so, its permuted models will be broken: give that "
+                "layer the rule checkpoints.flattened, and prove it with checkpoints.compare."
+            )
 
 
 def _plain_recipes(matched: "Match") -> dict[str, Any]:

@@ -6,10 +6,19 @@ Factors that meet in an operation are linked, by union-find, and a frozen one ma
 """
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, TypeAlias
+
+
+class Use(enum.IntEnum):
+    NONE = 0
+    """No operation reduces over the factor, so its units are not hidden ones."""
+    IDLE = 1
+    """It only meets arrays whose values are all equal, such as a recurrent layer's first state."""
+    SUMMED = 2
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -20,8 +29,7 @@ class Factor:
     kind: Literal["product", "sum"] | None = None
     parts: tuple["Factor", ...] = ()
     """Two, if it has a kind. In a product, the second varies fastest."""
-    is_summed: bool = False
-    """Whether an operation reduces over it. One that none does is unused, and not hidden."""
+    use: Use = Use.NONE
     linked_to: "Factor | None" = None
 
     @property
@@ -58,10 +66,10 @@ def freeze(axes: Iterable[Factor | None], reason: str) -> None:
             atom.frozen = atom.frozen or reason
 
 
-def mark_summed(axes: Iterable[Factor | None]) -> None:
+def mark_used(axes: Iterable[Factor | None], use: Use = Use.SUMMED) -> None:
     for axis in axes:
         for atom in atoms(axis):
-            atom.is_summed = True
+            atom.use = max(atom.use, use)
 
 
 def link(*factors: Factor | None) -> Factor | None:
@@ -80,8 +88,8 @@ def _link(one: Factor, other: Factor) -> None:
         atom.linked_to = kept
         if atom.frozen:
             freeze([kept], atom.frozen)
-        if atom.is_summed:
-            mark_summed([kept])
+        if atom.use:
+            mark_used([kept], atom.use)
         return
     if one.kind == "product":
         halves = divide(other, one.parts[1].size)
@@ -151,7 +159,7 @@ def cut(factor: Factor, at: int) -> tuple[Factor, Factor]:
 
 
 def _refined(atom: Factor, kind: Literal["product", "sum"], *sizes: int) -> tuple[Factor, Factor]:
-    first, second = (Factor(size, atom.frozen, is_summed=atom.is_summed) for size in sizes)
+    first, second = (Factor(size, atom.frozen, use=atom.use) for size in sizes)
     if not atom.frozen:  # A frozen one stays whole, so that it fits any other use.
         atom.kind, atom.parts = kind, (first, second)
     return first, second

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Container, Mapping
 
 from jaxdata.checkpoints._shared import Operation, Program, recipes
+from jaxdata.errors import DataError
 from jaxdata.weights._symmetry import factors
 from jaxdata.weights._symmetry.factors import Axes, freeze, link, new_axes
 from jaxdata.weights._symmetry.operations import result_axes, shape_of
@@ -39,7 +40,9 @@ def follow(
         shape = shape_of(program.types[value])
         frozen = "meets a constant" if name in constants else None
         taken = [_layers_taken(operation, shape) for operation in uses[value]]
-        if taken and all(taken) and value not in program.results:
+        # If some rows are left, as of a table of positions, other inputs may use them alike.
+        is_stack = taken and all(taken) and len(set().union(*taken)) == shape[0]
+        if is_stack and value not in program.results:
             layers = [new_axes((1, *shape[1:]), frozen) for _ in range(shape[0])]
             for operation, numbers in zip(uses[value], taken, strict=True):
                 for output, number in zip(operation.outputs, numbers, strict=True):
@@ -53,7 +56,19 @@ def follow(
             axes |= zip(operation.outputs, results, strict=True)
     for value in program.results:
         freeze(axes[value], "meets the output")
+    _refuse_idle_axes(tensors)
     return tensors, set(axes.values())
+
+
+def _refuse_idle_axes(tensors: Mapping[str, LinkedTensor]) -> None:
+    for name, tensor in tensors.items():
+        found = (atom for axes in tensor.layers for axis in axes for atom in factors.atoms(axis))
+        if any(atom.use == factors.Use.IDLE and not atom.frozen for atom in found):
+            raise DataError(
+                f"In this call {name} only meets an array whose values are all equal, such as a "
+                "first hidden state, so its units cannot be followed. Give a sequence of at least "
+                "two steps."
+            )
 
 
 def _layers_taken(operation: Operation, shape: tuple[int, ...]) -> list[int]:

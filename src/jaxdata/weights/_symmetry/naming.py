@@ -26,6 +26,11 @@ def taken_apart(params: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]],
         return dict(params), type(params)  # As a JAX tree, it would come back sorted.
     if isinstance(params, BaseSource):
         raise DataError("This source is made from a zoo. Give the zoo itself, and split it after.")
+    if isinstance(params, dict) and (keys := list(filter(_holds_tensors, params.items()))):
+        raise DataError(
+            f"This dict holds more than a state dict. Give the part with the weights, such as "
+            f"[{keys[0][0]!r}], or the file's path."
+        )
     if hasattr(params, "state_dict"):
         raise DataError("The parameters are a torch module. Give its state_dict().")
     if hasattr(params, "shape"):
@@ -34,6 +39,10 @@ def taken_apart(params: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]],
 
     target = target_of(params)
     return {name: leaf.value for name, leaf in target.leaves.items()}, target.build
+
+
+def _holds_tensors(item: tuple[Any, Any]) -> bool:
+    return isinstance(item[1], dict) and any(map(is_tensor, item[1].values()))
 
 
 def plans_by_name(data: SymmetryData, names: Collection[str]) -> list[Plans]:

@@ -6,7 +6,9 @@ from typing import Any, TypeAlias
 
 from jaxdata.checkpoints._shared import Operation
 from jaxdata.weights._symmetry import factors
-from jaxdata.weights._symmetry.factors import Axes, Factor, freeze, link, mark_summed, new_axes
+from jaxdata.weights._symmetry.factors import Axes, Factor, Use, freeze, link, mark_used, new_axes
+
+POSITION = "is a position in an image or a sequence"
 
 _ELEMENTWISE = """
     abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil clamp
@@ -171,7 +173,8 @@ def _pad(step: _Applied) -> list[Axes]:
 @_rule("dot_general")
 def _dot(step: _Applied) -> list[Axes]:
     (left, right), (summed, batched) = step.inputs, step.options["dimension_numbers"]
-    mark_summed([link(left[a], right[b]) for a, b in zip(*summed, strict=True)])
+    for a, b in zip(*summed, strict=True):
+        mark_used([link(left[a], right[b])], Use.SUMMED if left[a] and right[b] else Use.IDLE)
     batch = [link(left[a], right[b]) for a, b in zip(*batched, strict=True)]
     free = _without(left, [*summed[0], *batched[0]]) + _without(right, [*summed[1], *batched[1]])
     return [(*batch, *free)]
@@ -186,9 +189,9 @@ def _convolution(step: _Applied) -> list[Axes]:
         [axes[at] or Factor(shape[at]) for at in order]
         for axes, shape, order in zip(step.inputs, step.shapes, orders, strict=False)
     )
-    freeze(places + taps, reason := "is a position in a convolution")
+    freeze(places + taps, reason := POSITION)
     groups, within = factors.divide(channels, channels.size // count)
-    mark_summed([link(within, inputs)])
+    mark_used([link(within, inputs)], Use.SUMMED if step.first[orders[0][1]] else Use.IDLE)
     link(groups, factors.divide(outputs, outputs.size // count)[0])
     result = list(new_axes(step.results[0], reason))
     result[orders[2][0]], result[orders[2][1]] = link(batch), link(outputs)
@@ -197,7 +200,7 @@ def _convolution(step: _Applied) -> list[Axes]:
 
 @_rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor")
 def _reduce(step: _Applied) -> list[Axes]:
-    mark_summed(step.first[at] for at in step.options["axes"])
+    mark_used(step.first[at] for at in step.options["axes"])
     return [_without(step.first, step.options["axes"])]
 
 
@@ -211,6 +214,7 @@ def _reduce_to_index(step: _Applied) -> list[Axes]:
 def _pool(step: _Applied) -> list[Axes]:
     keys = "window_dimensions", "window_strides", "base_dilation", "padding"
     windows = zip(*(step.options[key] for key in keys), strict=True)
+    step.reason = POSITION
     return step.keeping([at for at, window in enumerate(windows) if window == (1, 1, 1, (0, 0))])
 
 

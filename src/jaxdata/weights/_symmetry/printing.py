@@ -9,17 +9,24 @@ from jaxdata.weights._symmetry.structure import SymmetryData
 _MOST_NAMES = 3
 
 
-def describe(data: SymmetryData) -> str:
-    members: dict[int, dict[str, None]] = collections.defaultdict(dict)
-    frozen: dict[str, list[str]] = collections.defaultdict(list)
+def axes_of_groups(data: SymmetryData) -> tuple[tuple[str, ...], ...]:
+    members: list[dict[str, None]] = [{} for _ in data.groups]
     for name, plan in data.flax.items():
         for region in plan.regions:
             layer = f"[{region.starts[0]}]" if plan.is_stack else ""
             for digit in region.digits:
                 if digit.group is not None:
                     members[digit.group][f"{name}{layer}:{digit.axis}"] = None
+    return tuple(map(tuple, members))
+
+
+def describe(data: SymmetryData) -> str:
+    members = axes_of_groups(data)
+    frozen: dict[str, list[str]] = collections.defaultdict(list)
+    for name, plan in data.flax.items():
+        moving = {x.axis for region in plan.regions for x in region.digits if x.group is not None}
         for axis, reason in plan.frozen:
-            frozen[reason].append(f"{name}:{axis}")
+            frozen[reason].append(f"{name}:{axis}" + " in part" * (axis in moving))
     groups = [
         (str(at), str(each.size), " ".join(map(str, each.within)), _some(list(members[at])))
         for at, each in enumerate(data.groups)

@@ -40,6 +40,8 @@ class Proof:
         self._tolerance = _NARROW_TOLERANCE if is_narrow else _TOLERANCE
 
     def _generic(self, name: str, array: Any, dtype: np.dtype) -> np.ndarray:
+        if jnp.issubdtype(dtype, jax.dtypes.prng_key):
+            return array
         shape, size = array.shape, math.prod(array.shape)
         is_abstract = isinstance(array, jax.ShapeDtypeStruct)
         values = np.zeros(shape, dtype) if is_abstract else np.asarray(array, dtype)

@@ -23,7 +23,7 @@ from jaxdata._util.progress import Progress
 from jaxdata.errors import DataError, whole_number
 from jaxdata.weights._symmetry.moving import AxisMove, Units, moved, moves_of
 from jaxdata.weights._symmetry.naming import plans_by_name, plans_for, taken_apart
-from jaxdata.weights._symmetry.printing import describe
+from jaxdata.weights._symmetry.printing import axes_of_groups, describe
 from jaxdata.weights._symmetry.structure import Plans, SymmetryData, TensorPlan, restricted
 from jaxdata.weights._symmetry.zoos import AlignedZoo, Movement, PermutedZoo
 from jaxdata.weights._tokenizer import Tokenizer
@@ -46,8 +46,14 @@ class Symmetry:
         """The number of units in each group."""
         return tuple(group.size for group in self._data.groups)
 
+    @property
+    def axes(self) -> tuple[tuple[str, ...], ...]:
+        """For each group, all the axes that it moves, as `tensor:axis` in Flax's names."""
+        return axes_of_groups(self._data)
+
     @functools.cached_property
     def fingerprint(self) -> str:
+        """A string that is equal for two symmetries only if they move the same values."""
         return fingerprint(msgspec.json.encode(self._data))
 
     def permute(self, params: Any, key: Any, *, tokenizer: Tokenizer | None = None) -> Any:
@@ -70,7 +76,14 @@ class Symmetry:
         return build(arrays | self._apply(plans, arrays, self._random_shifts(key, 1)[0]))
 
     def align(
-        self, params: Any, reference: Any, *, seed: int = 0, progress: Progress | None = None
+        self,
+        params: Any,
+        reference: Any,
+        *,
+        by: Any = None,
+        groups: str | None = None,
+        seed: int = 0,
+        progress: Progress | None = None,
     ) -> Any:
         """The equivalent model that is nearest to `reference`, by Git Re-Basin's weight matching.
 
@@ -79,22 +92,30 @@ class Symmetry:
         Args:
             params: As for `permute`. A zoo gives a zoo, and all its models are aligned now.
             reference: A model with the same names. For a zoo, it may be a `checkpoint_id`.
+            by: Another model, whose alignment is found and then applied to `params`. So earlier
+                epochs, averaged weights or Adam's moments can be moved as the final model is.
+            groups: For a zoo, `"run"` or a column. Checkpoints that share its value all get the
+                permutation that aligns the last of them.
             seed: Orders the visits to the groups.
             progress: For a zoo, is called with the models done and the total.
         """
         seed = whole_number("seed", seed, 0)
+        if (by if isinstance(params, Zoo) else groups) is not None:
+            raise DataError("by is for one model, and groups for a zoo. Give the other one.")
         if isinstance(params, Zoo):
             tokenizer = params._tokenizer
             match = functools.partial(self._matching_shifts, self._plans_of_tokens(tokenizer), seed)
-            return AlignedZoo(params, self._movement(tokenizer), reference, match, seed, progress)
+            movement = self._movement(tokenizer)
+            return AlignedZoo(params, movement, reference, groups, match, seed, progress)
         (arrays, build), (others, _) = taken_apart(params), taken_apart(reference)
+        leader = arrays if by is None else taken_apart(by)[0]
         plans = self._plans({name: each.shape for name, each in arrays.items()})
-        own = self._plans({name: each.shape for name, each in others.items()}, "The reference")
-        if own != plans:
-            raise DataError(
-                "The parameters and the reference are named differently. Give both alike."
-            )
-        shifts = self._matching_shifts(plans, seed, arrays, others, "The parameters")
+        for where, model in {"The reference": others, "The model given as by": leader}.items():
+            if self._plans({name: each.shape for name, each in model.items()}, where) != plans:
+                raise DataError(
+                    f"{where} and the parameters are named differently. Give both alike."
+                )
+        shifts = self._matching_shifts(plans, seed, leader, others, "The parameters")
         return build(arrays | self._apply(plans, arrays, shifts))
 
     def only(self, part: Any) -> "Symmetry":

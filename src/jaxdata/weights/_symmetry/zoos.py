@@ -78,6 +78,7 @@ class AlignedZoo(_MovedZoo):
         zoo: Zoo,
         movement: Movement,
         reference: Any,
+        groups: str | None,
         match: Callable[[Mapping[str, Any], Mapping[str, Any], str], np.ndarray],
         seed: int,
         progress: Progress | None,
@@ -85,7 +86,7 @@ class AlignedZoo(_MovedZoo):
         if isinstance(zoo, PermutedZoo):
             raise DataError("This zoo is permuted afresh in each epoch. Align the original.")
         super().__init__(zoo, movement)
-        count, self._shifts = len(zoo.paths), []
+        count, leaders = len(zoo.paths), _leaders(zoo, groups)
         if not isinstance(reference, int | np.integer):
             theirs = self._tensors(zoo._tokenizer.reader(reference, "The reference", zoo._access))
         elif 0 <= reference < count:
@@ -101,10 +102,12 @@ class AlignedZoo(_MovedZoo):
             found = cached_integers(name, lambda: [match(ours, theirs, reader.where)])
             return found.astype(np.int32)
 
-        for model in range(count):
-            self._shifts.append(shifts_of(zoo._reader(model)))
+        shifts = dict.fromkeys(leaders)
+        for done, model in enumerate(shifts, 1):
+            shifts[model] = shifts_of(zoo._reader(model))
             if progress:
-                progress(model + 1, count)
+                progress(done, len(shifts))
+        self._shifts: list[Any] = [shifts[model] for model in leaders]
 
     def _tensors(self, reader: Reader) -> dict[str, np.ndarray]:
         entries = self._tokenizer.entries
@@ -118,6 +121,16 @@ class AlignedZoo(_MovedZoo):
 
     def _identity(self) -> tuple[object, ...]:
         return "aligned", self._zoo.fingerprint, self._movement.fingerprint, self._shifts
+
+
+def _leaders(zoo: Zoo, groups: str | None) -> list[int]:
+    """For each model, the last one of its group."""
+    labels = ({} if zoo.runs is None else {"run": zoo.runs}) | zoo._labels()
+    if (key := groups or "checkpoint_id") not in labels:
+        raise DataError(f"groups is {groups!r}, but this zoo has only {list(labels)}.")
+    values = list(map(repr, labels[key].tolist()))
+    last = {value: model for model, value in enumerate(values)}
+    return [last[value] for value in values]
 
 
 class PermutedZoo(_MovedZoo):
