@@ -1,4 +1,4 @@
-"""Indexes what `pickle.dump` wrote of tensors or NumPy arrays, by seeking past their bytes."""
+"""Indexes what `pickle.dump` wrote of tensors or arrays, by seeking past their bytes."""
 
 import dataclasses
 import functools
@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxdata._files.file import File, Range
 from jaxdata._files.skimming import Skimmer, skimming
+from jaxdata._tensors.dtypes import DTYPES
 from jaxdata._tensors.lazy import Box, Lazy, read_strided
 from jaxdata._tensors.pickles.placeholders import (
     AllowList,
@@ -29,6 +30,12 @@ from jaxdata._util.parsing import Damaged, Unsupported, damage_on, expect, parsi
 KIND = "a pickle of tensors"
 _HEAD = 512  # Holds the header that torch writes before a storage's bytes.
 _LONGEST_NAME = 1 << 12
+_OF_JAX = {
+    f"ml_dtypes.{name}": dtype
+    for name, dtype in DTYPES.items()
+    if "float" in name and dtype.isbuiltin != 1
+}
+"""The dtypes that NumPy pickles as a class, such as bfloat16."""
 
 
 class _Payload(NamedTuple):
@@ -96,8 +103,8 @@ class _Deferred(Lazy):
 
 class _Array(Lazy):
     def __init__(self, data: File, dtype: np.dtype, shape: Sequence[int], order: str) -> None:
-        self.shape, self.dtype = tuple(shape), dtype.newbyteorder("=")
-        if dtype.kind not in "biufc":
+        self.shape, self.dtype = tuple(shape), dtype if dtype.isnative else dtype.newbyteorder("=")
+        if dtype.kind not in "biufc" and dtype not in _OF_JAX.values():
             raise Unsupported(f"a NumPy array of {dtype}", "Save it with only arrays of numbers.")
         if self.nbytes != data.size:
             raise Damaged("an array's bytes do not fit its shape and dtype")
@@ -126,7 +133,13 @@ class _Skipping(Unpickler):
             "_codecs.encode": self._latin1,
             "numpy._core.multiarray._reconstruct": _Reconstructed,
             "numpy._core.numeric._frombuffer": self._array,
+            "jax._src.array._reconstruct_array": self._jax_array,
+            **_OF_JAX,
         }
+
+    def _jax_array(self, _make: Any, _arguments: Any, state: Any, _type: Any) -> Lazy:
+        """JAX pickles the parts of a NumPy array."""
+        return self._array(*array_state(state))
 
     def _storage(self, data: Any) -> _PickledStorage:
         """A storage with torch's usual start is parsed when it is used, and any other at once."""
@@ -159,7 +172,7 @@ class _Skipping(Unpickler):
             data,
             lambda: _Array(
                 _as_file(file, data),
-                numpy_dtype(dtype),
+                _dtype(dtype),
                 limits.checked_shape(shape),
                 validated(order, str),
             ),
@@ -201,6 +214,11 @@ class _Reconstructed(Placeholder):
     """NumPy makes an empty array first, and fills it by a later instruction."""
 
     array: Lazy | None = None
+
+
+def _dtype(pickled: Any) -> np.dtype:
+    named = next(iter(pickled.arguments), None) if isinstance(pickled, Placeholder) else None
+    return named if isinstance(named, np.dtype) else numpy_dtype(pickled)
 
 
 def _as_file(file: File, data: Any) -> File:
