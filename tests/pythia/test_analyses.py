@@ -197,8 +197,9 @@ def test_iterators_and_odd_layers(root):
     saved = {"cube": np.ones((2, 2, 3)), "empty": np.ones((0, 2)), "complex": np.ones(2, "c8")}
     (root / "models/mine/checkpoint_0/checkpoint_weights.pickle").write_bytes(pickle.dumps(saved))
     assert pythia.analyze("norm", "mine", root=root, steps=0, layers="empty").values == [[0]]
-    with pytest.raises(DataError, match="'cube' at step 0: effective_rank is of matrices"):
-        pythia.analyze("effective_rank", "mine", root=root, steps=0)
+    with pytest.warns(DataWarning, match="'cube' .* is measured as one kernel"):
+        table = pythia.analyze("effective_rank", "mine", root=root, steps=0, layers="c*e")
+    assert table.values == pytest.approx(1, abs=1e-4)
     with pytest.raises(DataError, match="'complex' is complex64"):
         pythia.metrics("weights", "mine", root=root, steps=0, layers="complex").to_dataset()
 

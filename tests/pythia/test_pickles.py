@@ -2,6 +2,7 @@ import os
 import pickle
 import tracemalloc
 
+import jax
 import numpy as np
 import pytest
 
@@ -44,6 +45,23 @@ def test_what_was_read_is_not_kept(tmp_path, protocol):
         assert tracemalloc.get_traced_memory()[0] < 1 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_jax_arrays_and_flaxs_nested_dicts(tmp_path, protocol):
+    kernel = jax.device_put(np.arange(600, dtype=np.float32).reshape(30, 20) % 200)
+    half = np.asarray(kernel).astype(jax.numpy.bfloat16)
+    saved = {"layers": {0: {"kernel": kernel, "half": jax.device_put(half)}}, "numpy": half}
+    loaded = read(tmp_path, pickle.dumps(saved, protocol))
+    assert {name: each.dtype.name for name, each in loaded.items()} == {
+        "layers.0.kernel": "float32",
+        "layers.0.half": "bfloat16",
+        "numpy": "bfloat16",
+    }
+    assert all(each.tolist() == kernel.tolist() for each in loaded.values())
+    saved["again"] = saved
+    with pytest.raises(DataError, match="'again' is no named tensor"):
+        read(tmp_path, pickle.dumps(saved, protocol))
 
 
 def test_cuda_tags(tmp_path, monkeypatch):
@@ -90,4 +108,5 @@ def test_bad_files_are_named(tmp_path, content, message):
 @pytest.mark.parametrize("protocol", [2, 4, 5])
 def test_mutations(tmp_path, protocol):
     saved = {"a": torch.ones(3, 2).T, "b": np.ones((8, 9), np.float32), "c": torch.zeros(300)}
+    saved["d"] = {"e": jax.device_put(np.ones(2, jax.numpy.bfloat16))}
     assert_only_data_errors(pickle.dumps(saved, protocol), lambda content: read(tmp_path, content))

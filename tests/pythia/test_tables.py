@@ -1,9 +1,10 @@
 import csv
+import dataclasses
 
 import numpy as np
 import pytest
 
-from jaxdata import pythia
+from jaxdata import DataError, pythia
 from tests.pythia.runs import DENSE, STEPS, write_run
 
 pytest.importorskip("matplotlib")
@@ -46,3 +47,38 @@ def test_any_steps_get_short_labels(steps, labels):
 def test_two_stacks_of_layers_get_their_own_panels():
     table = pythia.Table("", "cka", ["encoder.0.mlp", "decoder.0.mlp"], [0], np.ones((2, 1)))
     assert [axes.get_title() for axes in table.plot().axes] == ["encoder.*.mlp", "decoder.*.mlp"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "title"),
+    [
+        ("layers.{}", "layers.*"),
+        ("{}", "*"),
+        ("layers.{}.mlp.dense_4h_to_h", "mlp.dense_4h_to_h"),
+        ("Dense_{}", "Dense_*"),
+        ("Block_{}.Dense_0.kernel", "Dense_0.kernel"),
+        ("fc{}.weight", "weight"),
+        ("stage2.blocks.mlp#{}", "stage2.blocks.mlp#*"),
+    ],
+)
+def test_numbered_layers_share_a_panel(pattern, title):
+    names = [*map(pattern.format, range(12)), "head"]
+    panels = pythia.Table("", "cka", names, [0], np.ones((13, 1))).plot().axes
+    assert [(axes.get_title(), len(axes.lines)) for axes in panels] == [(title, 12), ("head", 1)]
+
+
+def test_runs_side_by_side():
+    small = pythia.Table("Weights, small", "norm", ["a.0", "a.1"], [0, 4], np.ones((2, 2)))
+    large = pythia.Table("Weights, large", "norm", ["b", "a.0"], [8], np.array([[5.0], [9]]))
+    both = pythia.side_by_side([small, large])
+    assert both.to_csv().split()[::6] == ["run,checkpoint_step,layer_name,norm", "large,8,a.0,9.0"]
+    panels = both.plot().axes
+    assert [(each.get_title(), each.get_subplotspec().num1) for each in panels] == [
+        ("small: a.*", 0),
+        ("large: a.*", 1),
+        ("large: b", 3),
+    ]
+    assert panels[0].get_ylim() == panels[1].get_ylim() != panels[2].get_ylim()
+    assert list(pythia.side_by_side([small, small]).tables) == ["small (1)", "small (2)"]
+    with pytest.raises(DataError, match="hold cka and norm"):
+        pythia.side_by_side({"a": small, "b": dataclasses.replace(small, metric="cka")})

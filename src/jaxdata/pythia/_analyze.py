@@ -1,51 +1,36 @@
 """A measure for each layer and step of a run, with few tensors in memory at a time."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from jaxdata._files.paths import PathLike
-from jaxdata._util.progress import Progress, transfer
-from jaxdata.errors import DataError, check_choice, warn, whole_number
-from jaxdata.pythia import _analyses
-from jaxdata.pythia._layers import as_globs
-from jaxdata.pythia._metrics import Metrics, by_increments, metrics
-from jaxdata.pythia._run import METRICS_ROOT, Key, Steps, listed, plain
-from jaxdata.pythia._table import Table
+from jaxdata._util.progress import Progress
+from jaxdata.errors import DataError, warn, whole_number
+from jaxdata.pythia._circuits import circuit_layers, circuits
+from jaxdata.pythia._measures.named import MEASURES, Measure, measure_of
+from jaxdata.pythia._measures.shapes import as_matrix, is_matrix, may_be_a_stack
+from jaxdata.pythia._measures.similarity import cka
+from jaxdata.pythia._metrics import Metrics
+from jaxdata.pythia._opening import open_metrics
+from jaxdata.pythia._runs.choosing import Layers, Steps, listed, plain
+from jaxdata.pythia._runs.published import METRICS_ROOT
+from jaxdata.pythia._tables.table import Table
 
-
-def _similarity(one: Any, other: Any) -> Any:
-    if one.shape != other.shape:
-        raise DataError(f"its gradients have the shapes {one.shape} and {other.shape}.")
-    return _analyses.gradient_similarity(np.stack([one, other]))
-
-
-# Each metric's function, and the kind of tensors that it usually measures.
-_METRICS: dict[str, tuple[Callable[..., Any], str]] = {
-    "cka": (_analyses.cka, "activations"),
-    "effective_rank": (_analyses.effective_rank, "weights"),
-    "proportional_effective_rank": (
-        functools.partial(_analyses.effective_rank, proportional=True),
-        "weights",
-    ),
-    "gradient_similarity": (_similarity, "gradients"),
-    "norm": (_analyses.norm, "weights"),
-}
-_HEADS = {"14m": 4, "70m": 8, "160m": 12, "410m": 16, "1b": 8, "1.4b": 16, "2.8b": 32, "6.9b": 32}
-_QKV, _DENSE = "query_key_value", "dense"
+_MISLEADING_BIAS = 0.25
+_ROWS_FOR_EACH_COLUMN = 5  # The least that Raghu et al. (2017) advise for CCA.
 
 
 def analyze(
-    metric: str,
-    size: str,
+    metric: str | Callable[..., Any],
+    size: str | PathLike | Metrics,
     *,
     root: PathLike = METRICS_ROOT,
     kind: str | None = None,
     steps: Steps = None,
-    layers: str | Sequence[str] | None = None,
+    layers: Layers = None,
     reference: int | None = None,
     ov: bool = False,
     num_heads: int | None = None,
@@ -55,143 +40,194 @@ def analyze(
     """The table of a metric by layer and step.
 
     Args:
-        metric: `cka` (of activations), `effective_rank`, `proportional_effective_rank` or `norm`
-            (of weights), or `gradient_similarity`.
+        metric: Of activations, `cka`, `debiased_cka` or `pwcca`. Of weights, `effective_rank`,
+            `proportional_effective_rank`, `stable_rank`, `condition_number`, `nuclear_norm` or
+            `spectral_norm`, which pass over vectors; or `norm`, `max_norm`, `gini`, `hoyer`,
+            `distance` or `relative_distance`. `gradient_similarity`. Or a function of an array,
+            or of an array and its reference, which returns a number, or None to pass over it.
+        size: What `run` returns or takes; or a size in `root`, such as `70m`.
         kind: Other tensors than those. Over gradients, a checkpoint's value is the mean over its
             gradient steps.
-        reference: The step that `cka` compares with; by default the last of `steps`.
+        reference: The step to compare with. By default the first for distances, or else the last.
         ov: Measures each attention's OV circuit, or its gradient, instead of the layers.
-        num_heads: For `ov`, if the size is not one of Pythia's.
+        num_heads: For `ov`, if neither the size nor a `config.json` tells.
         progress: Is given the bytes read, and their total.
-        options: These and the other arguments go to `metrics`.
+        options: These and the other arguments go to `run`, or for a size to `metrics`.
     """
-    check_choice("metric", metric, _METRICS)
-    kind = kind or _METRICS[metric][1]
-    of_gradients = kind in ("gradients", "gradients_mini")
-    if metric in ("cka", "gradient_similarity") and of_gradients == (metric == "cka"):
-        raise DataError(f"{metric} is not a measure of {kind}. Leave out kind.")
-    if reference is not None and metric != "cka":
-        raise DataError(f"Only cka compares with a reference step, and {metric} does not.")
+    own_kind = size.kind if isinstance(size, Metrics) else "weights"
+    measure = measure_of(metric)
+    kind = kind or _usual_kind(measure, own_kind)
+    compares = measure.against in ("first", "last")
+    if measure.against and kind.startswith("gradients") == compares:
+        raise DataError(f"{measure.name} is not a measure of {kind}. Choose another kind.")
     if reference is not None:
+        if not compares:
+            raise DataError(f"{measure.name} compares with no reference step. Leave that out.")
         reference = whole_number("reference", plain(reference), 0)
     if num_heads is not None:
         num_heads = whole_number("num_heads", num_heads)
-    layers = as_globs(layers)  # An iterator would be spent by its first use.
-    source = metrics(kind, size, root=root, steps=steps, layers=layers, **options)
-    steps = shown = source.steps
-    if metric == "cka":
-        reference = shown[-1] if reference is None else reference
-        steps = [reference, *(step for step in shown if step != reference)]
-        if reference not in shown:
-            source = metrics(kind, size, root=root, steps=steps, layers=layers, **options)
-    if metric == "gradient_similarity":
-        steps = shown = _with_two_gradients(source)
-    groups = [source.keys_at(step) for step in steps]
 
+    source = open_metrics(size, kind, root=root, steps=steps, layers=layers, **options)
+    order = shown = (
+        _with_two_gradients(source) if measure.against and not compares else source.steps
+    )
+    if compares:
+        reference = shown[-(measure.against == "last")] if reference is None else reference
+        order = [reference, *(step for step in shown if step != reference)]
+        source = source if reference in shown else source.of(steps=order)
+    names = list(circuit_layers(source)) if ov else _measurable(measure, source)
+    # Stored layers go one at a time. A model makes a step's all at once, so then steps do.
+    cells = list(itertools.product(names, order))
+    if source.is_computed:
+        cells = [(name, step) for step in order for name in names]
     if ov:
-        weights = None
-        if of_gradients:
-            options.pop("gradient_steps", None)
-            weights = metrics("weights", size, root=root, steps=steps, **options)
-        names, matrices = _circuits(source, weights, groups, num_heads or _heads(size), progress)
+        arrays = circuits(source, cells, num_heads, progress)
     else:
-        names = source.layers
-        places = [(key, name) for name in names for keys in groups for key in keys]
-        matrices = source.arrays_at(places, progress, complete=True)
-    rows = [_row(metric, matrices, groups, f"{source.name}: {name!r}") for name in names]
-    next(matrices, None)  # Ends the transfer.
-    values = np.array([[row[step] for step in shown] for row in rows])
-    against = f" against step {reference:,}" if metric == "cka" else ""
-    subject = f"{'OV circuits of ' * ov}{kind}{against}, {size}"
-    return Table(subject[0].upper() + subject[1:], metric, names, shown, values)
+        places = [(key, name) for name, step in cells for key in source.keys_at(step)]
+        arrays = source.arrays_at(places, progress, complete=True)
+    values = _Measuring(measure, source, order).all(cells, arrays)
+
+    if not (names := [n for n in names if any(values[n, step] is not None for step in shown)]):
+        raise DataError(f"{measure.name} returned None for every layer. Return a number.")
+    table = np.array([[values[name, step] for step in shown] for name in names], np.float64)
+    against = f" against step {reference:,}" if compares else ""
+    subject = f"{'OV circuits of ' * ov}{kind}{against}, {source.title}"
+    return Table(subject[0].upper() + subject[1:], measure.name, names, shown, table)
 
 
-def _row(
-    metric: str, matrices: Iterator[Any], groups: list[list[Key]], place: str
-) -> dict[int, float]:
-    """One layer's value at each step. For `cka`, the first group is the reference."""
-    row, reference, measure = {}, None, _METRICS[metric][0]
-    for keys in groups:
-        own = itertools.islice(matrices, len(keys))
-        inputs: Iterable[tuple[Any, ...]] = zip(own)
-        if metric == "gradient_similarity":
-            inputs = itertools.pairwise(own)
-        elif metric == "cka":
-            matrix = next(own)
-            reference = matrix if reference is None else reference
-            inputs = [(matrix, reference)]
-        values = []
-        for arguments in inputs:
-            try:
-                if (value := measure(*arguments)).ndim:
-                    raise DataError(
-                        f"{metric} is of matrices, and this is {arguments[0].shape}. Choose with "
-                        "layers=."
-                    )
-                values.append(float(value))
-            except DataError as error:
-                raise DataError(f"{place} at step {keys[0].step}: {error}") from None
-        row[keys[0].step] = float(np.mean(values))
-    if broken := [step for step, value in row.items() if not np.isfinite(value)]:
-        warn(f"{place} holds NaN or infinity at step {listed(broken)}, so has no value there.")
-    return row
+def _usual_kind(measure: Measure, own: str) -> str:
+    """A run that was opened for gradients or activations is measured by those, where that works."""
+    fits = not measure.against or own.startswith("gradients") == (measure.kind == "gradients")
+    return own if own != "weights" and fits else measure.kind
+
+
+def _measurable(measure: Measure, source: Metrics) -> list[str]:
+    if not measure.of_matrices:
+        return source.layers
+    shapes = source.shapes
+    if not (names := [n for n, shape in shapes.items() if is_matrix(source.kind, n, shape)]):
+        raise DataError(
+            f"{measure.name} is of matrices, and {source.name} has none among {listed(shapes, 6)}. "
+            "Choose other layers."
+        )
+    if odd := [name for name in names if may_be_a_stack(source.kind, name, shapes[name])]:
+        warn(
+            f"{odd[0]!r} {shapes[odd[0]]} is measured as one kernel, as a convolution's is. If its "
+            "first axis counts layers or experts, name it in run's stacked (--stacked)."
+        )
+    return names
 
 
 def _with_two_gradients(source: Metrics) -> list[int]:
     single = [step for step in source.steps if len(source.gradient_steps(step)) < 2]
     problem = f"{source.name} has one gradient at step {listed(single)}, and a similarity needs two"
     if single == source.steps:
-        raise DataError(f"{problem}. Give more gradient steps.")
+        raise DataError(
+            f"{problem}. Give more gradient steps: gradient_steps to a Recorder, or "
+            "gradient_batches to run."
+        )
     if single:
         warn(f"{problem}, so that is left out.")
     return [step for step in source.steps if step not in single]
 
 
-def _heads(size: str) -> int:
-    if size not in _HEADS:
-        raise DataError(
-            f"The OV circuit needs the number of heads of {size}. Give num_heads (--num-heads)."
-        )
-    return _HEADS[size]
+class _Measuring:
+    """Applies a measure, and notes what the user should know about the values."""
 
+    def __init__(self, measure: Measure, source: Metrics, steps: list[int]) -> None:
+        self._measure, self._source = measure, source
+        self._last_step = steps[-1]
+        self._references: dict[str, Any] = {}
+        self._doubt: tuple[float, str] = (0, "")
+        """The worst case of too few rows: how bad it is, and the warning."""
 
-def _circuits(
-    source: Metrics,
-    weights: Metrics | None,
-    groups: list[list[Key]],
-    num_heads: int,
-    progress: Progress | None,
-) -> tuple[list[str], Iterator[Any]]:
-    """If there are `weights` apart from it, `source` holds gradients."""
-    blocks = [name.removesuffix(_QKV) for name in source.layers if name.endswith(_QKV)]
-    if source.kind == "activations" or not blocks:
-        raise DataError(
-            f"An OV circuit needs the weights or gradients of a layer named *{_QKV}. Have one "
-            "among the layers, such as with '*.layers.0.*'."
-        )
-    parts = _QKV, _DENSE
-    places = [(key, b + part) for b in blocks for keys in groups for key in keys for part in parts]
-    steps = [Key(keys[0].step, None) for keys in groups]
-    weight_places = [(key, b + part) for b in blocks for key in steps for part in parts]
-    total = source.cost(places) + (weights.cost(weight_places) if weights else 0)
-    make: Any = _analyses.ov_gradient if weights else _analyses.ov_circuit
-
-    def circuits() -> Iterator[Any]:
-        with transfer(total, progress, remote=source.is_remote) as advance:
-            tensors = source.arrays_at(places, by_increments(advance), complete=True)
-            others = (
-                weights.arrays_at(weight_places, by_increments(advance)) if weights else iter(())
+    def all(
+        self, cells: list[tuple[str, int]], arrays: Iterator[Any]
+    ) -> dict[tuple[str, int], float | None]:
+        """`arrays` has those of each cell in turn. A layer's first cell is its reference."""
+        values, broken = {}, dict[str, list[int]]()
+        for name, step in cells:
+            own = itertools.islice(arrays, len(self._source.keys_at(step)))
+            found = [self._value(name, step, each) for each in self._arguments(name, step, own)]
+            numbers = [each for each in found if each is not None]
+            values[name, step] = sum(numbers) / len(numbers) if numbers else None
+            if any(map(self._is_broken, numbers)):
+                broken.setdefault(name, []).append(step)
+        next(arrays, None)  # Ends the transfer.
+        if broken:
+            name, steps = next(iter(broken.items()))
+            verb = f"gives a {self._measure.name} of" if self._measure.is_users else "holds"
+            others = f" So do {len(broken) - 1:,} more layers." * (len(broken) > 1)
+            warn(
+                f"{self._source.name}: {name!r} {verb} NaN or infinity at step "
+                f"{listed(sorted(steps))}, so has no value there.{others}"
             )
-            for block, keys in itertools.product(blocks, groups):
-                at = list(itertools.islice(others, len(parts)))
-                for key in keys:
-                    pair = next(tensors), next(tensors)
-                    try:
-                        circuit = make(*at, *pair, num_heads)
-                    except DataError as error:
-                        place = f"{source.name}: {block + _QKV!r} at step {key.step}"
-                        raise DataError(f"{place}: {error}") from None
-                    yield circuit
-            next(tensors, None), next(others, None)
+        if self._doubt[0]:
+            warn(self._doubt[1])
+        return values
 
-    return [f"{block}ov" for block in blocks], circuits()
+    def _is_broken(self, value: float) -> bool:
+        may_be_infinite = self._measure.name in ("condition_number", "relative_distance")
+        return bool(np.isnan(value) or (np.isinf(value) and not may_be_infinite))
+
+    def _arguments(self, name: str, step: int, arrays: Iterator[Any]) -> Iterable[tuple[Any, ...]]:
+        own = (self._prepared(name, array) for array in arrays)
+        if self._measure.against == "next gradient":
+            return itertools.pairwise(own)
+        if self._measure.against is None:
+            return zip(own)
+        reference = self._references.setdefault(name, array := next(own))
+        if step == self._last_step:
+            del self._references[name]
+        return [(array, reference)]
+
+    def _prepared(self, name: str, array: Any) -> Any:
+        source = self._source
+        if self._measure.is_users:  # NumPy computes little in half precision, and that badly.
+            is_narrow = "float" in array.dtype.name and array.dtype.itemsize < 4
+            array = np.asarray(array, np.float32 if is_narrow else None)
+            array.flags.writeable &= self._measure.against is None  # It may be the reference.
+        elif self._measure.of_matrices and is_matrix(source.kind, name, array.shape):
+            layout = source.first.layout if name in source.first.tensors else "torch"
+            array = as_matrix(source.kind, name, array, layout)
+        return array
+
+    def _value(self, name: str, step: int, arguments: tuple[Any, ...]) -> float | None:
+        place = f"{self._source.name}: {name!r} at step {step}"
+        try:
+            result = self._measure.function(*arguments)
+        except DataError as error:
+            raise DataError(f"{place}: {error}") from None
+        except Exception as error:  # The user's own, which keeps its type.
+            error.add_note(f"While measuring {place}, of shape {arguments[0].shape}.")
+            raise
+        if result is None:
+            return None
+        if (value := np.asarray(result)).shape or value.dtype.kind not in "biufV":
+            raise DataError(
+                f"{place}: {self._measure.name} must return one real number, and returned "
+                f"{value.dtype} {value.shape}."
+            )
+        if self._source.kind == "activations" and self._measure.of_matrices:
+            self._check_rows(place, float(value), *arguments)
+        return float(value)
+
+    def _check_rows(self, place: str, value: float, x: Any, y: Any = None) -> None:
+        shape = f"only {len(x):,} rows of {x.shape[-1]:,} columns"
+        if self._measure is MEASURES["cka"] and x is not y and len(x) > 3:
+            unbiased = float(cka(x, y, debiased=True))
+            size, least = value - max(unbiased, 0), _MISLEADING_BIAS
+            message = (
+                f"{place} has a CKA of {value:.2f}, and {unbiased:.2f} without the bias that comes "
+                f"from {shape}. Use debiased_cka, or more rows."
+            )
+        elif self._measure is MEASURES["pwcca"]:
+            size, least = x.shape[-1] / len(x), 1 / _ROWS_FOR_EACH_COLUMN
+            message = (
+                f"{place} has {shape}, so even noise would have a high PWCCA. Use "
+                f"{_ROWS_FOR_EACH_COLUMN} times more rows than columns, or debiased_cka."
+            )
+        else:
+            return
+        if size > max(least, self._doubt[0]):
+            self._doubt = size, message

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxdata._files.destinations import new_file
 from jaxdata.errors import DataError, require
-from jaxdata.pythia._run import Key
+from jaxdata.pythia._runs.choosing import Key
 
 
 def as_dataset(

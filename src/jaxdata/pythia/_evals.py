@@ -11,8 +11,9 @@ from jaxdata._loading.source import Arrays, BaseSource
 from jaxdata._util.parsing import parsing
 from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError, require, warn
-from jaxdata.pythia._run import EVALS_ROOT, RunFolder, Steps, listed
-from jaxdata.pythia._table import Table
+from jaxdata.pythia._runs.choosing import Key, Steps, listed
+from jaxdata.pythia._runs.published import EVALS_ROOT, open_size
+from jaxdata.pythia._tables.table import Table
 
 
 def evals(
@@ -24,16 +25,16 @@ def evals(
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Evals":
     """Reads each step's `evals.json`. The arguments are those of `metrics`."""
-    run = RunFolder(root, size, revision, storage_options, download=True)
-    paths = run.paths("evals", steps)
+    run = open_size(root, size, revision, storage_options, download=True)
+    keys = run.keys("evals", steps)
 
-    def read(path: str) -> dict[str, Any]:
-        file = run.tree.file(path)
+    def read(key: Key) -> dict[str, Any]:
+        file = run.file("evals", key)
         with parsing(file.path, "a JSON object"):
             return read_json(file, dict[str, Any])
 
-    found = map_waiting(read, list(paths.values()), remote=run.tree.is_remote)
-    return Evals(size, [key.step for key in paths], found)
+    found = map_waiting(read, keys, remote=run.is_remote)
+    return Evals(size, [key.step for key in keys], found)
 
 
 class Evals(BaseSource):

@@ -1,9 +1,10 @@
 """The tensors of a training run, as a source that reads one layer at a time."""
 
+import dataclasses
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,55 +12,51 @@ import numpy as np
 from jaxdata import checkpoints
 from jaxdata._files.access import is_url
 from jaxdata._files.destinations import check_new_file
-from jaxdata._files.file import File
 from jaxdata._files.paths import PathLike, as_path
 from jaxdata._loading.source import Arrays, BaseSource
-from jaxdata._tensors.lazy import Lazy, in_c_order
+from jaxdata._tensors.lazy import Lazy, in_c_order, whole
+from jaxdata._tensors.views import Sliced, reshaped
 from jaxdata._util.fingerprint import spread
 from jaxdata._util.progress import Progress, transfer
 from jaxdata._util.threads import map_ahead, map_waiting
 from jaxdata.errors import DataError, check_choice
 from jaxdata.pythia._arrow import as_dataset
-from jaxdata.pythia._layers import as_globs, check_globs, matching, tensors_in
-from jaxdata.pythia._run import KINDS, METRICS_ROOT, Key, RunFolder, Steps, listed, plain
+from jaxdata.pythia._runs.choosing import (
+    KINDS,
+    Key,
+    Layers,
+    Steps,
+    as_globs,
+    as_list,
+    check_globs,
+    listed,
+    matches,
+    plain,
+)
+from jaxdata.pythia._runs.store import RunStore, StepTensors
 
 _BYTES_AHEAD = 1 << 28
 
 
-def metrics(
-    kind: str,
-    size: str,
-    *,
-    root: PathLike = METRICS_ROOT,
-    steps: Steps = None,
-    gradient_steps: Steps = None,
-    layers: str | Sequence[str] | None = None,
-    revision: str | None = None,
-    download: bool = False,
-    cache_bytes: int = 0,
-    storage_options: Mapping[str, Any] | None = None,
-) -> "Metrics":
-    """Lists a run's files, and reads the names of the layers from the first.
+@dataclasses.dataclass(frozen=True)
+class TensorChoice:
+    """Which of a run's tensors are wanted."""
 
-    Args:
-        kind: `weights`, `activations`, `gradients`, or `gradients_mini` for the first two
-            gradient steps of each checkpoint.
-        size: Such as `70m`: a folder in `models/`.
-        root: A hub id, a folder or a URL.
-        steps, gradient_steps: Those to read, each of which must be there. By default all.
-        layers: A glob of names, or several.
-        revision: Of the hub's repository.
-        download: Fetches whole files into the hub's cache. Otherwise a layer comes by ranges,
-            unless its file is in that cache already.
-        cache_bytes: The size of a local cache for those ranges.
-        storage_options: For fsspec; or `{"token": ...}` for the hub.
-    """
-    check_choice("kind", kind, KINDS)
-    globs = as_globs(layers)
-    run = RunFolder(
-        root, size, revision, storage_options, cache_bytes=cache_bytes, download=download
-    )
-    return Metrics(run, kind, run.paths(kind, steps, gradient_steps), globs)
+    kind: str
+    steps: list[int] | None
+    gradient_steps: list[int] | None
+    globs: list[str]
+    stacked: list[str]
+    earlier_globs: tuple[list[str], ...] = ()
+    """A layer must match one of each of these lists too."""
+
+    @classmethod
+    def of(
+        cls, kind: str, steps: Steps, gradient_steps: Steps, globs: list[str], stacked: list[str]
+    ) -> "TensorChoice":
+        """Iterators become lists, since a choice is used more than once."""
+        both = [None if each is None else as_list(each) for each in (steps, gradient_steps)]
+        return cls(kind, both[0], both[1], globs, stacked)
 
 
 class Metrics(BaseSource):
@@ -68,28 +65,63 @@ class Metrics(BaseSource):
     They go by step, then by gradient step, then in each file's own order of layers.
 
     Attributes:
-        steps, layers: Those that were chosen.
+        kind, steps, layers: Those that were chosen.
     """
 
-    def __init__(self, run: RunFolder, kind: str, paths: dict[Key, str], globs: list[str]) -> None:
-        self.name, self.kind = run.name, kind
-        self.is_remote = run.tree.is_remote
-        self._tree = run.tree
-        self._globs = globs
-        self._paths = paths
-        self._keys = list(paths)
-        # Worker processes get these, and so read the same versions. A remote one costs a request
-        # or a download, so it is found when it is first used.
-        self._files = {} if self.is_remote else {k: run.tree.file(p) for k, p in paths.items()}
-        self._indexes: dict[Key, tuple[File, dict[str, Lazy]]] = {}
-        self.steps = list(dict.fromkeys(key.step for key in paths))
-        file, tensors = self._index(self._keys[0])
-        check_globs(list(tensors), globs, file.path)
-        self.layers = matching(tensors, globs)
-        super().__init__(len(paths) * len(self.layers))
+    def __init__(self, store: RunStore, choice: TensorChoice) -> None:
+        self.name, self.title, self.kind = store.name, store.title, choice.kind
+        self.is_remote, self.is_computed = store.is_remote, store.is_computed
+        self._store, self._choice = store, choice
+        self._keys = store.keys(choice.kind, choice.steps, choice.gradient_steps)
+        self._indexes: dict[Key, StepTensors] = {}
+        self.steps = list(dict.fromkeys(key.step for key in self._keys))
+        first, match = self.first, functools.partial(store.matches, self.kind)
+        earlier = [name for name in first.tensors if self._is_in(name, choice.earlier_globs)]
+        if not earlier:
+            check_globs(first.tensors, choice.earlier_globs[-1], first.path, lambda *_: False)
+        check_globs(earlier, choice.globs, first.path, match)
+        self.layers = self._matching(first.tensors)
+        super().__init__(len(self._keys) * len(self.layers))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_indexes": {}, "_files": self._files.copy()}
+        return self.__dict__ | {"_indexes": {}}
+
+    def __repr__(self) -> str:
+        steps = f"{len(self.steps):,} steps from {self.steps[0]:,} to {self.steps[-1]:,}"
+        return f"Metrics({self.kind} of {self.name}, {len(self.layers):,} layers, {steps})"
+
+    @property
+    def first(self) -> StepTensors:
+        return self._index(self._keys[0])
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of each layer, at the first step."""
+        return {name: self.first.tensors[name].shape for name in self.layers}
+
+    def of(
+        self,
+        kind: str | None = None,
+        *,
+        steps: Steps = None,
+        gradient_steps: Steps = None,
+        layers: Layers = None,
+    ) -> "Metrics":
+        """The same run's tensors of another kind, at other steps, or of fewer layers."""
+        old = self._choice
+        check_choice("kind", kind := kind or old.kind, KINDS)
+        if gradient_steps is None and kind.startswith("gradients"):
+            gradient_steps = old.gradient_steps
+        steps = old.steps if steps is None else steps
+        choice = TensorChoice.of(kind, steps, gradient_steps, as_globs(layers), old.stacked)
+        # A glob that was right for one kind may match nothing of another, so is not checked again.
+        earlier = (*old.earlier_globs, old.globs)
+        return Metrics(self._store, dataclasses.replace(choice, earlier_globs=earlier))
+
+    def path(self, step: int) -> str:
+        """The checkpoint or file that a step is read from."""
+        gradient_step = next(iter(self.gradient_steps(step)), None)
+        return self._index(self._key(step, gradient_step)).path
 
     def gradient_steps(self, step: int) -> list[int]:
         """Those of a checkpoint."""
@@ -132,7 +164,7 @@ class Metrics(BaseSource):
         with transfer(self.cost(places), progress, remote=remote) as advance:
             self._open(places, advance, complete=complete)
             tensors = (self._tensor(*place) for place in places)
-            alone = len(places) == 1
+            alone = len(places) == 1 or self.is_computed  # A mesh that is set reaches no thread.
             arrays = (
                 map(_read, tensors)
                 if alone
@@ -177,7 +209,8 @@ class Metrics(BaseSource):
     ) -> None:
         """Writes an Orbax checkpoint to `destination/{step}` for each step, nested at the dots.
 
-        Gradients are under their gradient step.
+        Gradients are under their gradient step. The activation of a module that has others in it
+        is under `_output`.
         """
         folders = {step: f"{as_path(destination).rstrip('/')}/{step}" for step in self.steps}
         for folder in () if overwrite else folders.values():  # Now, and not hours into the work.
@@ -189,11 +222,13 @@ class Metrics(BaseSource):
         places = list(itertools.product(self._keys, self.layers))
         with transfer(self.cost(places), progress, remote=self.is_remote) as advance:
             self._open(places, advance, complete=True)
+            parents = {n[:at] for n in self.layers for at, each in enumerate(n) if each == "."}
+            names = {layer: layer + "._output" * (layer in parents) for layer in self.layers}
             for step, folder in folders.items():
                 tensors = {
-                    (layer if key[1] is None else f"{key[1]}.{layer}"): self._tensor(key, layer)
+                    (name if key[1] is None else f"{key[1]}.{name}"): self._tensor(key, layer)
                     for key in self.keys_at(step)
-                    for layer in self.layers
+                    for layer, name in names.items()
                 }
                 checkpoints.write(
                     tensors, folder, overwrite=overwrite, progress=by_increments(advance)
@@ -232,7 +267,7 @@ class Metrics(BaseSource):
 
     def _downloads(self, places: Sequence[tuple[Key, str]]) -> dict[Key, int]:
         keys = dict.fromkeys(key for key, _ in places if key not in self._indexes)
-        return {key: self._tree.download_size(self._paths[key]) for key in keys}
+        return {key: self._store.download_size(self.kind, key) for key in keys}
 
     def _open(
         self, places: Sequence[tuple[Key, str]], advance: Callable[[int], None], *, complete: bool
@@ -246,15 +281,25 @@ class Metrics(BaseSource):
         for key in dict.fromkeys(key for key, _ in places) if complete else ():
             self._layers_of(key)
 
-    def _index(self, key: Key) -> tuple[File, dict[str, Lazy]]:
+    def _index(self, key: Key) -> StepTensors:
         if key not in self._indexes:
-            file = self._files[key] = self._files.get(key) or self._tree.file(self._paths[key])
-            self._indexes[key] = file, tensors_in(file)
+            found = self._store.open(self.kind, key)
+            if self._choice.stacked and self.kind != "activations":
+                found = found._replace(tensors=_unstacked(found, self._choice.stacked))
+            self._indexes[key] = found
         return self._indexes[key]
 
+    def _is_in(self, name: str, lists: Iterable[list[str]]) -> bool:
+        match = functools.partial(self._store.matches, self.kind, name)
+        return all("*" in globs or any(map(match, globs)) for globs in lists)
+
+    def _matching(self, names: Iterable[str]) -> list[str]:
+        lists = (self._choice.globs, *self._choice.earlier_globs)
+        return [name for name in names if self._is_in(name, lists)]
+
     def _layers_of(self, key: Key) -> list[str]:
-        file, tensors = self._index(key)
-        chosen = matching(tensors, self._globs)
+        file = self._index(key)
+        chosen = self._matching(file.tensors)
         if odd := set(chosen) ^ set(self.layers):
             raise DataError(
                 f"{file.path} and the first step's file do not both have {min(odd)!r}. They come "
@@ -270,9 +315,9 @@ class Metrics(BaseSource):
         return [(key := self._keys[number], order_of[key][layer]) for number, layer in places]
 
     def _tensor(self, key: Key, layer: str) -> Lazy:
-        file, tensors = self._index(key)
+        path, tensors, *_ = self._index(key)
         if not isinstance(layer, str) or layer not in tensors:
-            raise DataError(f"{file.path} has no layer {layer!r}. It has: {listed(tensors, 6)}.")
+            raise DataError(f"{path} has no layer {layer!r}. It has: {listed(tensors, 6)}.")
         return tensors[layer]
 
     def _stacked(self, places: list[tuple[Key, str]], progress: Progress | None) -> np.ndarray:
@@ -290,6 +335,21 @@ class Metrics(BaseSource):
                 )
             stacked[number] = array
         return stacked
+
+
+def _unstacked(found: StepTensors, globs: list[str]) -> dict[str, Lazy]:
+    is_chosen = functools.partial(matches, "weights")
+    check_globs(found.tensors, globs, found.path, is_chosen)
+    tensors = {}
+    for name, tensor in found.tensors.items():
+        if not tensor.shape or not any(is_chosen(name, glob) for glob in globs):
+            tensors[name] = tensor
+            continue
+        count, *shape = tensor.shape
+        for at in range(count):
+            layer = Sliced(tensor, (slice(at, at + 1), *whole(shape)))
+            tensors[f"{name}#{at}"] = reshaped(layer, shape)
+    return tensors
 
 
 def _read(tensor: Lazy) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""The formulas: pure JAX functions of arrays."""

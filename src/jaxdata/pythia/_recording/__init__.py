@@ -1,0 +1,1 @@
+"""Takes weights, activations and gradients from a Flax model, and stores them."""

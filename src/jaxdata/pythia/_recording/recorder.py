@@ -1,0 +1,241 @@
+"""Records a Flax training run as it goes."""
+
+import contextlib
+import json
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxdata._files.access import access_with, is_url
+from jaxdata._files.atomic import writing
+from jaxdata._files.destinations import new_file
+from jaxdata._files.paths import PathLike, as_path
+from jaxdata._files.trees import open_tree
+from jaxdata._tensors import safetensors
+from jaxdata._tensors.lazy import InMemory
+from jaxdata._util.fingerprint import fingerprint
+from jaxdata.errors import DataError, warn, whole_number
+from jaxdata.pythia._recording import format
+from jaxdata.pythia._recording.probe import Loss, Probe
+from jaxdata.pythia._runs.choosing import Key, Layers, Steps, as_globs, chosen_steps
+
+
+class Recorder:
+    """Records weights, activations and gradients from a Flax loop, for `run(folder)`.
+
+    Every host makes one and calls `record` at the same steps. Only the first host writes.
+
+    Args:
+        folder: Local or in a bucket. If it has recordings, the run is taken to have resumed, and
+            those from its first step on are superseded.
+        layers: A glob of modules or parameters, or several. By default all.
+        every: Records each multiple of it; or with `"doubling"`, steps 0, 1, 2, 4 and so on.
+        steps: Records these too. With neither, every call of `record` records.
+        batch: Fixed inputs, on which activations are computed: an array, a tuple of arguments or
+            a dict of keywords for the model; or whatever `loss` takes.
+        loss: A function of `(model, batch)`. Its gradients are recorded, unless `record` is given
+            the loop's own.
+        gradient_steps: How many steps in a row have their gradients recorded.
+            `gradient_similarity` needs two.
+        positions: Keeps `all` tokens or pixels of each activation, the `last`, or their `mean`.
+        storage_options: For fsspec.
+    """
+
+    def __init__(
+        self,
+        folder: PathLike,
+        layers: Layers = None,
+        *,
+        every: int | Literal["doubling"] | None = None,
+        steps: Steps = None,
+        batch: Any = None,
+        loss: Loss | None = None,
+        gradient_steps: int = 1,
+        positions: Literal["all", "last", "mean"] = "all",
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        path = as_path(folder)
+        self.folder = path.rstrip("/") if is_url(path) else os.path.abspath(path)
+        self._access = access_with(storage_options)
+        self._probe = Probe(as_globs(layers), batch, loss, positions)
+        self._is_due = _schedule(every, steps)
+        self._gradient_steps = whole_number("gradient_steps", gradient_steps)
+        self._last_step = -1
+        self._start: str | None = None
+        self._writer: threading.Thread | None = None
+        self._failures: list[BaseException] = []
+        weakref.finalize(self, _report, self._failures)
+
+    def record(
+        self,
+        step: int,
+        model: Any,
+        gradients: Any = None,
+        *,
+        activations: Mapping[str, Any] | None = None,
+    ) -> bool:
+        """Records if the step is due, and says whether it was. Call it outside `jit`.
+
+        It returns once the values are copied to the host, and a thread writes them. An error in
+        that thread is raised by the next call.
+
+        Args:
+            step: A Python int costs nothing, while a JAX one waits for the device.
+            model: An NNX module, `(Linen module, variables)` or a `TrainState`. For weights
+                alone, any tree of arrays.
+            gradients: The training step's own, as a tree like the parameters.
+            activations: Arrays by name, in place of those of `batch`.
+        """
+        if type(step) is not int or step <= self._last_step:
+            step = self._checked(step)
+        if self._failures:
+            self.wait()
+        self._last_step = step
+        if self._start is None:
+            self._start = self._begin(step)
+        # Each recorded step that is near enough gets this step's gradients.
+        owners = [*filter(self._is_due, range(max(step - self._gradient_steps + 1, 0), step + 1))]
+        if not owners:
+            return False
+        self.wait()  # So that the host holds one recording at a time.
+        probe, files = self._probe, {}
+        if step in owners:
+            files["weights", Key(step, None)] = self._copied(probe.weights(model))
+            if activations is not None:
+                own = probe.chosen("activations", dict(activations), "activations")
+                files["activations", Key(step, None)] = self._copied(own)
+            elif probe.batch is not None:
+                files["activations", Key(step, None)] = self._copied(probe.activations(model))
+        if gradients is not None or probe.loss:
+            copies = self._copied(
+                probe.gradients(model, probe.batch)
+                if gradients is None
+                else probe.chosen("gradients", gradients, "The tree of gradients")
+            )
+            files |= {("gradients", Key(owner, step)): copies for owner in owners}
+        if not files:
+            return False
+        if jax.process_index() == 0:
+            # It is no daemon, so a program that ends still finishes its last recording.
+            self._writer = threading.Thread(target=self._write, args=[files], name="jaxdata")
+            self._writer.start()
+        return True
+
+    def wait(self) -> None:
+        """Returns once every recording is stored, or raises the error that prevented it."""
+        if self._writer is not None:
+            self._writer.join()
+        if self._failures:
+            raise self._failures.pop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.wait()
+
+    def _checked(self, given: Any) -> int:
+        if isinstance(given, jax.core.Tracer):
+            raise DataError("record was called under jit. Call it in the loop around your step.")
+        with contextlib.suppress(TypeError):
+            given = given if isinstance(given, bool) else operator.index(given)
+        if (step := whole_number("step", given, 0)) <= self._last_step:
+            raise DataError(
+                f"Step {step} comes after step {self._last_step}, and steps must rise. Count them "
+                "across epochs. To go back to a checkpoint, make a new Recorder."
+            )
+        return step
+
+    def _copied(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        for name, array in arrays.items():
+            if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+                raise DataError(f"{name} has no values. Call record outside jit, on a real model.")
+            if isinstance(array, jax.Array) and array.is_deleted():
+                raise DataError(
+                    f"{name} was donated to a step, and is gone. Record what that step returned."
+                )
+        return self._probe.on_host(arrays, keep=jax.process_index() == 0)
+
+    def _begin(self, step: int) -> str:
+        """Makes the folder of this start, even if the step is not due: it supersedes others."""
+        about: format.About = {
+            "version": format.VERSION,
+            "first_step": step,
+            "layers": self._probe.globs,
+            "batch": self._probe.batch_fingerprint(),
+            "positions": self._probe.positions,
+        }
+        _check_hosts_agree(about)
+        if jax.process_index():
+            return ""
+        if not is_url(self.folder):
+            with writing(self.folder):
+                os.makedirs(self.folder, exist_ok=True)
+        tree = open_tree(self.folder, None, self._access, download=False)
+        found = format.recordings_in(tree, tree.names(""))
+        if found.latest and format.before(found.paths, step):
+            self._check_same_choices(found.latest, about)
+        elif found.paths:
+            warn(
+                f"This run starts at step {step}, so it supersedes all recordings in "
+                f"{self.folder}. Their files are kept: to have them back, remove "
+                f"{found.next_folder} there."
+            )
+        start = f"{self.folder}/{found.next_folder}"
+        with new_file(f"{start}/{format.ABOUT}", overwrite=False, access=self._access) as stream:
+            stream.write(json.dumps(about, indent=1).encode())
+        return start
+
+    def _check_same_choices(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+        for name in "layers", "batch", "positions":
+            if old[name] != new[name]:
+                was = "another batch" if name == "batch" else f"{name}={old[name]!r}"
+                raise DataError(
+                    f"{self.folder} was recorded with {was}, so new steps could not be compared "
+                    f"with its own. Give the same {name} after a resume, or a new folder."
+                )
+
+    def _write(self, files: dict[tuple[str, Key], dict[str, np.ndarray]]) -> None:
+        notes = {"format": "flax", format.VERSION_NOTE: str(format.VERSION)}
+        try:
+            for place in list(files):
+                tensors = {name: InMemory(array) for name, array in files.pop(place).items()}
+                path = f"{self._start}/{format.file_name(*place)}"
+                with new_file(path, overwrite=False, access=self._access) as stream:
+                    safetensors.write(tensors, stream, notes)
+        except Exception as error:
+            self._failures.append(error)
+
+
+def _schedule(every: int | str | None, steps: Steps) -> Callable[[int], bool]:
+    listed = chosen_steps("steps", steps)
+    if every == "doubling":
+        return lambda step: not step & (step - 1) or step in listed
+    if every is None and listed:
+        return listed.__contains__
+    period = whole_number("every, unless it is 'doubling',", 1 if every is None else every)
+    return lambda step: not step % period or step in listed
+
+
+def _check_hosts_agree(about: format.About) -> None:
+    """`jit` takes a NumPy batch to be the same everywhere, and would blend different ones."""
+    if jax.process_count() > 1:
+        own = np.frombuffer(fingerprint(dict(about)).encode(), np.uint8)
+        if len(np.unique(multihost_utils.process_allgather(own), axis=0)) > 1:
+            raise DataError(
+                "The hosts give their Recorders different batches, layers or first steps. Give "
+                "all the same; a batch may also be one global array."
+            )
+
+
+def _report(failures: list[BaseException]) -> None:
+    """For the last recording of a program that never waited for it."""
+    for error in failures:
+        warn(f"The last recording was lost: {error}")

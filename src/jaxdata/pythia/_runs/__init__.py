@@ -1,0 +1,1 @@
+"""Where the tensors of a run come from: one module for each way of storing them."""

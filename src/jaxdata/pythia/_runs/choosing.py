@@ -1,0 +1,126 @@
+"""Chooses steps and layers, and says what there is if a choice is missing."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxdata.errors import DataError, whole_number
+
+Steps: TypeAlias = int | Iterable[int] | None
+Layers: TypeAlias = str | Iterable[str] | None
+
+KINDS = ("weights", "activations", "gradients", "gradients_mini")
+_CALL = re.compile(r"#[0-9]+$")
+_MATRIX_NAME = re.compile(r"\.(kernel|weight|embedding)$")
+
+
+class Key(NamedTuple):
+    step: int
+    gradient_step: int | None
+
+
+def choose_keys(
+    run: str,
+    kind: str,
+    keys_at: Callable[[set[int] | None], Collection[Key]],
+    steps: Steps,
+    gradient_steps: Steps = None,
+) -> list[Key]:
+    """In the order of the records. `keys_at` is given the wanted steps, or None for all."""
+    asked = chosen_steps("steps", steps)
+    found = sorted(key for key in keys_at(asked or None) if not asked or key.step in asked)
+    missing = sorted(asked - {key.step for key in found})
+    if missing or not found:
+        if not (present := sorted({key.step for key in keys_at(None)})):
+            raise DataError(f"{run} has no {kind} at any step. Check the root and kind.")
+        raise DataError(
+            f"{run} has no {kind} at step {listed(missing)}. Choose among: {listed(present)}."
+        )
+    if kind == "gradients_mini":
+        found = [k for at, k in enumerate(found) if at < 2 or found[at - 2].step != k.step]
+    if not (wanted := chosen_steps("gradient_steps", gradient_steps)):
+        return found
+    if not kind.startswith("gradients"):
+        raise DataError(f"{kind} have no gradient steps. Leave out gradient_steps.")
+    present = sorted({key.gradient_step or 0 for key in found})
+    if missing := sorted(wanted - set(present)):
+        raise DataError(
+            f"{run} has no {kind} of gradient step {listed(missing)} at these steps. Choose "
+            f"among: {listed(present)}."
+        )
+    found = [key for key in found if key.gradient_step in wanted]
+    if emptied := sorted(asked - {key.step for key in found}):
+        raise DataError(
+            f"{run} has none of these gradient steps at step {listed(emptied)}. Leave that out of "
+            f"steps, or choose among: {listed(present)}."
+        )
+    return found
+
+
+def chosen_steps(name: str, steps: Any) -> set[int]:
+    """Empty for None, which stands for all."""
+    if steps is None:
+        return set()
+    if not (chosen := {whole_number(f"Each of {name}", each, 0) for each in as_list(steps)}):
+        raise DataError(f"{name} is empty. Give at least one, or None for all.")
+    return chosen
+
+
+def as_globs(layers: Any, argument: str = "layers") -> list[str]:
+    globs = ["*"] if layers is None else as_list(layers)
+    if not globs or not all(isinstance(glob, str) for glob in globs):
+        raise DataError(
+            f"{argument} must be a glob of names or several, such as '*.layers.0.*', not "
+            f"{layers!r}."
+        )
+    return globs
+
+
+def matches_whole(name: str, glob: str) -> bool:
+    return name == glob or fnmatch.fnmatchcase(name, glob)
+
+
+def matches(kind: str, name: str, glob: str) -> bool:
+    """Lets one glob choose a layer's weights, its gradients and its activations.
+
+    >>> matches("weights", "layers.0.mlp.kernel", "layers.?")
+    True
+    >>> [matches("activations", name, "*.mlp.kernel") for name in ("a.mlp", "a.mlp#2", "a.mlp.up")]
+    [True, True, False]
+    """
+    parts = _CALL.sub("", name).split(".")
+    if kind == "activations":
+        names, glob = [name, ".".join(parts)], _MATRIX_NAME.sub("", glob)
+    else:
+        names = [name, *(".".join(parts[: end + 1]) for end in range(len(parts)))]
+    return any(matches_whole(each, glob) for each in names)
+
+
+def check_globs(
+    names: Collection[str], globs: list[str], path: str, match: Callable[[str, str], bool]
+) -> None:
+    for glob in globs:
+        if not any(match(name, glob) for name in names):
+            raise DataError(
+                f"{path} has no layer that matches {glob!r}. It has: {listed(names, 6)}. Give a "
+                "glob of whole names, such as '*.layers.0.*'."
+            )
+
+
+def plain(value: Any) -> Any:
+    """Python's own values for those of NumPy and JAX, such as the steps in a batch."""
+    return np.asarray(value).tolist() if hasattr(value, "__array__") else value
+
+
+def as_list(given: Any) -> list[Any]:
+    """Of one value or of several."""
+    several = isinstance(given := plain(given), Iterable) and not isinstance(given, str | bytes)
+    return list(map(plain, given)) if several else [given]
+
+
+def listed(items: Iterable[object], most: int = 300) -> str:
+    texts = list(map(str, items))
+    return ", ".join(texts[:most]) + f" and {len(texts) - most:,} more" * (len(texts) > most)

@@ -1,0 +1,101 @@
+"""What `Metrics` asks of a run, however that is stored."""
+
+import abc
+from collections.abc import Collection
+from typing import NamedTuple
+
+from jaxdata._files.file import File
+from jaxdata._files.trees import Tree
+from jaxdata._tensors.lazy import Lazy
+from jaxdata.errors import DataError
+from jaxdata.pythia._runs.choosing import Key, Steps, choose_keys, matches
+
+
+class StepTensors(NamedTuple):
+    """One kind of tensors at one step. None of them has been read."""
+
+    path: str
+    tensors: dict[str, Lazy]
+    layout: str
+    """`torch` or `flax`: where kernels have their outputs, and images their channels."""
+    num_heads: int | None = None
+
+
+class RunStore(abc.ABC):
+    """Worker processes get a pickle of it, so it keeps no open tensors."""
+
+    name: str
+    """For messages."""
+    title: str
+    """For tables."""
+    is_remote = False
+    is_computed = False
+    """Whether a step's tensors are all made together, so that they are best used together."""
+    kinds: Collection[str] = ("weights", "activations", "gradients")
+    """Those that it may have."""
+    other_kinds = (
+        "To compute them, give run a model and a batch, and for gradients a loss. Or measure "
+        "kind='weights'."
+    )
+    """How to get a kind that it lacks."""
+
+    def keys(self, kind: str, steps: Steps, gradient_steps: Steps = None) -> list[Key]:
+        if kind.removesuffix("_mini") not in self.kinds:
+            raise DataError(f"{self.name} has no {kind}. {self.other_kinds}")
+        return choose_keys(
+            self.name, kind, lambda wanted: self._keys_at(kind, wanted), steps, gradient_steps
+        )
+
+    @abc.abstractmethod
+    def _keys_at(self, kind: str, steps: set[int] | None) -> Collection[Key]:
+        """At least those of `steps`, or with None all."""
+
+    @abc.abstractmethod
+    def open(self, kind: str, key: Key) -> StepTensors:
+        """For a key that `keys` gave."""
+
+    def matches(self, kind: str, name: str, glob: str) -> bool:
+        return matches(kind, name, glob)
+
+    def download_size(self, kind: str, key: Key) -> int:
+        """The bytes that `open` would fetch."""
+        return 0
+
+
+class FileStore(RunStore):
+    """A run with one file for each kind and key."""
+
+    def __init__(self, tree: Tree) -> None:
+        self.tree = tree
+        self.name, self.is_remote = tree.name, tree.is_remote
+        self.title = tree.name.rpartition("/")[2]
+        self._paths: dict[tuple[str, Key], str] = {}
+        self._files: dict[tuple[str, Key], File] = {}
+
+    @abc.abstractmethod
+    def _paths_at(self, kind: str, steps: set[int] | None) -> dict[Key, str]:
+        """Within the tree."""
+
+    def _keys_at(self, kind: str, steps: set[int] | None) -> Collection[Key]:
+        paths = self._paths_at(kind, steps)
+        self._paths |= {(kind, key): path for key, path in paths.items()}
+        return paths
+
+    def keys(self, kind: str, steps: Steps, gradient_steps: Steps = None) -> list[Key]:
+        keys = super().keys(kind, steps, gradient_steps)
+        # Worker processes get these files, and so read the same versions. A remote one costs a
+        # request or a download, so it is found when it is first used.
+        for key in () if self.is_remote else keys:
+            self.file(kind, key)
+        return keys
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_files": self._files.copy()}  # Another thread may be adding one.
+
+    def file(self, kind: str, key: Key) -> File:
+        if (kind, key) not in self._files:
+            self._files[kind, key] = self.tree.file(self._paths[kind, key])
+        return self._files[kind, key]
+
+    def download_size(self, kind: str, key: Key) -> int:
+        return self.tree.download_size(self._paths[kind, key])

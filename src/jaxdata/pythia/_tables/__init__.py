@@ -1,0 +1,1 @@
+"""The results of analyses, as text and as plots."""

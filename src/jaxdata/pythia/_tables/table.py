@@ -1,0 +1,140 @@
+"""Values by layer and step, and their forms as text."""
+
+import abc
+import csv
+import dataclasses
+import io
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxdata._files.destinations import check_new_file, new_file
+from jaxdata._files.paths import PathLike, as_path
+from jaxdata.errors import DataError, require
+from jaxdata.pythia._tables.plot import drawn
+
+SUFFIXES = (".csv", ".json", ".png", ".svg", ".pdf")
+
+
+class _Result(abc.ABC):
+    @abc.abstractmethod
+    def records(self) -> list[dict[str, Any]]: ...
+
+    @abc.abstractmethod
+    def plot(self) -> Any: ...
+
+    def to_csv(self) -> str:
+        text, records = io.StringIO(), self.records()
+        header = list(dict.fromkeys(key for record in records for key in record))
+        rows = [header, *([record.get(key, "") for key in header] for record in records)]
+        csv.writer(text).writerows(map(_as_cell, row) for row in rows)
+        return text.getvalue().replace("\r\n", "\n")
+
+    def to_json(self) -> str:
+        """JSON has no NaN or infinity, so those are null."""
+        records = [{key: _finite(value) for key, value in each.items()} for each in self.records()]
+        return json.dumps(records, indent=1) + "\n"
+
+    @staticmethod
+    def check_path(path: str, *, overwrite: bool) -> str:
+        """Gives the suffix, or raises what `save` would: before hours of reading, not after."""
+        if (suffix := os.path.splitext(path)[1].lower()) not in SUFFIXES:
+            raise DataError(f"{path} must end in one of {', '.join(SUFFIXES)}.")
+        if suffix not in SUFFIXES[:2]:
+            require("matplotlib", "plot", "Plotting")
+        check_new_file(as_path(path), overwrite=overwrite)
+        return suffix
+
+    def save(self, path: PathLike, *, overwrite: bool = True) -> None:
+        """As `.csv` or `.json`, or the plot as `.png`, `.svg` or `.pdf`."""
+        suffix = self.check_path(path := as_path(path), overwrite=overwrite)
+        with new_file(path, overwrite=overwrite) as stream:
+            if suffix in SUFFIXES[:2]:
+                text = self.to_csv() if suffix == ".csv" else self.to_json()
+                stream.write(text.encode(errors="backslashreplace"))
+            else:
+                self.plot().savefig(stream, format=suffix[1:])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table(_Result):
+    """A metric by layer and step.
+
+    Attributes:
+        metric: None for evals, whose `names` are metrics.
+        names: The layers.
+        values: float64 `[names, steps]`.
+    """
+
+    title: str
+    metric: str | None
+    names: list[str]
+    steps: list[int]
+    values: np.ndarray
+
+    def records(self) -> list[dict[str, Any]]:
+        """One for each step and layer, as `pandas.DataFrame` takes them; for evals, one a step."""
+        rows = []
+        for step, column in zip(self.steps, self.values.T.tolist(), strict=True):
+            pairs = zip(self.names, column, strict=True)
+            if self.metric is None:
+                rows.append({"checkpoint_step": step, **dict(pairs)})
+            else:
+                rows += [
+                    {"checkpoint_step": step, "layer_name": n, self.metric: v} for n, v in pairs
+                ]
+        return rows
+
+    def plot(self) -> Any:
+        """A Matplotlib `Figure`: a panel for each type of layer, with a line for each depth."""
+        return drawn(self.title, self.metric, {"": (self.names, self.steps, self.values)})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SideBySide(_Result):
+    """One metric of several runs.
+
+    Attributes:
+        tables: By the label of each run.
+    """
+
+    tables: dict[str, Table]
+
+    def records(self) -> list[dict[str, Any]]:
+        """Those of each table, with its label under `run`."""
+        return [{"run": run, **each} for run, t in self.tables.items() for each in t.records()]
+
+    def plot(self) -> Any:
+        """A Matplotlib `Figure`: a column for each run, and a row for each type of layer."""
+        subjects = {table.title.rpartition(", ")[0] for table in self.tables.values()}
+        runs = {run: (each.names, each.steps, each.values) for run, each in self.tables.items()}
+        metric = next(iter(self.tables.values())).metric
+        return drawn(subjects.pop() if len(subjects) == 1 else "", metric, runs)
+
+
+def side_by_side(tables: Mapping[str, Table] | Sequence[Table]) -> SideBySide:
+    """Joins the tables of several runs: a dict by label, or a list. Steps and layers may differ."""
+    is_dict = isinstance(tables, Mapping)
+    found = tables.values() if isinstance(tables, Mapping) else tables
+    given = list(found) if isinstance(found, Iterable) else []
+    if not given or not all(isinstance(each, Table) for each in given):
+        raise DataError("side_by_side takes a dict or a list of the tables that analyze returns.")
+    if len(metrics := {each.metric or "evals" for each in given}) > 1:
+        raise DataError(f"These tables hold {' and '.join(sorted(metrics))}. Give one metric's.")
+    labels = [*map(str, tables)] if is_dict else [t.title.rpartition(", ")[2] for t in given]
+    if len(set(labels)) < len(labels):
+        labels = [f"{label} ({number})" for number, label in enumerate(labels, 1)]
+    return SideBySide(dict(zip(labels, given, strict=True)))
+
+
+def _finite(value: object) -> object:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _as_cell(value: object) -> object:
+    """A spreadsheet would run a name that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip()[:1] in tuple("=+-@") else value
