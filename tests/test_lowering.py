@@ -60,6 +60,29 @@ CASES = {
     ),
     "cka": lambda array: (pythia.cka, matrix(array), matrix(array)),
     "effective_rank": lambda array: (pythia.effective_rank, matrix(array)),
+    "debiased cka": lambda array: (
+        functools.partial(pythia.cka, debiased=True),
+        matrix(array),
+        matrix(array),
+    ),
+    "debiased cka of many rows": lambda array: (
+        functools.partial(pythia.cka, debiased=True),
+        matrix(array, 3),
+        matrix(array, 3),
+    ),
+    "pwcca": lambda array: (pythia.pwcca, matrix(array, 3), matrix(array, 3)),
+    "distance": lambda array: (pythia.distance, matrix(array), matrix(array)),
+    **{
+        name: lambda array, name=name: (getattr(pythia, name), matrix(array))
+        for name in [
+            "stable_rank",
+            "condition_number",
+            "nuclear_norm",
+            "spectral_norm",
+            "gini",
+            "hoyer",
+        ]
+    },
     "gradient_similarity": lambda array: (pythia.gradient_similarity, matrix(array)),
     "value_weights": lambda array: (lambda qkv: pythia.value_weights(qkv, 4), matrix(array, 3)),
     "ov_circuit": lambda array: (
