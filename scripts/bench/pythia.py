@@ -1,19 +1,26 @@
 """Pythia
 
-A pickle with the shapes of Pythia 410m, in the page cache.
+A pickle with the shapes of Pythia 410m, in the page cache; and a `Recorder` in a Flax loop.
 """
 
+import functools
+import itertools
+import os
 import pickle
 import sys
 import tempfile
 import timeit
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
+import optax
 import torch
+from flax import nnx
 from harness import headline, peak_heap, print_table, race
 
-from jaxdata import pythia
+from jaxdata import models, pythia, tokens
 
 sys.path.append(str(Path(__file__).parents[2]))
 from tests.servers import serving
@@ -73,6 +80,63 @@ def main(root: Path) -> None:
     print(f"From a server that waits 30 ms: {time:.2f} s, and {server.sent / 2e6:.1f} MB fetched.")
 
 
+def recording(root: Path, width: int = 512, depth: int = 6, rounds: int = 5) -> None:
+    config = models.DecoderConfig(vocab_size=8192, width=width, num_layers=depth, num_heads=8)
+    model = models.Decoder(config, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, optax.adamw(1e-4), wrt=nnx.Param)
+    ids = np.random.default_rng(0).integers(8192, size=(8, 129))
+
+    def loss(model: models.Decoder, ids: jax.Array) -> jax.Array:
+        return tokens.cross_entropy(model(ids[:, :-1]), ids[:, 1:]).mean()
+
+    @nnx.jit
+    def train(model: models.Decoder, optimizer: nnx.Optimizer) -> jax.Array:
+        value, gradients = nnx.value_and_grad(loss)(model, ids)
+        optimizer.update(model, gradients)
+        return value
+
+    train(model, optimizer).block_until_ready()
+    step = race({"": lambda: train(model, optimizer).block_until_ready()}, rounds)[""]
+    choices = {
+        "All weights": {},
+        "Weights of one projection in each layer": {"layers": "*.down"},
+        "Those, with their activations and gradients on a batch": {
+            "layers": "*.down",
+            "batch": ids,
+            "loss": loss,
+        },
+    }
+    rows = []
+    for number, (name, options) in enumerate(choices.items()):
+        recorder, steps = pythia.Recorder(root / str(number), **options), itertools.count()
+
+        def record(recorder: pythia.Recorder = recorder, steps: Any = steps) -> None:
+            recorder.record(next(steps), model)
+
+        record(), recorder.wait()  # It compiles once.
+        size = sum(path.stat().st_size for path in (root / str(number)).rglob("*.safetensors"))
+        held = race({"": record}, rounds, before_each=recorder.wait)[""]
+        recorder.wait()
+        stored = race({"": lambda r=recorder, f=record: (f(), r.wait())}, rounds)[""]
+        plain = race({"": functools.partial(write, root / "plain", os.urandom(size))}, rounds)[""]
+        times = (f"{1e3 * each:,.0f}" for each in (held, stored, plain))
+        rows.append([name, f"{size / 1e6:.0f}", *times, f"{held / step:.2f}"])
+    header = ["", "MB", "Loop waits, ms", "Stored after, ms", "Only writing, ms", "Wait, in steps"]
+    print_table(f"One recording, where a training step takes {1e3 * step:,.0f} ms", header, rows)
+
+    recorder, steps, calls = pythia.Recorder(root / "idle", steps=0), itertools.count(), 100_000
+    recorder.record(next(steps), model), recorder.wait()
+    idle = min(timeit.repeat(lambda: recorder.record(next(steps), model), number=calls, repeat=5))
+    print(f"\nAt a step that is not due, `record` takes {1e6 * idle / calls:.1f} microseconds.")
+
+
+def write(path: Path, data: bytes) -> None:
+    with path.open("wb") as stream:
+        stream.write(data)
+        os.fsync(stream.fileno())
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch))
+        recording(Path(scratch))
