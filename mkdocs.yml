@@ -59,7 +59,7 @@ nav:
       - Language models: [tokens.md, packing.md, tokenizing.md, chats.md, megatron.md]
       - At scale: [buckets.md, hosts.md, tpu.md]
   - Models: [checkpoints.md, proving.md, continuing.md, exporting.md, checkpoint-formats.md, decoder.md]
-  - Research: [weights.md, symmetries.md, calibration.md, pythia.md]
+  - Research: [weights.md, symmetries.md, calibration.md, dynamics.md, pythia.md]
   - API:
       - api/index.md
       - jaxdata: api/jaxdata.md

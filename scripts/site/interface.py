@@ -17,9 +17,9 @@ MODULES = {
     "jaxdata.models": "decoder.md",
     "jaxdata.weights": "weights.md",
     "jaxdata.calibration": "calibration.md",
-    "jaxdata.pythia": "pythia.md",
+    "jaxdata.pythia": "dynamics.md",
 }
-BUILT_BY_USERS = {"Conventions", "Data", "Decoder", "DecoderConfig", "Layout", "Rules"}
+BUILT_BY_USERS = {"Conventions", "Data", "Decoder", "DecoderConfig", "Layout", "Recorder", "Rules"}
 MEMBERS = {
     "Source": "fingerprint read",
     "Loader": "__len__ steps_per_epoch epoch at indices",
@@ -44,7 +44,10 @@ MEMBERS = {
     "CalibrationSet": "checksum text_checksum recipe save input_ids attention_mask texts parts "
     "padding to_dataset",
     "Entry": "title url data",
-    "Metrics": "steps layers nbytes gradient_steps get across to_dataset convert",
+    "Metrics": "steps layers nbytes gradient_steps get across to_dataset convert kind shapes of "
+    "path",
+    "Recorder": "record wait",
+    "SideBySide": "tables records to_csv to_json plot save",
     "Evals": "steps table to_dataset",
     "Table": "names steps values records to_csv to_json plot save",
 }

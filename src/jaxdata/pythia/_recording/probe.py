@@ -18,7 +18,7 @@ from jax.experimental import multihost_utils
 from jaxdata._files.paths import natural_order
 from jaxdata._loading.explicit_axes import across_shards
 from jaxdata._util.fingerprint import fingerprint
-from jaxdata.checkpoints._capturing import module_outputs, target_of, without_variables
+from jaxdata.checkpoints._shared import module_outputs, target_of, without_variables
 from jaxdata.errors import DataError, check_choice
 from jaxdata.pythia._runs.choosing import check_globs, matches
 

@@ -12,7 +12,7 @@ from jaxdata._tensors.lazy import Lazy
 from jaxdata._tensors.plain_pickle import as_tensor, load_pickle
 from jaxdata._util import limits
 from jaxdata._util.threads import map_waiting
-from jaxdata.checkpoints._capturing import layout_by_names
+from jaxdata.checkpoints._shared import layout_by_names
 from jaxdata.errors import DataError, whole_number
 from jaxdata.pythia._runs.choosing import Key, matches_whole
 from jaxdata.pythia._runs.store import FileStore, StepTensors

@@ -14,7 +14,7 @@ from jaxdata._files.file import ChangedError
 from jaxdata._files.paths import Paths, as_path
 from jaxdata._tensors.collection import find_checkpoints, steps_of
 from jaxdata._tensors.dtypes import is_float
-from jaxdata.checkpoints._capturing import dequantized, layout_by_names, model_config
+from jaxdata.checkpoints._shared import dequantized, layout_by_names, model_config
 from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.pythia._runs.choosing import Key, listed, plain
 from jaxdata.pythia._runs.store import RunStore, StepTensors

@@ -1,4 +1,4 @@
-"""The outputs of a Flax model's modules, and the other insides that `pythia` uses.
+"""The outputs of a Flax model's modules.
 
 Outputs are marked in the model's jaxpr and then computed from it. A hook could not carry them out
 of `scan` or `remat`.
@@ -17,22 +17,9 @@ from flax import linen, nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxdata._loading.explicit_axes import across_shards
-from jaxdata.checkpoints._matching.models import target_of
 from jaxdata.checkpoints._matching.target import dotted
-from jaxdata.checkpoints._published.derived import dequantized
-from jaxdata.checkpoints._read import layout_by_names, model_config
-from jaxdata.checkpoints._tracing.calling import without_variables
 from jaxdata.checkpoints._tracing.program import Operation, Program, Value
 from jaxdata.checkpoints._tracing.values import leaves
-
-__all__ = [
-    "dequantized",
-    "layout_by_names",
-    "model_config",
-    "module_outputs",
-    "target_of",
-    "without_variables",
-]
 
 _MARK = "jaxdata output of "
 _PATH = "_jaxdata_path"
