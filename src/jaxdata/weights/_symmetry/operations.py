@@ -20,7 +20,7 @@ _ELEMENTWISE = """
 """
 
 
-class _Applied:
+class _Equation:
     """One operation, with the axes and shapes of its operands."""
 
     def __init__(self, operation: Operation, inputs: Sequence[Axes]) -> None:
@@ -46,10 +46,10 @@ def shape_of(abstract_value: Any) -> tuple[int, ...]:
 
 
 def result_axes(operation: Operation, inputs: Sequence[Axes]) -> list[Axes]:
-    return _RULES.get(operation.name, _unknown)(_Applied(operation, inputs))
+    return _RULES.get(operation.name, _unknown)(_Equation(operation, inputs))
 
 
-_Rule: TypeAlias = Callable[[_Applied], list[Axes]]
+_Rule: TypeAlias = Callable[[_Equation], list[Axes]]
 _RULES: dict[str, _Rule] = {}
 
 
@@ -65,59 +65,59 @@ def _without(axes: Iterable[Any], places: Container[int]) -> tuple[Any, ...]:
     return tuple(axis for at, axis in enumerate(axes) if at not in places)
 
 
-def _unknown(step: _Applied) -> list[Axes]:
+def _unknown(step: _Equation) -> list[Axes]:
     reason = f"{step.reason}, for which there is no rule"
     freeze(itertools.chain(*step.inputs), reason)
     return [new_axes(shape, reason) for shape in step.results]
 
 
 @_rule(_ELEMENTWISE)
-def _elementwise(step: _Applied) -> list[Axes]:
+def _elementwise(step: _Equation) -> list[Axes]:
     return [tuple(link(*same) for same in zip(*filter(None, step.inputs), strict=True))]
 
 
 @_rule("device_put optimization_barrier")
-def _unchanged(step: _Applied) -> list[Axes]:
+def _unchanged(step: _Equation) -> list[Axes]:
     return list(step.inputs)
 
 
 @_rule("iota")
-def _iota(step: _Applied) -> list[Axes]:
+def _iota(step: _Equation) -> list[Axes]:
     axes, counted = new_axes(step.results[0], "meets a constant"), step.options["dimension"]
     return [tuple(axis if at == counted else None for at, axis in enumerate(axes))]
 
 
 @_rule("broadcast_in_dim")
-def _broadcast(step: _Applied) -> list[Axes]:
+def _broadcast(step: _Equation) -> list[Axes]:
     placed = dict(zip(step.options["broadcast_dimensions"], step.first, strict=True))
     return [tuple(map(placed.get, range(len(step.results[0]))))]
 
 
 @_rule("tile")
-def _tile(step: _Applied) -> list[Axes]:
+def _tile(step: _Equation) -> list[Axes]:
     both = zip(step.first, step.options["reps"], strict=True)
     return [tuple(axis and factors.product(Factor(count), axis) for axis, count in both)]
 
 
 @_rule("transpose")
-def _transpose(step: _Applied) -> list[Axes]:
+def _transpose(step: _Equation) -> list[Axes]:
     return [tuple(step.first[at] for at in step.options["permutation"])]
 
 
 @_rule("reshape")
-def _reshape(step: _Applied) -> list[Axes]:
+def _reshape(step: _Equation) -> list[Axes]:
     order = step.options["dimensions"] or range(len(step.first))
     axes, shape = tuple(step.first[at] for at in order), [step.shapes[0][at] for at in order]
     return [factors.reshaped(axes, shape, step.results[0])]
 
 
 @_rule("squeeze")
-def _squeeze(step: _Applied) -> list[Axes]:
+def _squeeze(step: _Equation) -> list[Axes]:
     return [_without(step.first, step.options["dimensions"])]
 
 
 @_rule("slice")
-def _slice(step: _Applied) -> list[Axes]:
+def _slice(step: _Equation) -> list[Axes]:
     options = step.options
     strides = options["strides"] or [1] * len(step.first)
     (axes,) = step.keeping([at for at, stride in enumerate(strides) if stride == 1])
@@ -126,12 +126,12 @@ def _slice(step: _Applied) -> list[Axes]:
 
 
 @_rule("split")
-def _split(step: _Applied) -> list[Axes]:
+def _split(step: _Equation) -> list[Axes]:
     return _parts(step.first, step.options["axis"], step.options["sizes"])
 
 
 @_rule("unstack")
-def _unstack(step: _Applied) -> list[Axes]:
+def _unstack(step: _Equation) -> list[Axes]:
     parts = _parts(step.first, axis := step.options["axis"], [1] * len(step.results))
     return [_without(each, [axis]) for each in parts]
 
@@ -146,19 +146,19 @@ def _parts(axes: Axes, axis: int, sizes: Iterable[int]) -> list[Axes]:
 
 
 @_rule("concatenate")
-def _concatenate(step: _Applied) -> list[Axes]:
+def _concatenate(step: _Equation) -> list[Axes]:
     axis = step.options["dimension"]
     return [factors.concatenated(step.inputs, [shape[axis] for shape in step.shapes], axis)]
 
 
 @_rule("stack")
-def _stack(step: _Applied) -> list[Axes]:
+def _stack(step: _Equation) -> list[Axes]:
     axes, at = [link(*same) for same in zip(*step.inputs, strict=True)], step.options["axis"]
     return [(*axes[:at], *new_axes([len(step.inputs)], step.reason), *axes[at:])]
 
 
 @_rule("pad")
-def _pad(step: _Applied) -> list[Axes]:
+def _pad(step: _Equation) -> list[Axes]:
     widths = step.options["padding_config"]
     plain = [at for at, (low, high, inner) in enumerate(widths) if min(low, high) >= 0 == inner]
     axes = list(step.keeping(plain)[0])
@@ -171,7 +171,7 @@ def _pad(step: _Applied) -> list[Axes]:
 
 
 @_rule("dot_general")
-def _dot(step: _Applied) -> list[Axes]:
+def _dot(step: _Equation) -> list[Axes]:
     (left, right), (summed, batched) = step.inputs, step.options["dimension_numbers"]
     for a, b in zip(*summed, strict=True):
         mark_used([link(left[a], right[b])], Use.SUMMED if left[a] and right[b] else Use.IDLE)
@@ -181,7 +181,7 @@ def _dot(step: _Applied) -> list[Axes]:
 
 
 @_rule("conv_general_dilated")
-def _convolution(step: _Applied) -> list[Axes]:
+def _convolution(step: _Equation) -> list[Axes]:
     if step.options["batch_group_count"] > 1:
         return _unknown(step)
     orders, count = step.options["dimension_numbers"], step.options["feature_group_count"]
@@ -199,19 +199,19 @@ def _convolution(step: _Applied) -> list[Axes]:
 
 
 @_rule("reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor")
-def _reduce(step: _Applied) -> list[Axes]:
+def _reduce(step: _Equation) -> list[Axes]:
     mark_used(step.first[at] for at in step.options["axes"])
     return [_without(step.first, step.options["axes"])]
 
 
 @_rule("argmax argmin")
-def _reduce_to_index(step: _Applied) -> list[Axes]:
+def _reduce_to_index(step: _Equation) -> list[Axes]:
     freeze((step.first[at] for at in step.options["axes"]), step.reason)
     return [_without(step.first, step.options["axes"])]
 
 
 @_rule("reduce_window_max reduce_window_min reduce_window_sum")
-def _pool(step: _Applied) -> list[Axes]:
+def _pool(step: _Equation) -> list[Axes]:
     keys = "window_dimensions", "window_strides", "base_dilation", "padding"
     windows = zip(*(step.options[key] for key in keys), strict=True)
     step.reason = POSITION
@@ -219,26 +219,26 @@ def _pool(step: _Applied) -> list[Axes]:
 
 
 @_rule("cumsum cumprod cummax cummin cumlogsumexp rev sort top_k")
-def _along_axes(step: _Applied) -> list[Axes]:
+def _along_axes(step: _Equation) -> list[Axes]:
     options, rank = step.options, len(step.first)
     along = options.get("dimensions", [options.get("dimension", options.get("axis", -1)) % rank])
     return step.keeping(_without(range(rank), along), None)
 
 
 @_rule("dynamic_slice")
-def _dynamic_slice(step: _Applied) -> list[Axes]:
+def _dynamic_slice(step: _Equation) -> list[Axes]:
     sizes = enumerate(zip(step.shapes[0], step.results[0], strict=True))
     return step.keeping([at for at, (whole, part) in sizes if whole == part])
 
 
 @_rule("dynamic_update_slice")
-def _dynamic_update(step: _Applied) -> list[Axes]:
+def _dynamic_update(step: _Equation) -> list[Axes]:
     sizes = enumerate(zip(*step.shapes[:2], strict=True))
     return step.keeping([at for at, (whole, part) in sizes if whole == part], 2)
 
 
 @_rule("gather")
-def _gather(step: _Applied) -> list[Axes]:
+def _gather(step: _Equation) -> list[Axes]:
     numbers = step.options["dimension_numbers"]
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     batched = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
@@ -247,7 +247,7 @@ def _gather(step: _Applied) -> list[Axes]:
 
 
 @_rule("scatter scatter-add scatter-sub scatter-mul scatter-min scatter-max")
-def _scatter(step: _Applied) -> list[Axes]:
+def _scatter(step: _Equation) -> list[Axes]:
     numbers, shape = step.options["dimension_numbers"], step.shapes[0]
     step.first = tuple(a or b for a, b in zip(step.first, new_axes(shape), strict=True))
     dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
@@ -263,7 +263,7 @@ def _scatter(step: _Applied) -> list[Axes]:
 
 
 def _indexed(
-    step: _Applied, shape: Sequence[int], windows: dict[int, int], batched: list[tuple[int, int]]
+    step: _Equation, shape: Sequence[int], windows: dict[int, int], batched: list[tuple[int, int]]
 ) -> Axes:
     """The axes of what a gather takes or a scatter puts. `windows` are the operand's own."""
     operand, (*rows, index), reason = step.first, step.inputs[1], "is looked up by index"
