@@ -17,12 +17,13 @@ start() {
     exit 1
   fi
   mkdir "$job"
+  : >"$job/log" # Or tail may look for it before the job has made it, and give up.
   ln -sfn "$job" "$jobs/latest"
   . .venv/bin/activate
   exec 9>"$job/lock"
   flock 9 # The job inherits the lock, and holds it until its last process ends.
   PYTHONUNBUFFERED=1 setsid bash -c '"${@:2}"; echo $? >"$1/status"' job "$job" "$@" \
-    >"$job/log" 2>&1 </dev/null 8>&- &
+    >>"$job/log" 2>&1 </dev/null 8>&- &
   echo $! >"$job/pid"
   exec 9>&-
 }
@@ -38,6 +39,20 @@ follow() {
   exit $((status == 255 ? 1 : status)) # gcloud takes 255 for a dropped connection.
 }
 
+# jax.distributed takes SIGTERM for a notice of preemption, and goes on.
+stop() {
+  local signal
+  for signal in TERM KILL; do
+    is_running "$job" || return 0
+    kill -s "$signal" -- "-$(cat "$job/pid")" 2>/dev/null || true
+    flock --timeout "$1" --shared "$job/lock" true || true
+  done
+  if is_running "$job"; then
+    echo "error: the job is still running. Find what is left of it with: fuser -v $job/lock" >&2
+    exit 1
+  fi
+}
+
 job="$jobs/latest"
 case "$1" in
   run)
@@ -47,5 +62,5 @@ case "$1" in
     follow +1
     ;;
   logs) follow 100 ;;
-  stop) ! is_running "$job" || kill -- "-$(cat "$job/pid")" ;;
+  stop) stop "${2:-30}" ;;
 esac

@@ -159,6 +159,21 @@ def test_a_run_outlives_its_connection_and_is_not_started_twice(slice_, tmp_path
     assert connection.returncode == 1
 
 
+@pytest.mark.parametrize("escapes", [False, True])
+def test_stop_kills_a_job_that_catches_sigterm_and_fails_if_it_cannot(slice_, tmp_path, escapes):
+    script = "trap '' TERM; echo begun; while [ ! -e ~/go ]; do sleep 0.05; done"
+    job = ["bash", tmp_path / "jaxdata/tpu/job.sh", "run", "one", *["setsid"] * escapes]
+    options = {"env": os.environ | {"HOME": str(tmp_path)}, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*job, "sh", "-c", script], **options) as connection:
+        try:
+            connection.stdout.readline()
+            result = slice_(*WHERE, "stop", TPU_STOP_SECONDS="1")[0]
+            assert (result.returncode, "still running" in result.stderr) == (escapes, escapes)
+            assert slice_(*WHERE, "run", "true")[0].returncode == escapes
+        finally:
+            (tmp_path / "go").touch()
+
+
 def test_run_hands_over_its_arguments_as_text_and_passes_on_the_status(slice_):
     words = ["a b", "it's", "$(echo no)", "*", "", "; exit 3", "--dry-run"]
     result, _ = slice_(*WHERE, "run", "printf", "[%s]", *words)
