@@ -198,5 +198,5 @@ def test_data_set_fingerprints():
 
 def test_interleaved_blocks():
     positions = np.array([0, 1, 8, 320, 9999, 10_006, 10_007, 10**12])
-    expected = [9247, 8207, 9246, 6641, 2404, 3214, 3517, 5428]
+    expected = [9247, 8207, 9246, 6641, 2404, 3209, 3517, 5428]
     assert Order(10_007, 5, 10, 8).indices(positions).tolist() == expected

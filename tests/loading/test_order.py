@@ -68,6 +68,17 @@ def test_each_slot_of_interleaved_batches_reads_a_block_of_its_own_in_random_ord
     assert np.mean(np.diff(steps, axis=0) == 1) < 0.05
 
 
+@pytest.mark.parametrize("size", [1500, 2048, 3000, 4200, 7000])
+def test_rows_that_fill_no_window_of_interleaved_blocks_are_shuffled(size):
+    steps = np.diff(Order(size, 0, 256, 2048).indices(np.arange(size)))
+    assert np.mean(abs(steps) <= 4) < 0.05
+
+
+def test_each_slot_of_a_short_window_still_reads_rows_that_lie_together():
+    turns = Order(16 * 50 + 5, 0, 1000, 16).indices(np.arange(16 * 50)).reshape(50, 16)
+    assert np.count_nonzero(np.ptp(turns, axis=0) > 50) <= 1  # One block may wrap around the end.
+
+
 def test_interleave_is_part_of_the_order_and_resumes_under_another_batch_size():
     def make(batch_size, **options):
         return iter(loader(Numbers(1000), batch_size, seed=0, shuffle_block=3, **options))

@@ -21,7 +21,7 @@ class Order:
 
     With `interleave`, a window is that many blocks, which give a row each in turn. If that is the
     batch size, each slot reads its blocks alone, and so does each host. What is left over is a
-    window of shorter blocks.
+    window of shorter blocks, which are dealt to the slots at random.
     """
 
     size: int
@@ -63,12 +63,17 @@ class Order:
         windows, within = np.divmod(places, self._window)
         turns, lanes = np.divmod(within, self.interleave)
         keys = keys_for("turns", seed, (epochs * self._windows + windows) * self.interleave + lanes)
-        is_short, mixed = windows == self.size // self._window, places.copy()
-        short_block = self.size % self._window // self.interleave
-        for own, size in ((~is_short, self.block), (is_short & (turns < short_block), short_block)):
-            if own.any():
-                firsts = (places - within + lanes * size)[own]
-                mixed[own] = firsts + permute(turns[own], size, keys[own])
+        is_short, mixed = windows == self.size // self._window, places - within
+        if (own := ~is_short).any():
+            mixed[own] += lanes[own] * self.block + permute(turns[own], self.block, keys[own])
+        # In the short window, the first lanes have one row more than the others.
+        size, longer = divmod(self.size % self._window, self.interleave)
+        for first, stop, rows in (0, longer, size + 1), (longer, self.interleave, size):
+            if (own := is_short & (first <= lanes) & (lanes < stop)).any():
+                dealing = keys_for("lanes", seed, epochs[own])
+                blocks = permute(lanes[own] - first, stop - first, dealing)
+                starts = first * (size + 1) + blocks * rows
+                mixed[own] += starts + permute(turns[own], rows, keys[own])
         return mixed
 
     def _by_windows(self, seed: int, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
