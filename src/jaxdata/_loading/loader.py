@@ -5,6 +5,7 @@ import operator
 import os
 import threading
 from collections.abc import Generator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import grain
@@ -129,8 +130,9 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         self._is_in_step = True
         """False if Ctrl-C came between taking a batch from the stream and counting it."""
         self._turn = threading.RLock()
-        self._process = os.getpid()
+        self._process = self._process_of_turn = os.getpid()
         self._stream: Generator[Delivery] | Prefetcher[Delivery] | None = None
+        self._prefetcher: Prefetcher[Delivery] | None = None
 
     def __next__(self) -> Batch:
         if self._stream is not None and self._process != os.getpid():
@@ -138,23 +140,47 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
                 "This iterator was started before a fork, and its threads stayed in the parent. "
                 "Make a new one with iter(), and give it this one's get_state()."
             )
-        with self._turn:
-            # Under another x64 setting, prefetched batches would have the other dtypes.
-            if not self._is_in_step or self._x64 != jax.enable_x64.value:
-                self._stop()
-            self._is_in_step = False
-            try:
-                batch, failures = next(self._stream or self._start())
-            except BaseException as error:
-                # The next call tries this batch again.
-                self._stop(_AFTER_CTRL_C if isinstance(error, KeyboardInterrupt) else None)
-                raise
-            if failures:
-                _warn_of_skipped(failures, self.skipped)
-                self.skipped += len(failures)
-            self._position = min(self._position + self._batches.step, self._batches.end)
-            self._is_in_step = True
+        before = after = None
+        try:
+            with self._own_turn():
+                batch, failures = self._take()
+                before = self._position, self.skipped
+                position = min(self._position + self._batches.step, self._batches.end)
+                self._position, self.skipped = after = position, self.skipped + len(failures)
+                self._is_in_step = True
+            if self._closed:  # By another thread, which has left the stream to this one.
+                self.close()
             return batch
+        except BaseException:
+            if before is not None:  # Ctrl-C came after the batch was counted.
+                with self._turn:
+                    if (self._position, self.skipped) == after:
+                        self._is_in_step = False
+                        self._position, self.skipped = before
+            raise
+
+    def _take(self) -> Delivery:
+        # Under another x64 setting, prefetched batches would have the other dtypes.
+        if self._closed or not self._is_in_step or self._x64 != jax.enable_x64.value:
+            self._stop()
+        self._is_in_step = False
+        try:
+            delivery = next(self._stream or self._start())
+        except BaseException as error:
+            # The next call tries this batch again.
+            is_interrupt = isinstance(error, KeyboardInterrupt)
+            self._stop(_AFTER_CTRL_C if is_interrupt else None)
+            if not is_interrupt:
+                self._assert_not_closed()  # Or the end of a closed stream would pass for the run's.
+            raise
+        if delivery[1]:
+            _warn_of_skipped(delivery[1], self.skipped)
+        return delivery
+
+    def _own_turn(self) -> AbstractContextManager:
+        if self._process_of_turn != os.getpid():  # A thread of the parent may have held it.
+            self._turn, self._process_of_turn = threading.RLock(), os.getpid()
+        return self._turn
 
     @property
     def epoch(self) -> int:
@@ -165,9 +191,10 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         return saved_state.save(self._batches, self._position)
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._position = saved_state.restore(self._batches, state)
-        self._hosts_agree = False
-        self._stop()
+        position = saved_state.restore(self._batches, state)
+        with self._own_turn():
+            self._stop()
+            self._position, self._hosts_agree = position, False
         check_resumes_exactly(self._batches)
 
     def seek(self, position: int) -> None:
@@ -176,11 +203,26 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
 
     def start_prefetch(self) -> None:
         if self._stream is None:
-            self._start()
+            with self._own_turn():
+                if self._stream is None:
+                    self._is_in_step = False
+                    self._start()
+                    self._is_in_step = True
+            if self._closed:
+                self.close()
 
     def close(self) -> None:
-        self._stop()
+        """A `next` that another thread is in gives its batch, or raises `ValueError`."""
+        # The garbage collector calls this in any thread, even one that `next` is waiting for. So
+        # it never waits for its turn. And it uses no global, since at exit those are cleared.
         super().close()
+        if self._turn.acquire(blocking=False):
+            try:
+                self._stop()
+            finally:
+                self._turn.release()
+        else:
+            self._stop_workers(0)
 
     def _start(self) -> Generator[Delivery] | Prefetcher[Delivery]:
         self._assert_not_closed()
@@ -194,21 +236,30 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
                 each.fingerprint for each in self._batches.source.lineage() if each.runs_users_code
             ]
         self._x64, self._process = jax.enable_x64.value, os.getpid()
-        self._stream = stream = self._batches.starting_at(self._position)
-        if self._prefetch_bytes:
-            self._stream = Prefetcher(
-                stream, _local_bytes, self._prefetch_bytes, jax.enable_x64(self._x64)
-            )
-        return self._stream
+        stream = self._batches.starting_at(self._position)
+        if not self._prefetch_bytes:
+            self._stream = stream
+            return stream
+        self._stream = self._prefetcher = prefetcher = Prefetcher[Delivery]()
+        prefetcher.start(stream, _local_bytes, self._prefetch_bytes, jax.enable_x64(self._x64))
+        return prefetcher
 
     def _stop(self, timeout: float | None = None) -> None:
-        stream, self._stream = self._stream, None
+        """The stream is dropped last, so that after Ctrl-C the next call can finish this."""
+        self._is_in_step = False
+        self._stop_workers(timeout)
+        # It is running if a signal handler has called us from within it.
+        if self._stream is not None and not getattr(self._stream, "gi_running", False):
+            self._stream.close()
+        self._stream = self._prefetcher = None
+        self._is_in_step = True
+
+    def _stop_workers(self, timeout: float | None) -> None:
+        """Needs no turn."""
         for pool in self._pools.copy():
             pool.close()
-        if timeout and isinstance(stream, Prefetcher):
-            stream.close(timeout)
-        elif stream is not None:
-            stream.close()
+        if (prefetcher := self._prefetcher) is not None:
+            prefetcher.close(timeout)
 
     def __str__(self) -> str:
         return f"jaxdata.loader(batch_size={self._batches.batch_size})"

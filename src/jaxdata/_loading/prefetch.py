@@ -7,7 +7,7 @@ import queue
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from jaxdata._util.threads import started
 
@@ -24,14 +24,7 @@ class Prefetcher(Generic[T]):
     full until it is half empty, and a consumer that has run dry looks again after a moment.
     """
 
-    def __init__(
-        self,
-        items: Generator[T],
-        size_of: Callable[[T], int],
-        budget: int,
-        context: AbstractContextManager,
-    ) -> None:
-        """The thread runs within `context`, since it inherits none of the caller's."""
+    def __init__(self) -> None:
         self._ready: collections.deque[T] = collections.deque()
         # Signals, and no `Condition`: Ctrl-C can leave its lock held.
         self._has_room: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -39,6 +32,19 @@ class Prefetcher(Generic[T]):
         self._capacity = 1
         self._stopping = False
         self._end: BaseException | None = None
+        self._thread: Any = None
+
+    def start(
+        self,
+        items: Generator[T],
+        size_of: Callable[[T], int],
+        budget: int,
+        context: AbstractContextManager,
+    ) -> None:
+        """Store the prefetcher first, so that it can be closed whenever Ctrl-C comes.
+
+        The thread runs within `context`, since it inherits none of the caller's.
+        """
         work = functools.partial(self._produce, items, size_of, budget, context)
         self._thread = started(work, self._tell_to_stop)
 
@@ -58,13 +64,14 @@ class Prefetcher(Generic[T]):
 
     def close(self, timeout: float | None = None) -> None:
         """After `timeout` seconds the thread is left to end by itself."""
-        if self._stopping:
-            return
+        was_stopping = self._stopping
         self._tell_to_stop()
-        self._thread.is_abandoned = True  # It may be waiting for a stalled server.
-        # The garbage collector may call this from any thread, our own included.
-        if threading.current_thread() is not self._thread:
-            self._thread.join(timeout)
+        self._end = self._end or StopIteration()  # For a consumer that waits in another thread.
+        if self._thread is not None:
+            self._thread.is_abandoned = True  # It may be waiting for a stalled server.
+            # The garbage collector may call this from any thread, our own included.
+            if not was_stopping and threading.current_thread() is not self._thread:
+                self._thread.join(timeout)
         self._ready.clear()
 
     def _tell_to_stop(self) -> None:

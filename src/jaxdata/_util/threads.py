@@ -58,7 +58,9 @@ def map_ahead(
     tasks: SimpleQueue[tuple[T, SimpleQueue] | None] = SimpleQueue()
     pending: collections.deque[SimpleQueue] = collections.deque()
     workers: list[_Helper] = []
-    is_ended = may_finish = is_interrupted = False
+    is_ended = may_finish = False
+    # At exit this may be closed after the module's globals are cleared, so its end uses none.
+    now, deadline = time.monotonic, None
 
     def work() -> None:
         while task := tasks.get():
@@ -85,7 +87,8 @@ def map_ahead(
         while pending:
             yield result_from(pending.popleft())
     except KeyboardInterrupt:
-        is_interrupted = True
+        # A call may need a lock that another thread holds while it waits for a server.
+        deadline = now() + _INTERRUPT_SECONDS
         raise
     except Exception:
         may_finish = wait  # Or an upload might land after the caller has begun again.
@@ -94,10 +97,8 @@ def map_ahead(
         end()
         for worker in workers:
             worker.is_abandoned = not may_finish
-        # A call may need a lock that another thread holds while it waits for a server.
-        deadline = time.monotonic() + _INTERRUPT_SECONDS
         for worker in workers if wait else ():
-            worker.join(max(deadline - time.monotonic(), 0) if is_interrupted else None)
+            worker.join(deadline and max(deadline - now(), 0))
 
 
 def reply_to(reply: SimpleQueue, function: Callable[[], object]) -> None:
@@ -133,7 +134,12 @@ def started(work: Callable[[], None], stop: Callable[[], None]) -> _Helper:
             del _running[thread]
 
     thread = _Helper(target=run, name="jaxdata", daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except BaseException:  # After Ctrl-C it may be running, and the caller will never have it.
+        thread.is_abandoned = True
+        stop()
+        raise
     return thread
 
 
