@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import io
 import re
 import threading
 import urllib.parse
@@ -139,7 +140,22 @@ def serving_gcs():
 
         def do_POST(self):
             with self.server.lock:  # The emulator expects one request at a time.
-                super().do_POST()
+                if not self.would_replace_against_its_condition():
+                    return super().do_POST()
+            return self.send_error(412)
+
+        def do_DELETE(self):
+            with self.server.lock:
+                super().do_DELETE()
+
+        def would_replace_against_its_condition(self):
+            """GCS answers 412 then. The emulator ignores the condition."""
+            if "ifGenerationMatch=0" not in self.path:
+                return False
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            name = re.search(rb'"name": "(.*?)"', body)[1].decode()
+            self.rfile, self.close_connection = io.BytesIO(body), True
+            return name in storage.objects.get("bucket", {})
 
         def is_of_a_replaced_object(self):
             """GCS answers 404 for a generation that is gone. The emulator sends the newest."""

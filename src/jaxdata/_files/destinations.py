@@ -2,41 +2,40 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import filelock
 
 from jaxdata._files.access import DEFAULT_ACCESS, Access, is_url
 from jaxdata._files.atomic import atomic_write, writing
-from jaxdata._files.find import files_below, find_file
-from jaxdata._files.hub.file_system import forget_commits, is_in_repository
-from jaxdata._files.paths import is_folder, list_folder
-from jaxdata._files.remote.clients import change
+from jaxdata._files.claims import Claim
+from jaxdata._files.find import find_file
+from jaxdata._files.paths import is_folder
+from jaxdata._files.remote.uploads import upload
 from jaxdata._util.threads import raise_if_abandoned
 from jaxdata.errors import DataError
-
-_UNFINISHED = "_UNFINISHED"
 
 
 class Folder:
     """A folder that is being written. Names in it may have slashes."""
 
-    def __init__(self, path: str, access: Access) -> None:
+    def __init__(self, path: str, claim: Claim | None = None) -> None:
+        """One in a bucket has a `claim`."""
         self.path = path
-        self._access = access
+        self._claim = claim
 
     def inner(self, name: str) -> "Folder":
-        return Folder(f"{self.path}/{name}", self._access)
+        return Folder(f"{self.path}/{name}", self._claim)
 
     def write(self, name: str, data: bytes | memoryview) -> None:
         raise_if_abandoned()  # The folder may by now be deleted, or belong to another attempt.
-        if is_url(self.path):
-            url = f"{self.path}/{name}"
-            _change(url, self._access, lambda system: system.pipe_file(url, bytes(data)))
+        if self._claim:
+            self._claim.upload(f"{self.path}/{name}", bytes(data))
         else:
             with self.create(name) as stream:
                 stream.write(data)
@@ -44,8 +43,8 @@ class Folder:
     @contextlib.contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         path = f"{self.path}/{name}"
-        if is_url(path):
-            with _uploaded(path, self._access) as stream:
+        if self._claim:
+            with _staged(functools.partial(self._claim.upload, path)) as stream:
                 yield stream
             return
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -65,10 +64,14 @@ def check_new_file(path: str, *, overwrite: bool, access: Access = DEFAULT_ACCES
 
 @contextlib.contextmanager
 def new_file(path: str, *, overwrite: bool, access: Access = DEFAULT_ACCESS) -> Iterator[BinaryIO]:
+    def send(local: str) -> None:
+        if not upload(path, access, local, overwrite=overwrite):
+            raise _exists(path)
+
     check_new_file(path, overwrite=overwrite, access=access)
     with writing(path):
         if is_url(path):
-            with _uploaded(path, access) as stream:
+            with _staged(send) as stream:
                 yield stream
             return
         with _locked(os.path.abspath(path), waits=True):
@@ -108,7 +111,9 @@ def new_folder(
         raise DataError(f"{path} is a file, and a folder is needed. Give another name.")
     with writing(path):
         if is_url(path):
-            yield from _in_bucket(path, access)
+            claim = Claim(path, access, is_result)
+            yield Folder(path, claim)
+            claim.finish()
         else:
             yield from _on_disk(path, overwrite, is_result)
 
@@ -125,7 +130,7 @@ def _on_disk(path: str, overwrite: bool, is_result: Callable[[set[str]], bool]) 
                 raise _exists(path)
             shutil.rmtree(partial, ignore_errors=True)  # What a killed run left.
             os.mkdir(partial)
-            yield Folder(partial, DEFAULT_ACCESS)
+            yield Folder(partial)
             (_exchange if replaces else os.rename)(partial, path)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -142,34 +147,17 @@ def _exchange(new: str, old: str) -> None:
         os.rename(aside, new)
 
 
-def _in_bucket(url: str, access: Access) -> Iterator[Folder]:
-    """A bucket cannot rename a folder, so a marker file is in it until it is complete."""
-    marker = f"{url}/{_UNFINISHED}"
-    is_free = not is_folder(url, access) or list_folder(url, access) == [marker]
-    if not is_free and files_below(url, access) != {}:
-        raise DataError(
-            f"{url} exists, and a bucket cannot replace a folder safely. Give a new name, or "
-            "delete it first."
-        )
-    folder = Folder(url, access)
-    folder.write(_UNFINISHED, b"")
-    yield folder
-    _change(marker, access, lambda system: system.rm_file(marker))
-
-
 @contextlib.contextmanager
-def _uploaded(url: str, access: Access) -> Iterator[BinaryIO]:
-    with tempfile.TemporaryDirectory() as scratch:
-        local = os.path.join(scratch, "upload")
-        with open(local, "xb") as stream:
+def _staged(send: Callable[[str], None]) -> Iterator[BinaryIO]:
+    """A temporary file, whose path is given to `send` once it is complete."""
+    handle, local = tempfile.mkstemp(prefix="jaxdata-")
+    try:
+        with open(handle, "wb") as stream:
             yield stream
-        _change(url, access, lambda system: system.put_file(local, url))
-
-
-def _change(url: str, access: Access, request: Callable[[Any], object]) -> None:
-    change(url, access, request)
-    if is_in_repository(url):
-        forget_commits()
+        send(local)
+    finally:
+        with contextlib.suppress(OSError):
+            os.remove(local)
 
 
 def _exists(path: str) -> DataError:

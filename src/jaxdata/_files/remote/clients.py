@@ -76,11 +76,11 @@ def call_client(url: str, request: Callable[[], T]) -> T:
         raise DataError(f"{url} cannot be read: {_cause(error)}. {_CHECK}") from error
 
 
-def change(url: str, access: Access, request: Callable[[Any], object]) -> None:
+def change(url: str, access: Access, request: Callable[[Any], T]) -> T:
     """Makes a request that writes or deletes. `request` is given the file system."""
     system = file_system(url, access)
     try:
-        interruptibly(lambda: request(system))
+        return interruptibly(lambda: request(system))
     except Exception as error:  # As above.
         failure = f"{url} cannot be written: {_cause(error)}. {_CHECK}"
         message = _denied(url, error) if _is_denial(error) else failure
@@ -94,6 +94,12 @@ def status_of(error: BaseException | None) -> int:
         if isinstance(status := getattr(holder, name, None), int):
             return status
     return 0
+
+
+def s3_code_of(error: BaseException) -> str:
+    """S3's own name for an error that s3fs has translated, or else nothing."""
+    answer = getattr(error.__cause__, "response", None)
+    return answer.get("Error", {}).get("Code", "") if isinstance(answer, dict) else ""
 
 
 def _is_denial(error: Exception) -> bool:
