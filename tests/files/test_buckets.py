@@ -1,5 +1,9 @@
 """S3 and GCS against real servers, and Orbax checkpoints wherever they are."""
 
+import contextlib
+import errno
+import functools
+import itertools
 import os
 import shutil
 import traceback
@@ -9,8 +13,12 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
+import jaxdata
 from jaxdata import DataError, checkpoints, tokens, weights
+from jaxdata._files import claims
 from jaxdata._files.access import Access
+from jaxdata._files.destinations import new_file, new_folder
+from jaxdata._files.remote.clients import file_system
 from jaxdata._files.remote.kvstore import kvstore_spec
 from jaxdata.weights._models import find_members
 from tests.helpers import (
@@ -21,6 +29,7 @@ from tests.helpers import (
     write_megatron,
 )
 from tests.servers import Handler, serving, serving_gcs, serving_s3
+from tests.sources.files import write_tar
 
 
 class Place:
@@ -154,6 +163,145 @@ def test_an_empty_folder_is_a_destination_and_no_other_is(place):
     for name in "full", "hidden":
         with pytest.raises(DataError, match="exists"):
             checkpoints.write(arrays(1), f"{place.url}/{name}", **place.options)
+
+
+@pytest.mark.parametrize("place", ["http", "s3", "gs"], indirect=True)
+@pytest.mark.parametrize("rows", [40, 1])
+def test_skipping_bad_rows_does_not_skip_a_replaced_object(place, tmp_path, rows):
+    def upload(value, count):
+        (tmp_path / "new").mkdir(exist_ok=True)
+        write_tar(tmp_path / "new/a.tar", [(f"{n}.cls", b"%d" % value) for n in range(count)])
+        os.utime(tmp_path / "new/a.tar", (value, value))
+        place.upload(tmp_path / "new")
+
+    upload(1, 40)
+    last = jaxdata.select(jaxdata.as_source(f"{place.url}/a.tar", **place.options), [38, 39])
+    batches = jaxdata.loader(last, 2, transform=lambda row, _: row, on_error="skip")
+    upload(2, rows)
+    with pytest.raises(DataError, match="^In .* was (rewritten|replaced)"):
+        list(batches)
+
+
+def file_at(place):
+    return new_file(f"{place.url}/a", overwrite=False, access=Access(**place.options))
+
+
+def folder_at(place):
+    is_result = {"a", "b", "c"}.issuperset
+    return new_folder(
+        place.url, overwrite=False, is_result=is_result, access=Access(**place.options)
+    )
+
+
+def contents(place):
+    place.system.invalidate_cache()
+    return {os.path.basename(k): place.system.cat_file(k) for k in place.system.find(place.url)}
+
+
+@buckets
+def test_of_two_writers_of_an_object_one_succeeds(place, monkeypatch):
+    monkeypatch.setattr(type(place.system), "isfile", None, raising=False)  # The server decides.
+    with pytest.raises(DataError, match="exists"), file_at(place) as slow:  # noqa: PT012
+        slow.write(b"slow")
+        with file_at(place) as quick:
+            quick.write(b"quick")
+    assert contents(place) == {"a": b"quick"}
+
+
+@pytest.mark.parametrize("place", ["s3"], indirect=True)
+def test_a_store_without_conditional_uploads_is_still_written(place, monkeypatch):
+    put_file = type(place.system)._put_file
+
+    def refusing(system, *arguments, mode="overwrite"):
+        if mode == "create":
+            raise OSError(errno.ENOSYS, "A header implies functionality that is not implemented")
+        return fsspec.asyn.sync(system.loop, put_file, system, *arguments)
+
+    system = file_system(place.url, Access(**place.options))
+    monkeypatch.setattr(system, "put_file", functools.partial(refusing, system))
+    with file_at(place) as stream:
+        stream.write(b"new")
+    assert contents(place) == {"a": b"new"}
+
+
+@buckets
+def test_a_folder_is_taken_over_from_a_writer_that_is_killed_or_slow(place):
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(pytest.raises(DataError, match="Another process"))
+        first = stack.enter_context(folder_at(place))
+        first.write("a", b"first")
+        first.write("c", b"first")
+        with folder_at(place) as second:
+            second.write("a", b"second")
+            with pytest.raises(DataError, match="Another process"):
+                first.write("b", b"first")
+            for name in "bc":  # Uploads that were on their way.
+                place.system.pipe_file(f"{place.url}/{name}", b"first")
+            second.write("b", b"second")
+    assert contents(place) == {"a": b"second", "b": b"second"}
+
+
+def test_two_writers_of_a_folder_never_both_succeed_whenever_the_second_comes(
+    tmp_path, monkeypatch
+):
+    """It runs whole between any two requests of the first, which may be recovering a write."""
+
+    def write(value):
+        with contextlib.suppress(DataError):
+            with folder_at(place) as folder:
+                for name in "ab":
+                    folder.write(name, value)
+            succeeded.append(value)
+
+    def counted(request, *arguments, **options):
+        if next(requests) == moment:
+            write(b"second")
+        return request(*arguments, **options)
+
+    for name in "upload", "delete", "files_below", "call_client":
+        monkeypatch.setattr(claims, name, functools.partial(counted, getattr(claims, name)))
+    for leftovers, moment in itertools.product([[], ["_UNFINISHED", "c"]], range(18)):
+        place, succeeded = Place(f"memory://{tmp_path.name}/{len(leftovers)}-{moment}", {}), []
+        for name in leftovers:
+            place.system.pipe_file(f"{place.url}/{name}", b"")
+        requests = itertools.count()
+        write(b"first")
+        (value,) = succeeded
+        assert contents(place) == {"a": value, "b": value}
+
+
+@pytest.mark.parametrize("place", ["s3"], indirect=True)
+@pytest.mark.parametrize("step", [None, 3])
+def test_a_killed_conversion_is_cleared_unless_other_files_have_come(place, tmp_path, step):
+    def convert(tensors):
+        checkpoints.write(tensors, tmp_path / "a.safetensors", overwrite=True)
+        checkpoints.convert(tmp_path / "a.safetensors", place.url, step=step, **place.options)
+
+    folder = place.url + f"/{step}" * bool(step)
+    convert(arrays(1) | {"stale": np.ones(2)})
+    place.system.pipe({f"{folder}/_UNFINISHED": b"", f"{folder}/notes/a.txt": b"mine"})
+    with pytest.raises(DataError, match="other files, such as notes"):
+        convert(arrays(2))
+    place.system.rm(f"{folder}/notes/a.txt")
+    convert(arrays(2))
+    assert_same(dict(checkpoints.read(folder, **place.options)), arrays(2))
+    place.system.invalidate_cache()
+    assert not [x for x in place.system.find(folder) if "stale" in x or "_UNFINISHED" in x]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="forks")
+def test_the_file_of_keys_outlives_a_fork_and_not_its_owner():
+    code = """
+import os, sys
+from jaxdata._files.remote.kvstore import _credentials_file
+path = _credentials_file("dummy").name
+if not os.fork():
+    sys.exit()
+os.wait()
+assert os.path.exists(path)
+print(path, end="")
+"""
+    assert not os.path.exists(run_python(code).stdout)
 
 
 @pytest.mark.parametrize("place", ["http", "s3", "gs"], indirect=True)

@@ -234,6 +234,9 @@ def test_the_owner_of_a_writable_memmap_may_write_to_it(tmp_path):
     array.flush()
     for each in source, pickle.loads(pickle.dumps(source)):
         assert each.read([0, 2])["x"].tolist() == [1, 3]
+    array[3] = 9
+    os.utime(tmp_path / "a", (2, 2))
+    assert each.read([2])["x"].tolist() == [9]  # The copy is what a worker process has.
 
 
 @pytest.mark.parametrize("format", SOURCES)
@@ -249,3 +252,25 @@ def test_skipping_bad_rows_does_not_skip_a_changed_file(tmp_path, format):
         in_place(path, path)
     with pytest.raises(DataError, match="was rewritten"):
         list(batches)
+
+
+def skipping(source):
+    return jaxdata.loader(source, 2, transform=lambda row, _: row, on_error="skip")
+
+
+@pytest.mark.parametrize("format", ["parquet", "array_record", "tar", "images"])
+def test_skipping_bad_rows_does_not_skip_a_deleted_file(tmp_path, format):
+    write, open = SOURCES[format]
+    write(tmp_path, 1)
+    batches = skipping(open(tmp_path))
+    max(tmp_path.iterdir()).unlink()
+    with pytest.raises(DataError, match="is gone since it was opened"):
+        list(batches)
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_an_image_that_was_missing_from_the_start_is_skipped(tmp_path):
+    images(tmp_path, 1)
+    (tmp_path / "5.bmp").unlink()
+    (tmp_path / "5.bmp").symlink_to("nowhere")
+    assert sum(batch["valid"].sum() for batch in skipping(jaxdata.as_source(tmp_path))) == ROWS - 1

@@ -110,6 +110,21 @@ def test_one_of_many_hosts_fetches_little_but_its_own_interleaved_blocks(server)
     assert server.sent - sent < 1.5 * own.size * 2 * LENGTH
 
 
+@pytest.mark.parametrize("make", [tokens.blocks, tokens.pack])
+def test_a_selection_fetches_only_gaps_that_are_small_in_the_file(path, server, make):
+    def rows(where):
+        corpus = tokens.load(where, eos_id=0)
+        chosen = np.random.default_rng(0).permutation(len(corpus))[:400]
+        return make(jaxdata.select(corpus, chosen), LENGTH)
+
+    remote, wanted = rows(f"{server.url}/a.bin"), [0, 9, 20, 31]
+    before = server.requests.total()
+    np.testing.assert_array_equal(
+        remote.read(wanted)["target_ids"], rows(path).read(wanted)["target_ids"]
+    )
+    assert server.requests.total() - before <= sum(len(remote.documents(i)) + 1 for i in wanted)
+
+
 def test_scattered_requests_get_one_warning_unless_there_is_a_cache(server):
     def read(**options):
         rows = tokens.blocks(tokens.load(f"{server.url}/a.bin", **options), 16)

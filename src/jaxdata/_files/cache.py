@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from jaxdata._files.access import cache_folder
-from jaxdata._files.atomic import atomic_write
+from jaxdata._files.atomic import atomic_write, remove_abandoned
 from jaxdata._files.find import find_file
 from jaxdata._files.mapping import map_files
 from jaxdata.errors import DataError, warn
@@ -26,6 +26,7 @@ def cached_integers(name: str | None, build: Callable[[], Iterable[np.ndarray]])
     """
     if name is not None:
         path = os.path.join(cache_folder(), name)
+        remove_abandoned(os.path.dirname(path))
         try:
             values = _open(path)
             if values is None:

@@ -19,6 +19,7 @@ from jaxdata._files.remote.grouping import (
     warn_of_scattered_reads,
 )
 from jaxdata._files.remote.ranged import read_files
+from jaxdata._util.fingerprint import spread
 from jaxdata._util.ranges import Runs, join_ranges, offsets_of
 from jaxdata._util.threads import map_ahead, read_ahead
 
@@ -26,6 +27,7 @@ CHUNK = 1 << 22
 """Values in one step of a scan."""
 
 _STRIDE_BYTES, _MANY_RANGES = 256, 512
+_SAMPLES, _SAMPLE_LENGTH = 5, 1024  # As for a token file's fingerprint, so the disk reads no more.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +48,17 @@ class Extent:
         data = self.file.read(self.offset + start * width, max(stop - start, 0) * width)
         return np.frombuffer(data, self.dtype)
 
+    def keep_samples(self) -> None:
+        is_short = self.count <= _SAMPLES * _SAMPLE_LENGTH
+        length, width = self.count if is_short else _SAMPLE_LENGTH, self.dtype.itemsize
+        starts = self.offset + spread(self.count - length + 1, _SAMPLES) * width
+        self.file.keep_samples(starts.tolist(), length * width)
+
 
 Part: TypeAlias = Extent | np.ndarray
 Resident: TypeAlias = tuple["ArrayColumn", np.ndarray]
+_Fetched: TypeAlias = tuple["Column", np.ndarray, np.ndarray]
+"""Values in memory, and the starts and lengths there of the pieces that make up one batch."""
 
 
 class Column(abc.ABC):
@@ -80,34 +90,37 @@ class Column(abc.ABC):
         if not self.is_remote:
             pairs = itertools.pairwise(bounds.tolist())
             return (self.gather(starts[a:b], lengths[a:b]) for a, b in pairs)
-        return (
-            fetched.gather(places, lengths[ranges])
-            for fetched, places, ranges in self._fetched(starts, lengths, bounds)
-        )
+        batches = self._fetched(starts, lengths, bounds, self)
+        return (fetched.gather(places, pieces) for fetched, places, pieces in batches)
 
     def _fetched(
-        self, starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray
-    ) -> Iterator[tuple["Column", np.ndarray, slice]]:
-        """For each batch: values in memory, its ranges' starts there, and which ranges they are."""
+        self, starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, asker: "Column"
+    ) -> Iterator[_Fetched]:
+        """`asker` is this column, or the subset of it that is being read."""
 
         def fetch(group: BatchGroup) -> tuple[BatchGroup, Column]:
             return group, ArrayColumn(self.gather(group.span_starts, group.span_lengths))
 
         groups = groups_of(starts, lengths, bounds, self.dtype.itemsize)
         for group, fetched in map_ahead(fetch, groups, ahead=1, threads=2):
-            if self.slow_url and (waste := group.waste()):
-                url, self.slow_url = self.slow_url, None
+            if asker.slow_url and (waste := group.waste()):
+                url, asker.slow_url = asker.slow_url, None
                 warn_of_scattered_reads(url, waste)
             first = group.bounds[0]
             for a, b in itertools.pairwise(group.bounds):
-                yield fetched, group.places[a - first : b - first], slice(a, b)
+                yield fetched, group.places[a - first : b - first], lengths[a:b]
 
     def window_batches(self, starts: np.ndarray, width: int) -> Iterator[np.ndarray]:
         """`windows` for each line of `[batches, rows]` starts."""
         batches, rows = starts.shape
         if self.is_remote:
             ranges = starts.ravel(), np.full(starts.size, width), np.arange(batches + 1) * rows
-            return (fetched.windows(places, width) for fetched, places, _ in self._fetched(*ranges))
+            return (
+                fetched.windows(places, width)
+                if len(places) == rows
+                else fetched.gather(places, pieces).reshape(rows, width)
+                for fetched, places, pieces in self._fetched(*ranges, self)
+            )
 
         def read(group: slice) -> np.ndarray:
             return self.windows(starts[group].ravel(), width).reshape(*starts[group].shape, width)
@@ -126,6 +139,8 @@ def join(parts: Sequence[Part]) -> Column:
     """The parts as one column, of a dtype that holds them all."""
     extents = [part for part in parts if isinstance(part, Extent)]
     if len(extents) == len(parts) and len({extent.dtype for extent in extents}) == 1:
+        for extent in extents:
+            extent.keep_samples()
         return FileColumn(extents)
     if len(parts) == 1 and isinstance(parts[0], np.ndarray):
         return ArrayColumn(parts[0])
@@ -184,21 +199,37 @@ class ArrayColumn(Column):
 
 
 class _MappedColumn(ArrayColumn):
-    def __init__(self, values: np.ndarray, files: Sequence[File]) -> None:
+    """Each range lies within one of the files, which begin at `firsts`."""
+
+    def __init__(self, values: np.ndarray, files: Sequence[File], firsts: np.ndarray) -> None:
         super().__init__(values)
-        self._watch = Watch(files)
+        self._watch, self._later_firsts = Watch(files), firsts[1:]
         self._pager = Pager(values)
         self._pager.stop_reading_ahead()
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-        with self._watch:
-            self._pager.request(starts, lengths)
-            return super().gather(starts, lengths)
+        self._watch.before(files := self._files_at(starts))
+        self._pager.request(starts, lengths)
+        values = super().gather(starts, lengths)
+        self._watch.after(files)
+        return values
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
-        with self._watch:
-            self._pager.request(starts, width)
-            return super().windows(starts, width)
+        self._watch.before(files := self._files_at(starts))
+        self._pager.request(starts, width)
+        values = super().windows(starts, width)
+        self._watch.after(files)
+        return values
+
+    def take(self, places: np.ndarray) -> np.ndarray:
+        values = super().take(places)
+        self._watch.after(self._files_at(places))
+        return values
+
+    def _files_at(self, places: np.ndarray) -> list[int]:
+        if not len(self._later_firsts):
+            return [0]
+        return list(set(self._later_firsts.searchsorted(places, "right").tolist()))
 
 
 class FileColumn(Column):
@@ -225,9 +256,10 @@ class FileColumn(Column):
         memory, file_offsets = mapping
         values = memory[: len(memory) // width * width].view(self.dtype)
         starts = (file_offsets + [extent.offset for extent in self._extents]) // width
+        firsts = file_offsets // width
         if len(starts) == 1:
-            return _MappedColumn(values[starts[0] :][: self.size], files)
-        return SubsetColumn(_MappedColumn(values, files), Runs(starts, self._runs.lengths))
+            return _MappedColumn(values[starts[0] :][: self.size], files, firsts)
+        return SubsetColumn(_MappedColumn(values, files, firsts), Runs(starts, self._runs.lengths))
 
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         if self._mapped is None:
@@ -278,6 +310,14 @@ class SubsetColumn(Column):
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
         _, starts, lengths = self._runs.cut(starts, lengths)
         return self._parent.gather(starts, lengths)
+
+    def _fetched(
+        self, starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, asker: Column
+    ) -> Iterator[_Fetched]:
+        # Only the parent knows which ranges lie close. Neighbours here may be far apart there.
+        _, origins, pieces = self._runs.cut(starts, lengths)
+        bounds = offsets_of(pieces).searchsorted(offsets_of(lengths)[bounds])
+        return self._parent._fetched(origins, pieces, bounds, asker)
 
     def windows(self, starts: np.ndarray, width: int) -> np.ndarray:
         if self.is_remote or width > self._parent.size:

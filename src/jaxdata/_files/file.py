@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import functools
 import io
 import os
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any, ClassVar, TypeAlias
 
 from jaxdata._files.access import Access
+from jaxdata._files.samples import Samples
 from jaxdata.errors import DataError
 
 Range: TypeAlias = tuple[int, memoryview]
@@ -16,6 +18,7 @@ Range: TypeAlias = tuple[int, memoryview]
 
 _LFS_POINTER = b"version https://git-lfs."
 _FEWEST_ANNOUNCED = 8
+_GONE = errno.ENOENT, errno.ENOTDIR, errno.EISDIR
 
 
 class ChangedError(DataError):
@@ -33,6 +36,11 @@ class File:
     access: Access = dataclasses.field(compare=False)
     inode: tuple[int, int] | None = dataclasses.field(default=None, compare=False, kw_only=True)
     """Its number and the time of its last change, for a local file that another may replace."""
+    may_be_written: bool = dataclasses.field(default=False, compare=False, kw_only=True)
+    """Its owner may write it in place, so that only replacing or cutting it is a change."""
+    samples: Samples = dataclasses.field(
+        default_factory=Samples, init=False, compare=False, repr=False
+    )
 
     is_remote: ClassVar[bool] = False
     stream_buffer: ClassVar[int] = 1 << 18
@@ -62,6 +70,14 @@ class File:
         """For many reads, one after another, from a file that was indexed some time ago."""
         with self._checked_around(io.FileIO) if type(self) is File else self.stream() as stream:
             yield functools.partial(self._fill, stream)
+
+    def keep_samples(self, starts: Iterable[int], size: int) -> None:
+        """While these blocks stay as they are now, a new time or a greater size is no change."""
+        if type(self) is File and self.inode:
+            with self.reading() as fill:
+                for start in starts:
+                    fill(start, memoryview(block := bytearray(size)))
+                    self.samples.add(start, block)
 
     def announce(self, starts: Sequence[int], size: int) -> None:
         """Lets the disk start on ranges that will soon be read, all at once."""
@@ -128,7 +144,7 @@ class File:
             try:
                 self._check(os.stat(self.path))
             except OSError as error:
-                raise unreadable(self.path, error) from error
+                raise self._failure(error) from error
 
     @contextlib.contextmanager
     def _checked_around(self, open: Callable[[str], io.FileIO]) -> Iterator[io.FileIO]:
@@ -139,16 +155,35 @@ class File:
                 if not stream.closed:  # It may have been written meanwhile.
                     self._check(os.fstat(stream.fileno()))
         except OSError as error:
-            raise unreadable(self.path, error) from error
+            raise self._failure(error) from error
+
+    def _failure(self, error: OSError) -> DataError:
+        is_gone = error.errno in _GONE and error.filename == self.path
+        # NFS calls a file stale that another machine has deleted or replaced.
+        is_stale = error.errno == errno.ESTALE
+        return gone(self.path) if is_gone or is_stale else unreadable(self.path, error)
 
     def _check(self, status: os.stat_result) -> None:
-        if status.st_size != self.size:
-            raise self._changed()
+        is_another = is_written = False
         if self.inode:
             # Each alone may change on the same file: the number under FUSE, the time by chmod.
             is_another = status.st_ino != self.inode[0] and status.st_ctime_ns != self.inode[1]
-            if is_another or str(status.st_mtime_ns) != self.stamp:
-                raise rewritten(self.path)
+            is_written = self.is_written(status)
+        if status.st_size != self.size and (is_another or is_written or not self.inode):
+            raise self._changed()
+        if is_another:
+            raise rewritten(self.path)
+        if is_written:
+            raise written_in_place(self.path)
+
+    def is_written(self, status: os.stat_result) -> bool:
+        """Whether the same local file, which now has that status, has been written in place."""
+        if status.st_size == self.size and str(status.st_mtime_ns) == self.stamp:
+            return False
+        is_replaced = self.inode is None or status.st_ino != self.inode[0]
+        if is_replaced or status.st_size < self.size:
+            return True
+        return not (self.may_be_written or self.samples.vouch_for(self.path, status))
 
     def _changed(self) -> DataError:
         return ChangedError(
@@ -247,6 +282,19 @@ def rewritten(path: str) -> DataError:
     return ChangedError(
         f"{path} was rewritten after it was opened, and two versions must not be blended. Open it "
         "again; or if it keeps changing, work on a copy."
+    )
+
+
+def written_in_place(path: str) -> DataError:
+    return ChangedError(
+        f"{rewritten(path)} This goes by the time of writing, which `touch` also sets. To keep a "
+        "file from being purged, use `touch -a`."
+    )
+
+
+def gone(path: str) -> DataError:
+    return ChangedError(
+        f"{path} is gone since it was opened, or was replaced. Restore it, or open it again."
     )
 
 

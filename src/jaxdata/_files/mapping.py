@@ -4,26 +4,21 @@ Python's `mmap` keeps a descriptor for each file and picks the address itself. T
 neither, so thousands of shards cost no descriptors and read as fast as one file.
 """
 
-import contextlib
 import ctypes
-import itertools
 import mmap
 import os
-import threading
-import weakref
+import time
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxdata._files.file import File, rewritten
+from jaxdata._files.file import File, written_in_place
+from jaxdata._files.mapping_budget import reserve_mappings
 from jaxdata._util.ranges import offsets_of
 
 _MAP_FIXED = 0x10  # The same on Linux and macOS; the mmap module leaves it out.
 _HUGE_PAGE = 2 << 20  # Files aligned to this can be mapped with far fewer page table entries.
-# In the whole process. Linux allows 65,530 mappings, each file takes two, and JAX needs its share.
-_MOST_FILES = 16_384
-_mapped: "weakref.WeakKeyDictionary[mmap.mmap, int]" = weakref.WeakKeyDictionary()
-_counting = threading.Lock()
+_MOMENT_SECONDS = 1.0
 
 
 def map_files(files: Sequence[File]) -> tuple[np.ndarray, np.ndarray] | None:
@@ -37,10 +32,8 @@ def map_files(files: Sequence[File]) -> tuple[np.ndarray, np.ndarray] | None:
         region = mmap.mmap(-1, int(offsets[-1]) + _HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
     except OSError:
         return None
-    with _counting:
-        if sum(_mapped.values()) + len(files) > _MOST_FILES:
-            return None
-        _mapped[region] = len(files)
+    if not reserve_mappings(region, 2 * len(files)):  # Each file, and the gap after it.
+        return None
     memory = np.frombuffer(region, np.uint8)
     memory = memory[-memory.ctypes.data % _HUGE_PAGE :]
 
@@ -60,27 +53,40 @@ def map_files(files: Sequence[File]) -> tuple[np.ndarray, np.ndarray] | None:
 class Watch:
     """Around a read of mapped files, raises if one has been written in place.
 
-    A mapping shows such a write at once, but keeps a file that was replaced or deleted. Looking at
-    every one of many files would cost more than the read, so they take turns.
+    A mapping shows such a write at once, but keeps a file that was replaced or deleted. A write
+    sets the file's time before any byte, so the look after a read finds every blend. The look
+    before it finds a file that was cut, whose lost pages would end the process.
     """
 
-    def __init__(self, files: Sequence[File], at_once: int = 4) -> None:
-        self._turns = itertools.cycle(files)
-        self._count = min(len(files), at_once)
+    def __init__(self, files: Sequence[File], at_once: int = 16) -> None:
+        """Of more than `at_once` files, those that were seen a moment ago get no look before."""
+        self._files, self._at_once = files, at_once
+        self._all = range(len(files))
+        self._seen = [-_MOMENT_SECONDS] * len(files)
         self._changed: File | None = None
 
     def __enter__(self) -> None:
-        self._check()
+        self.before(self._all)
 
     def __exit__(self, *_: object) -> None:
-        self._check()
+        self.after(self._all)
 
-    def _check(self) -> None:
-        for file in itertools.islice(self._turns, self._count):
-            with contextlib.suppress(OSError):
+    def before(self, numbers: Sequence[int]) -> None:
+        """For a read of only these files."""
+        if len(numbers) > self._at_once:
+            recently = time.monotonic() - _MOMENT_SECONDS
+            numbers = [each for each in numbers if self._seen[each] < recently]
+        self.after(numbers)
+
+    def after(self, numbers: Sequence[int]) -> None:
+        now = time.monotonic()
+        for number in numbers:
+            file, self._seen[number] = self._files[number], now
+            try:
                 status = os.stat(file.path)
-                is_same = file.inode is not None and status.st_ino == file.inode[0]
-                if is_same and (status.st_size, str(status.st_mtime_ns)) != (file.size, file.stamp):
-                    self._changed = file
+            except OSError:
+                continue
+            if file.inode and status.st_ino == file.inode[0] and file.is_written(status):
+                self._changed = file
         if self._changed:
-            raise rewritten(self._changed.path)
+            raise written_in_place(self._changed.path)

@@ -245,7 +245,7 @@ def _row_bytes(column: Any) -> int:
 
 def _by_path(column: Any, mapped: MappedRows) -> Any:
     """Pickling a `np.memmap` would copy its whole file."""
-    mapping, file = mapping_of(column), mapped.file()
+    mapping, file = mapping_of(column), mapped.file
     with mapped.watch:
         if file and mapping is not None and mapping.mode != "c" and column.flags.c_contiguous:
             offset = mapping.offset + column.ctypes.data - mapping.ctypes.data

@@ -18,6 +18,7 @@ from jaxdata._loading.rows.ragged import Ragged
 from jaxdata._sources.arrow_paging import ArrayLayout, Items, layout_of
 from jaxdata._sources.arrow_values import arrow, to_numpy
 from jaxdata._util.ranges import offsets_of
+from jaxdata.errors import DataError
 
 
 class _Flat(NamedTuple):
@@ -181,6 +182,18 @@ class Located:
         dtype = np.dtype(getattr(kind, "value_type", kind).to_pandas_dtype())
         values, offsets = zip(*flats, strict=True)
         return dtype, values, offsets
+
+
+def mapped_buffer(path: str) -> Any:
+    """As one buffer. Given the mapped file, Arrow has the disk read each batch that it lists."""
+    try:
+        with arrow().memory_map(path) as mapped:
+            return mapped.read_buffer()
+    except (OSError, MemoryError) as error:
+        raise DataError(
+            f"{path} cannot be mapped into memory: {error}. Check its permissions, and the "
+            "process's limits on mappings (vm.max_map_count) and on addresses (ulimit -v)."
+        ) from error
 
 
 def locate_rows(

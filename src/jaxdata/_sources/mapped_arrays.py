@@ -1,12 +1,12 @@
 """Arrays that the user has mapped, with `np.memmap` or `np.load(mmap_mode=...)`."""
 
+import dataclasses
 import mmap
 import os
 from typing import Any
 
 import numpy as np
 
-from jaxdata._files.file import File
 from jaxdata._files.find import find_file
 from jaxdata._files.mapping import Watch
 from jaxdata._files.paging import Pager
@@ -32,9 +32,12 @@ class MappedRows:
     """Guards the gathers from one such array. How the user's mapping reads ahead is left alone."""
 
     def __init__(self, array: np.ndarray, mapping: np.memmap) -> None:
-        self._file = find_file(os.fspath(mapping.filename)) if mapping.filename else None
-        self._is_writable = mapping.mode in ("r+", "w+")  # Then its owner may well write to it.
-        self.watch = Watch([self._file] if self._file and not self._is_writable else [])
+        self.file = find_file(os.fspath(mapping.filename)) if mapping.filename else None
+        """The version that another process must find, if it is to read the same rows."""
+        is_writable = mapping.mode in ("r+", "w+")  # Then its owner may well write to it.
+        if self.file and is_writable:
+            self.file = dataclasses.replace(self.file, may_be_written=True)
+        self.watch = Watch([self.file] if self.file and not is_writable else [])
         self._pager = Pager(mapping.reshape(-1, order="A").view(np.uint8))
         first, end = np.lib.array_utils.byte_bounds(array[:1])
         self._first, self._width = first - mapping.ctypes.data, end - first
@@ -44,11 +47,3 @@ class MappedRows:
         are_apart = self._width <= abs(self._stride)  # In Fortran's order, each spans the file.
         if are_apart and not is_scan(indices):
             self._pager.request(self._first + indices.astype(np.int64) * self._stride, self._width)
-
-    def file(self) -> File | None:
-        """The version that another process must find, if it is to read the same rows."""
-        if self._file and self._is_writable:
-            now = find_file(self._file.path)
-            if now and now.inode and self._file.inode and now.inode[0] == self._file.inode[0]:
-                return now
-        return self._file

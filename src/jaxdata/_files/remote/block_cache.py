@@ -6,7 +6,7 @@ import zlib
 
 import filelock
 
-from jaxdata._files.atomic import atomic_write
+from jaxdata._files.atomic import atomic_write, remove_abandoned
 from jaxdata.errors import warn
 
 BLOCK_BYTES = 1 << 20
@@ -45,6 +45,7 @@ class BlockCache:
         try:
             os.makedirs(self._folder, exist_ok=True)
             with filelock.FileLock(self._folder + ".lock", poll_interval=0.005):
+                remove_abandoned(self._folder)
                 self._reserve(len(block) + len(checksums))
                 with atomic_write(os.path.join(self._folder, name)) as stream:
                     stream.writelines([block, checksums])

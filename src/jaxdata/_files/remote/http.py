@@ -44,18 +44,20 @@ class StrictHTTPFileSystem(HTTPFileSystem):
                 return {"type": "directory"}
             if response.status == 206:
                 await response.read()  # So that the connection can be used again.
-                size = headers.get("Content-Range", "").rpartition("/")[2]
-            else:
-                size = "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
+            size = _whole_size(response)
         if not size.isdecimal():
             raise DataError(f"The server does not give the size of {url}. Download the file.")
-        return {"type": "file", "size": int(size), "ETag": _version(headers)}
+        about = {"type": "file", "size": int(size), "ETag": _version(headers)}
+        return about | {"Last-Modified": headers.get("Last-Modified", "")}
 
-    async def _cat_file(self, url: str, start: int, end: int, version: str = "", **_: Any) -> bytes:
+    async def _cat_file(self, url: str, start: int, end: int, file: Any = None, **_: Any) -> bytes:
+        """Given the `RemoteFile`, raises unless the answer is of its version."""
         async with self._range(url, start, end) as response:
+            if file and response.status == 416:  # It has become shorter.
+                raise rewritten(url)
             response.raise_for_status()
             is_page = response.content_type == "text/html"
-            if version and not is_page and _version(response.headers) not in (None, version):
+            if file and not is_page and not _is_of(file, response):
                 raise rewritten(url)
             if response.status == 206:
                 answered = response.headers.get("Content-Range", "")
@@ -72,8 +74,24 @@ class StrictHTTPFileSystem(HTTPFileSystem):
             return (await response.read())[start:end]
 
 
-def _version(headers: Any) -> str | None:
-    return headers.get("ETag") or headers.get("Last-Modified")
+def _version(headers: Any) -> str:
+    """A proxy or a cache may mark the same ETag as weak."""
+    return headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified", "")
+
+
+def _whole_size(response: Any) -> str:
+    headers = response.headers
+    if response.status == 206:
+        return headers.get("Content-Range", "").rpartition("/")[2]
+    return "" if "Content-Encoding" in headers else headers.get("Content-Length", "")
+
+
+def _is_of(file: Any, response: Any) -> bool:
+    if not file.stamp or _version(response.headers) in ("", file.stamp):
+        return True
+    # The mirrors behind one address may each make up an ETag.
+    found = response.headers.get("Last-Modified"), _whole_size(response)
+    return found == (file.modified, str(file.size))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """Tells TensorStore how to reach a folder: at the same endpoint as fsspec, and as the same user."""
 
 import atexit
+import contextlib
 import functools
+import os
 import re
 import tempfile
 from collections.abc import Mapping
@@ -105,11 +107,16 @@ def _s3(system: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 @functools.cache
 def _credentials_file(content: str) -> IO[str]:
     """TensorStore takes keys only from a file. Only this user can read it, and it goes at exit."""
-    file = tempfile.NamedTemporaryFile("w", prefix="jaxdata-")  # noqa: SIM115
-    atexit.register(file.close)
-    file.write(content)
-    file.flush()
+    with tempfile.NamedTemporaryFile("w", prefix="jaxdata-", delete=False) as file:
+        atexit.register(_remove, file.name, os.getpid())
+        file.write(content)
     return file
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # And not a fork of it.
+        with contextlib.suppress(OSError):
+            os.remove(path)
 
 
 def _gcs(system: Any, options: Mapping[str, Any], bucket: str) -> dict[str, Any]:

@@ -50,11 +50,11 @@ def _file(url: str, info: dict[str, Any], access: Access) -> File:
     if is_in_repository(url):
         return pinned_hub(access).file(url, info, access)
     stamps = (info.get(key) for key in ("ETag", "generation", "mtime", "created"))
-    stamp = str(next(filter(None, stamps), ""))
+    stamp = str(next(filter(None, stamps), "")).removeprefix("W/")
     if access.cache_bytes and not stamp:
         warn(f"{os.path.dirname(url)} gives no ETag or date to tell a change by, so is not cached.")
         access = dataclasses.replace(access, cache_bytes=0)
-    return RemoteFile(url, info["size"], stamp, access)
+    return RemoteFile(url, info["size"], stamp, access, modified=info.get("Last-Modified", ""))
 
 
 def is_folder(url: str, access: Access) -> bool:

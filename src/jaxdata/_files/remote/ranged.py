@@ -10,14 +10,13 @@ from typing import IO, Any, TypeAlias
 from fsspec.asyn import sync
 
 from jaxdata._files.access import cache_folder, is_http
-from jaxdata._files.file import File, Range, rewritten
+from jaxdata._files.file import File, Range, gone, rewritten
 from jaxdata._files.remote.block_cache import BLOCK_BYTES, BlockCache
-from jaxdata._files.remote.clients import call_client, file_system
+from jaxdata._files.remote.clients import call_client, file_system, s3_code_of
 from jaxdata._files.remote.grouping import LARGEST_GAP
 from jaxdata._files.remote.retries import TransientError
 from jaxdata._files.remote.waiting import as_they_come
 from jaxdata._util.fingerprint import fingerprint
-from jaxdata.errors import DataError
 
 _LARGEST_REQUEST = 1 << 23
 
@@ -27,6 +26,9 @@ _Request: TypeAlias = tuple[int, int, list[Range]]
 
 @dataclasses.dataclass(frozen=True)
 class RemoteFile(File):
+    modified: str = dataclasses.field(default="", compare=False, kw_only=True)
+    """A web server's `Last-Modified`."""
+
     is_remote = True
     stream_buffer = 1 << 22
 
@@ -43,9 +45,9 @@ class RemoteFile(File):
         system, protocol = file_system(self.path, self.access), self.path.partition("://")[0]
         if protocol in ("s3", "s3a"):
             return sync(system.loop, _from_s3, system, self, start, stop)
-        options = {}
+        options: dict[str, Any] = {}
         if is_http(self.path):
-            options["version"] = self.stamp
+            options["file"] = self
         elif protocol in ("gs", "gcs") and self.stamp.isdecimal():
             options["generation"] = self.stamp
         elif protocol == "hf":  # The file objects of the hub's buckets would read far ahead.
@@ -64,10 +66,7 @@ class RemoteFile(File):
         try:
             return call_client(self.path, request)
         except FileNotFoundError:
-            raise DataError(
-                f"{self.path} is gone since it was opened, or was replaced. Restore it, or open it "
-                "again."
-            ) from None
+            raise gone(self.path) from None
 
     def fetch_cached(self, start: int, stop: int) -> bytes:
         """For a range within one block."""
@@ -87,9 +86,14 @@ async def _from_s3(system: Any, file: RemoteFile, start: int, stop: int) -> byte
     """s3fs's `cat_file` hides the ETag, and its file objects make another request for it."""
     bucket, key, version = system.split_path(file.path)
     place = {"Bucket": bucket, "Key": key} | ({"VersionId": version} if version else {})
-    reply = await system._call_s3("get_object", Range=f"bytes={start}-{stop - 1}", **place)
+    try:
+        reply = await system._call_s3("get_object", Range=f"bytes={start}-{stop - 1}", **place)
+    except OSError as error:
+        if s3_code_of(error) == "InvalidRange":  # It has become shorter.
+            raise rewritten(file.path) from error
+        raise
     with contextlib.closing(reply["Body"]) as body:
-        if file.stamp and reply.get("ETag", file.stamp) != file.stamp:
+        if file.stamp and reply.get("ETag", file.stamp).removeprefix("W/") != file.stamp:
             raise rewritten(file.path)
         try:
             return await body.read()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import os
 from collections.abc import Iterator, Sequence
@@ -9,9 +10,10 @@ from typing import Any
 
 from jaxdata._files.file import File
 from jaxdata._files.mapping import Watch
+from jaxdata._files.mapping_budget import most_mappings, reserve_mappings
 from jaxdata._loading.source import BaseSource
 from jaxdata._sources.arrow_values import arrow
-from jaxdata._sources.chunks import Chunk, Chunks
+from jaxdata._sources.chunks import Chunk, Chunks, mapped_buffer
 from jaxdata._sources.options import SourceOptions
 from jaxdata._sources.scratch import Scratch
 from jaxdata._sources.tables import TableSource, check_same_columns
@@ -19,6 +21,7 @@ from jaxdata._text.records.formats.saved_dataset import saved_files
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.parsing import damage_on, expect, parsing
 from jaxdata._util.ranges import offsets_of
+from jaxdata.errors import DataError
 
 
 class ArrowChunks(Chunks):
@@ -30,6 +33,7 @@ class ArrowChunks(Chunks):
         self._starts: list[tuple[File, int]] = []
         self._checked: dict[int, Chunk] = {}
         self.watches: list[list[Watch]] = []
+        self._reserve_mappings()
         for file in files:
             with file.unchanged():
                 schema, batches = _mapped(file, scratch)
@@ -39,6 +43,18 @@ class ArrowChunks(Chunks):
             self._batches += batches
             self._starts += [(file, at) for at in offsets_of(list(map(len, batches)))[:-1].tolist()]
         self.sizes = list(map(len, self._batches))
+
+    def _reserve_mappings(self) -> None:
+        count = len(self._files)
+        if reserve_mappings(self, count, are_needed=True):
+            return
+        gc.collect()  # Sources that are no longer in use may still hold theirs.
+        if not reserve_mappings(self, count, are_needed=True):
+            raise DataError(
+                f"{self.name} needs {count:,} memory mappings, one for each Arrow file, and this "
+                f"process would then have over {most_mappings():,} for its data. Join the files "
+                "into fewer, open fewer sources at once, or raise vm.max_map_count."
+            )
 
     def get(self, numbers: list[int], columns: list[str]) -> Iterator[Chunk]:
         for number in numbers:
@@ -69,7 +85,7 @@ def _mapped(file: File, scratch: Scratch) -> tuple[Any, list[Any]]:
     pa, path = arrow(), scratch.local(file)
     is_stream = file.head(6) != b"ARROW1"
     with _reading(file):
-        mapped = _map(path)
+        mapped = mapped_buffer(path)
         # A stream that is cut between two batches would otherwise just end early.
         expect(not is_stream or file.read(max(file.size - 4, 0)) == bytes(4), "it ends too soon")
         reader = pa.ipc.open_stream(mapped) if is_stream else pa.ipc.open_file(mapped)
@@ -81,15 +97,9 @@ def _mapped(file: File, scratch: Scratch) -> tuple[Any, list[Any]]:
             kept.append(batch)
             if not _lies_within(batch, mapped.address, mapped.size):  # The file is compressed.
                 copy = functools.partial(_copy, itertools.chain(kept, batches), reader.schema)
-                plain = _map(scratch.file(fingerprint("unpacked", file.path), copy))
+                plain = mapped_buffer(scratch.file(fingerprint("unpacked", file.path), copy))
                 return reader.schema, list(pa.ipc.open_stream(plain))
         return reader.schema, kept
-
-
-def _map(path: str) -> Any:
-    """As one buffer. Given the mapped file, Arrow has the disk read each batch that it lists."""
-    with arrow().memory_map(path) as mapped:
-        return mapped.read_buffer()
 
 
 def _lies_within(batch: Any, start: int, size: int) -> bool:

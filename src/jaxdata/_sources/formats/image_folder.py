@@ -63,6 +63,8 @@ class ImageFolder(RowSource):
         if self._versions is None:
             return read_whole(path, access)
         size, written, number, changed = self._versions[index].item()
+        if not changed and not os.path.exists(path):  # It was missing from the start.
+            return read_whole(path, access)
         with File(path, size, str(written), access, inode=(number, changed)).opened() as stream:
             return stream.read(size)
 

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from jaxdata._files.access import cache_folder
 from jaxdata._files.file import File, refuse_lfs_pointer
+from jaxdata._files.mapping_budget import reserve_mappings
 from jaxdata._loading.source import BaseSource
 from jaxdata._sources.arrow_values import arrow
-from jaxdata._sources.chunks import Chunk, Chunks
+from jaxdata._sources.chunks import Chunk, Chunks, mapped_buffer
 from jaxdata._sources.options import SourceOptions
 from jaxdata._sources.scratch import Scratch
 from jaxdata._sources.tables import TableSource, check_same_columns
@@ -92,9 +93,14 @@ class ParquetChunks(Chunks):
                 if all_fit or not scattered or not self._has_room(batch.nbytes):
                     return self._keep(self._loaded, key, Chunk(batch, all_fit))
                 path = self._scratch.file(name, lambda stream: _write_arrow(batch, stream))
-            with arrow().memory_map(path) as mapped:
-                batch = arrow().ipc.open_stream(mapped).read_next_batch()
-            return self._keep(self._mapped, key, Chunk(batch, is_mapped=True))
+            chunk = Chunk(_first_batch(buffer := mapped_buffer(path)), is_mapped=True)
+            if reserve_mappings(chunk, 1, are_needed=True):
+                return self._keep(self._mapped, key, chunk)
+            warn(
+                f"This process has no memory mappings left for the row groups of {self.name}, so "
+                "shuffling will be slow. Open fewer files at once, or raise vm.max_map_count."
+            )
+            return self._keep(self._loaded, key, Chunk(_first_batch(buffer.to_pybytes()), False))
 
     def _keep(self, kept: collections.OrderedDict[Any, Any], key: Any, chunk: Chunk) -> Chunk:
         with self._lock:
@@ -153,6 +159,10 @@ def _footer(file: File) -> tuple[Any, list[int], str]:
         samples = [file.read(start, 1024) for start in spread(file.size, 4).tolist()]
         footer = file.read(max(file.size - about.serialized_size - 8, 0))
         return opened.schema_arrow, sizes, fingerprint(footer, samples)
+
+
+def _first_batch(data: Any) -> Any:
+    return arrow().ipc.open_stream(data).read_next_batch()
 
 
 def _write_arrow(batch: Any, stream: Any) -> None:
