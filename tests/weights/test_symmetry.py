@@ -60,6 +60,7 @@ BETWEEN = {
     "maxout": (lambda x: x.reshape(len(x), 4, 2).max(-1), 2, [2, 4]),
     "a group norm": (normed_in_groups, 1, [2, 4]),
     "two activations": (lambda x: jnp.hstack([jnp.sin(x[:, :3]), jnp.cos(x[:, 3:])]), 1, [3, 5]),
+    "a Gram matrix": (lambda x: ((y := x.reshape(-1, 2, 4)) @ y.mT).reshape(-1, 4), 2, [2, 4]),
     "a constant": (lambda x: x * np.arange(8)[None], 1, []),
     "a running sum": (lambda x: x.cumsum(-1), 1, []),
     "a sort": (jnp.sort, 1, []),
@@ -182,9 +183,9 @@ def test_rows_that_a_short_input_leaves_out_move_too():
 
 @pytest.mark.filterwarnings("ignore:Following NumPy automatic rank")
 @pytest.mark.parametrize("cell", [linen.GRUCell(4), linen.ConvLSTMCell(4, (2,))])
-def test_one_step_of_a_recurrent_layer_is_refused(cell):
+def test_one_step_of_a_recurrent_layer_is_doubted(cell):
     net, x = linen.Sequential([linen.RNN(cell), linen.Dense(2)]), IMAGES[:, :2]
-    with pytest.raises(DataError, match="at least two steps"):
+    with pytest.warns(DataWarning, match="at least two steps"):
         weights.symmetry(net, x[:, :1] if isinstance(cell, linen.ConvLSTMCell) else X[:, None])
     assert weights.symmetry(net, x).sizes == (4,)
 
@@ -194,3 +195,45 @@ def test_a_flatten_with_no_rule_is_doubted():
     with pytest.warns(DataWarning, match=r"head\.weight follows a flatten"):
         weights.symmetry(model, IMAGES, rules={})
     weights.symmetry(model, IMAGES, rules={"head": checkpoints.flattened("head", (10, 3, 3))})
+
+
+def test_scanned_layers_that_are_cast_keep_their_own_groups():
+    def net(weights, x):
+        def layer(x, own):
+            return x + nnx.relu(x @ own["up"]) @ own["down"], None
+
+        return jax.lax.scan(layer, x, jax.tree.map(lambda w: w.astype("f4"), weights))[0]
+
+    stack = {"up": jnp.ones((3, 5, 9), jnp.bfloat16), "down": jnp.ones((3, 9, 5), jnp.bfloat16)}
+    assert weights.symmetry(jax.tree_util.Partial(net, stack), X).sizes == (9, 9, 9)
+
+
+def test_weights_that_only_torch_ties_stay_tied():
+    torch = pytest.importorskip("torch")
+    shapes = {"0": (8, 5), "1": (8, 8), "2": (8, 8), "3": (2, 8)}
+    state = {f"layers.{n}.weight": torch.rand(shape) for n, shape in shapes.items()}
+    state |= {f"layers.{n}.bias": torch.rand(shape[0]) for n, shape in shapes.items()}
+    state["layers.2.weight"] = state["layers.1.weight"]
+    symmetry = weights.symmetry(Mlp(8, 8, 8), X, like=state)
+    other = symmetry.permute(state, 0)
+    assert symmetry.sizes == (8,)
+    assert torch.equal(other["layers.1.weight"], other["layers.2.weight"])
+
+
+def test_names_that_fit_both_forms_go_by_the_form():
+    class Net(nnx.Module):
+        def __init__(self):
+            self.a, self.b = (nnx.Dict(weight=nnx.Param(jnp.ones((5, 5)))) for _ in "ab")
+
+        def __call__(self, x):
+            return jnp.tanh(x @ self.a.weight[...]) @ self.b.weight[...]
+
+    rules = {name: checkpoints.transpose(name) for name in ("a.weight", "b.weight")}
+    symmetry, model = weights.symmetry(Net(), X, rules=rules), randomized(Net())
+    state = {f"{n}.weight": np.asarray(getattr(model, n).weight[...]).T for n in "ab"}
+    tokenizer = weights.fit([state], token_size=5)
+    tokens = symmetry.permute(tokenizer.encode(state), 0, tokenizer=tokenizer)
+    for other in symmetry.permute(state, 0), tokenizer.decode(tokens):
+        results = np.tanh(X @ other["a.weight"].T) @ other["b.weight"].T
+        np.testing.assert_allclose(results, model(X), atol=1e-5)
+    assert_same_function(symmetry, model, X)

@@ -164,3 +164,10 @@ def test_mistakes():
     for message, call in calls.items():
         with pytest.raises(DataError, match=message):
             call()
+
+
+def test_moments_follow_a_model_with_running_statistics():
+    reference, symmetry, _ = case("cnn")
+    model = randomized(MODELS["cnn"][0](), 1)
+    moments = symmetry.align(nnx.state(model, nnx.Param), reference, by=model)
+    assert distance(moments, nnx.state(symmetry.align(model, reference), nnx.Param)) == 0

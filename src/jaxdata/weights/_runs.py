@@ -7,14 +7,15 @@ import numpy as np
 
 from jaxdata._tensors.collection import STEP_FIELDS
 
+_FOLDERS = ("checkpoints", "ckpts", "ckpt")
 _COLUMNS = ("run", "run_id", "run_name")
 _PROGRESS = re.compile(
     rf"(?<![a-z])((global_?)?({'|'.join(STEP_FIELDS)})[-=_]?\d+|(best|last|latest|final)(?![a-z]))"
-    r"|^\d+$"
+    r"|^\d+$|^e\d+"
 )
 _OF_A_MOMENT = re.compile(
     rf"{_PROGRESS.pattern}|(\.[a-z]\w*)+$|-v\d+"
-    r"|(?<![a-z])(((val|train|test)\w*=|(val_|train_|test_)?(loss|acc)[a-z]*[-=_]?)-?\d+(\.\d+)?"
+    r"|(?<![a-z])(((val|train|test)\w*=|(f1|auc|auroc|map|miou|bleu|ppl|score|top\d)=|(val_|train_|test_)?(loss|acc)[a-z]*[-=_]?)-?\d+(\.\d+)?"
     r"|(model|checkpoint|weights)(?![a-z]))"
 )
 """The parts of a name that may differ within a run."""
@@ -34,10 +35,12 @@ def runs_among(paths: Sequence[str | None], columns: Mapping[str, np.ndarray]) -
 def _run(path: str) -> tuple[str, ...]:
     """The path without what counts progress.
 
+    >>> _run("a/checkpoints/e1-f1=0.5.pt") == _run("a/best.pt")
+    True
     >>> _run("a/epoch=3-val_loss=0.25.ckpt") == _run("a/last.ckpt") != _run("b/last.ckpt")
     True
     """
-    parts = path.rstrip("/").split("/")
+    parts = [part for part in path.rstrip("/").split("/") if part.lower() not in _FOLDERS]
     # The count is in the checkpoint's own name, or in that of the folder that holds its files.
     for at in range(max(len(parts) - 2, 0), len(parts))[::-1]:
         if _PROGRESS.search(parts[at].lower()):

@@ -61,6 +61,7 @@ def symmetry(
     constants = target.leaves.keys() - _shared.learned_leaves(target)
     _warn_of_unused(target, program, constants)
     tensors, others = linking.follow(program, constants)
+    _warn_of_one_step(program, linking.has_idle_axes(tensors))
     for name, tensor in tensors.items():
         tensor.is_trained = not target.leaves[name].is_buffer
 
@@ -70,7 +71,7 @@ def symmetry(
             None if like is None else _shared.weights_of(like, storage_options=storage_options)
         )
         matched = _shared.torch_match(target, Conventions(None, layouts, ignore, rules), original)
-        in_torch = linking.follow_recipes(tensors, _plain_recipes(matched))
+        in_torch = linking.follow_recipes(tensors, _plain_recipes(matched), matched.offer.tensors)
 
     arrays = {name: leaf.value for name, leaf in target.leaves.items()}
     proof = proving.Proof(program, _shared.arrays_of(target, variables) if variables else arrays)
@@ -103,6 +104,18 @@ def _warn_of_unused(target: "Target", program: "Program", constants: set[str]) -
             "They will not be permuted with the rest, so whatever does use them will break. Give "
             "inputs that use every layer, and call a Linen model with its running statistics."
         )
+
+
+def _warn_of_one_step(program: "Program", has_idle_axes: bool) -> None:
+    """In one step, a recurrent layer's state never meets the weights that it meets in the next."""
+    for each in (program.types[value] for value in program.inputs):
+        is_sequence = each.ndim == (3 if jax.numpy.issubdtype(each.dtype, np.inexact) else 2)
+        if (is_sequence and each.shape[1] == 1) or (has_idle_axes and 1 in each.shape):
+            warn(
+                f"An input has the shape {each.shape}. If that is a sequence of one step, the "
+                "groups may break the model on longer ones. Give at least two steps."
+            )
+            return
 
 
 def _warn_of_channels_last(torch_plans: Mapping[str, TensorPlan]) -> None:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias
 
-from jaxdata.weights._symmetry.factors import Axes, Factor, atoms
+from jaxdata.weights._symmetry.factors import Axes, Factor, Use, atoms
 from jaxdata.weights._symmetry.linking import UNUSED, LinkedTensor
 from jaxdata.weights._symmetry.structure import Digit, PermutationGroup, Plans, Region, TensorPlan
 
@@ -24,7 +24,7 @@ def groups_of(
     layers = [axes for tensor in tensors.values() for axes in tensor.layers]
     found = dict.fromkeys(atom for axes in layers for axis in axes for atom in atoms(axis))
     for atom in found:
-        atom.frozen = atom.frozen or (None if atom.use else UNUSED)
+        atom.frozen = atom.frozen or (None if atom.use == Use.SUMMED else UNUSED)
     places = {atom: place for place, atom in enumerate(found) if not atom.frozen}
     beside = {atom: set(places) - {atom} for atom in places}
     for axes in {tuple(axis and axis.root for axis in each) for each in (*layers, *others)}:

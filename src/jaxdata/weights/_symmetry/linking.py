@@ -4,13 +4,14 @@ import collections
 import dataclasses
 from collections.abc import Container, Mapping
 
+from jaxdata._tensors.lazy import Lazy
 from jaxdata.checkpoints._shared import Operation, Program, recipes
-from jaxdata.errors import DataError
 from jaxdata.weights._symmetry import factors
 from jaxdata.weights._symmetry.factors import Axes, freeze, link, new_axes
-from jaxdata.weights._symmetry.operations import result_axes, shape_of
+from jaxdata.weights._symmetry.operations import axes_of_terms, result_axes, shape_of
 
 UNUSED = "is not used for these inputs"
+_COPYING = "convert_element_type", "copy", "reshard", "sharding_constraint", "stop_gradient"
 
 
 @dataclasses.dataclass
@@ -39,36 +40,41 @@ def follow(
     for value, name in program.leaves.items():
         shape = shape_of(program.types[value])
         frozen = "meets a constant" if name in constants else None
-        taken = [_layers_taken(operation, shape) for operation in uses[value]]
+        copies, users = [value], []
+        for operation in (operation for each in copies for operation in uses[each]):
+            if operation.name in _COPYING:
+                copies += operation.outputs
+            else:
+                users.append(operation)
+        taken = [_layers_taken(operation, shape) for operation in users]
         # If some rows are left, as of a table of positions, other inputs may use them alike.
         is_stack = taken and all(taken) and len(set().union(*taken)) == shape[0]
-        if is_stack and value not in program.results:
+        if is_stack and set(copies).isdisjoint(program.results):
             layers = [new_axes((1, *shape[1:]), frozen) for _ in range(shape[0])]
-            for operation, numbers in zip(uses[value], taken, strict=True):
+            axes |= dict.fromkeys(copies, ())
+            for operation, numbers in zip(users, taken, strict=True):
                 for output, number in zip(operation.outputs, numbers, strict=True):
                     axes[output] = layers[number][operation.name == "unstack" :]
         else:
             axes[value], *_ = layers = [new_axes(shape, frozen)]
         tensors[name] = LinkedTensor(shape, layers)
+    terms = set()
     for operation in program.operations:
         if operation.outputs[0] not in axes:
-            results = result_axes(operation, [axes[value] for value in operation.inputs])
+            inputs = [axes[value] for value in operation.inputs]
+            results = result_axes(operation, inputs)
             axes |= zip(operation.outputs, results, strict=True)
+            if operation.name == "dot_general":
+                terms.add(axes_of_terms(operation, inputs, results[0]))
     for value in program.results:
         freeze(axes[value], "meets the output")
-    _refuse_idle_axes(tensors)
-    return tensors, set(axes.values())
+    return tensors, terms | set(axes.values())
 
 
-def _refuse_idle_axes(tensors: Mapping[str, LinkedTensor]) -> None:
-    for name, tensor in tensors.items():
-        found = (atom for axes in tensor.layers for axis in axes for atom in factors.atoms(axis))
-        if any(atom.use == factors.Use.IDLE and not atom.frozen for atom in found):
-            raise DataError(
-                f"In this call {name} only meets an array whose values are all equal, such as a "
-                "first hidden state, so its units cannot be followed. Give a sequence of at least "
-                "two steps."
-            )
+def has_idle_axes(tensors: Mapping[str, LinkedTensor]) -> bool:
+    every = (axis for tensor in tensors.values() for axes in tensor.layers for axis in axes)
+    atoms = (atom for axis in every for atom in factors.atoms(axis))
+    return any(atom.use == factors.Use.IDLE and not atom.frozen for atom in atoms)
 
 
 def _layers_taken(operation: Operation, shape: tuple[int, ...]) -> list[int]:
@@ -82,16 +88,20 @@ def _layers_taken(operation: Operation, shape: tuple[int, ...]) -> list[int]:
 
 
 def follow_recipes(
-    tensors: Mapping[str, LinkedTensor], made_by: Mapping[str, recipes.Recipe]
+    tensors: Mapping[str, LinkedTensor],
+    made_by: Mapping[str, recipes.Recipe],
+    stored: Mapping[str, Lazy],
 ) -> dict[str, LinkedTensor]:
     """The tensors of torch from which the parameters are made, linked to those."""
     found: dict[str, LinkedTensor] = {}
+    tied: dict[object, LinkedTensor] = {}  # They move alike, even if Flax has a copy for each.
 
     def axes_of(step: recipes.Recipe, layer: int | None, is_trained: bool) -> Axes:
         """With a `layer`, they are of that place on the first axis."""
         if isinstance(step, recipes.Load):
             new = LinkedTensor(step.shape, [new_axes(step.shape)], is_trained)
-            axes = found.setdefault(step.name, new).layers[0]
+            found[step.name] = tied.setdefault((stored[step.name].identity, step.shape), new)
+            axes = found[step.name].layers[0]
         elif layer is not None and _is_stack(step):
             return axes_of(step.inputs[layer], None, is_trained)
         elif layer is not None and _keeps_layers(step):

@@ -1,8 +1,8 @@
 """Takes parameters in any form apart by name, and finds the plan of each."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from jaxdata._loading.source import BaseSource
 from jaxdata._tensors.given import is_tensor
 from jaxdata.errors import DataError
 from jaxdata.weights._symmetry.structure import Plans, SymmetryData
+
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 
 def taken_apart(params: Any) -> tuple[dict[str, Any], Callable[[dict[str, Any]], Any]]:
@@ -45,16 +47,30 @@ def _holds_tensors(item: tuple[Any, Any]) -> bool:
     return isinstance(item[1], dict) and any(map(is_tensor, item[1].values()))
 
 
-def plans_by_name(data: SymmetryData, names: Collection[str]) -> list[Plans]:
-    """The plans under each naming that we know, the one with most of these names first."""
+def is_flat(params: Any) -> bool:
+    """Whether they have the form of torch's: a file, or a dict of arrays that does not nest."""
+    return isinstance(params, str | os.PathLike | checkpoints.Checkpoint) or (
+        isinstance(params, dict) and all(hasattr(each, "shape") for each in params.values())
+    )
+
+
+def plans_by_name(data: SymmetryData, shapes: Shapes, flat: bool) -> Plans:
+    """Those of the naming that fits best. If torch's and Flax's both do, the form decides."""
     without_collection = {name.removeprefix("params."): plan for name, plan in data.flax.items()}
-    namings = [data.flax, without_collection, data.torch or {}]
-    return sorted(namings, key=lambda plans: -len(plans.keys() & set(names)))
+
+    def fit(plans: Plans) -> tuple[int, int, bool]:
+        shared = plans.keys() & shapes.keys()
+        alike = sum(plans[name].shape == tuple(shapes[name]) for name in shared)
+        return len(shared), alike, bool(shared) and (plans is data.torch) == flat
+
+    return max([data.flax, without_collection, data.torch or {}], key=fit)
 
 
-def plans_for(data: SymmetryData, shapes: Mapping[str, tuple[int, ...]], where: str) -> Plans:
+def plans_for(
+    data: SymmetryData, shapes: Shapes, flat: bool, where: str, *, trained_only: bool = False
+) -> Plans:
     """Those of the tensors that move. To leave one behind would change the model."""
-    plans = plans_by_name(data, shapes)[0]
+    plans = plans_by_name(data, shapes, flat)
     for name, shape in shapes.items():
         if name not in plans and name not in data.others and np.prod(shape) > 1:
             fix = "rules" if data.torch is None else "one such checkpoint as like"
@@ -62,15 +78,16 @@ def plans_for(data: SymmetryData, shapes: Mapping[str, tuple[int, ...]], where: 
                 f"{where}: {name!r} is unknown to this symmetry. Give the parameters of the model "
                 f"that it was derived from. For torch's names, derive it with {fix}."
             )
-        if name in plans and plans[name].regions and shape != plans[name].shape:
+        if name in plans and plans[name].regions and tuple(shape) != plans[name].shape:
             raise DataError(
-                f"{where}: {name!r} has the shape {shape}, not {plans[name].shape}. Give one model "
-                "like the one that the symmetry was derived from; for a batch, use jax.vmap."
+                f"{where}: {name!r} has the shape {tuple(shape)}, not {plans[name].shape}. "
+                "Give one model like that of the symmetry; for a batch, use jax.vmap."
             )
     for name, plan in plans.items():
-        if plan.regions and name not in shapes:
+        if plan.regions and name not in shapes and (plan.is_trained or not trained_only):
             raise DataError(
                 f"{where}: {name!r} is missing, and must be permuted with the rest. Include it, or "
-                "keep only the groups that do not need it: symmetry.only(parameters or tokenizer)."
+                "keep only the groups that do not need it: symmetry.only(parameters or tokenizer). "
+                "For an optimizer's moments, give align the model as by."
             )
-    return {name: plan for name, plan in plans.items() if plan.regions}
+    return {name: plan for name, plan in plans.items() if plan.regions and name in shapes}

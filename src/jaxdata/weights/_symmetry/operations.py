@@ -49,6 +49,12 @@ def result_axes(operation: Operation, inputs: Sequence[Axes]) -> list[Axes]:
     return _RULES.get(operation.name, _unknown)(_Equation(operation, inputs))
 
 
+def axes_of_terms(operation: Operation, inputs: Sequence[Axes], result: Axes) -> Axes:
+    """Those of a matrix product before its sum. `x @ x.T` compares the units of different rows."""
+    (left, right), (summed, _) = inputs, operation.equation.params["dimension_numbers"]
+    return *result, *(left[a] or right[b] for a, b in zip(*summed, strict=True))
+
+
 _Rule: TypeAlias = Callable[[_Equation], list[Axes]]
 _RULES: dict[str, _Rule] = {}
 

@@ -46,6 +46,8 @@ class Proof:
         is_abstract = isinstance(array, jax.ShapeDtypeStruct)
         values = np.zeros(shape, dtype) if is_abstract else np.asarray(array, dtype)
         sample = values.reshape(-1)[:: size // 1024 + 1]
+        if name and is_float(dtype) and size == 1 and not sample[0]:
+            return np.full(shape, 0.5, dtype)  # A gate that starts shut would hide its branch.
         if not is_float(dtype) or size < 2 or (sample != sample[0]).any():
             return values
         is_matrix = len(shape) > 1 and not name.endswith(("var", "scale"))
@@ -100,11 +102,12 @@ class Proof:
         return among(range(len(groups))) if groups else []
 
     def _random_shifts(self, units: Units) -> np.ndarray:
-        """No group is left as it was, however small it is."""
+        """No group is left as it was, or has one permutation for all the units that it is in."""
         shifts = units.shifts(np, self._rng.random(units.count))
-        for own in map(units.of, range(len(units.groups))):
-            if not shifts[own].any():
-                shifts[own][:2] = 1, -1
+        for number, group in enumerate(units.groups):
+            own = shifts[units.of(number)].reshape(-1, group.size)
+            if not own.any() or (group.within and (own == own[0]).all()):
+                own[:], own[0, :2] = 0, (1, -1)
         return shifts
 
     def _agree(self, got: np.ndarray, expected: np.ndarray) -> bool:

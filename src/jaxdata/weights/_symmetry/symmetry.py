@@ -22,7 +22,7 @@ from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.progress import Progress
 from jaxdata.errors import DataError, whole_number
 from jaxdata.weights._symmetry.moving import AxisMove, Units, moved, moves_of
-from jaxdata.weights._symmetry.naming import plans_by_name, plans_for, taken_apart
+from jaxdata.weights._symmetry.naming import is_flat, plans_by_name, plans_for, taken_apart
 from jaxdata.weights._symmetry.printing import axes_of_groups, describe
 from jaxdata.weights._symmetry.structure import Plans, SymmetryData, TensorPlan, restricted
 from jaxdata.weights._symmetry.zoos import AlignedZoo, Movement, PermutedZoo
@@ -72,7 +72,7 @@ class Symmetry:
         if tokenizer is not None:
             return self._permute_tokens(params, key, tokenizer)
         arrays, build = taken_apart(params)
-        plans = self._plans({name: each.shape for name, each in arrays.items()})
+        plans = plans_for(self._data, _shapes(arrays), is_flat(params), "The parameters")
         return build(arrays | self._apply(plans, arrays, self._random_shifts(key, 1)[0]))
 
     def align(
@@ -108,23 +108,22 @@ class Symmetry:
             movement = self._movement(tokenizer)
             return AlignedZoo(params, movement, reference, groups, match, seed, progress)
         (arrays, build), (others, _) = taken_apart(params), taken_apart(reference)
-        leader = arrays if by is None else taken_apart(by)[0]
-        plans = self._plans({name: each.shape for name, each in arrays.items()})
-        for where, model in {"The reference": others, "The model given as by": leader}.items():
-            if self._plans({name: each.shape for name, each in model.items()}, where) != plans:
-                raise DataError(
-                    f"{where} and the parameters are named differently. Give both alike."
-                )
+        leader, flat = arrays if by is None else taken_apart(by)[0], is_flat(params)
+        plans = plans_for(self._data, _shapes(leader), flat, "The parameters")
+        own = plans_for(self._data, _shapes(arrays), flat, "The parameters", trained_only=True)
+        theirs = plans_for(self._data, _shapes(others), flat, "The reference")
+        if theirs != plans or not own.items() <= plans.items():
+            raise DataError("The models are named differently. Give them all in one form.")
         shifts = self._matching_shifts(plans, seed, leader, others, "The parameters")
-        return build(arrays | self._apply(plans, arrays, shifts))
+        return build(arrays | self._apply(own, arrays, shifts))
 
     def only(self, part: Any) -> "Symmetry":
         """The groups that move nothing but these parameters, or this tokenizer's tensors."""
-        is_tokenizer = isinstance(part, Tokenizer)
-        names = (
-            {each.name for each in part.entries} if is_tokenizer else taken_apart(part)[0].keys()
-        )
-        plans = plans_by_name(self._data, names)[0]
+        if isinstance(part, Tokenizer):
+            names, flat = _form_of(part)
+        else:
+            names, flat = _shapes(taken_apart(part)[0]), is_flat(part)
+        plans = plans_by_name(self._data, names, flat)
         regions = (region for name in plans.keys() - names for region in plans[name].regions)
         data = restricted(self._data, {group for region in regions for group in region.groups})
         if not data.groups:
@@ -147,11 +146,8 @@ class Symmetry:
         with new_file(as_path(path), overwrite=overwrite, access=access) as stream:
             stream.write(json.dumps(content).encode() + b"\n")
 
-    def _plans(self, shapes: Mapping[str, Any], where: str = "The parameters") -> Plans:
-        return plans_for(self._data, {name: tuple(each) for name, each in shapes.items()}, where)
-
     def _plans_of_tokens(self, tokenizer: Tokenizer) -> Plans:
-        return self._plans({each.name: each.shape for each in tokenizer.entries}, "The tokenizer")
+        return plans_for(self._data, *_form_of(tokenizer), "The tokenizer")
 
     def _movement(self, tokenizer: Tokenizer) -> Movement:
         plans, entries = self._plans_of_tokens(tokenizer), enumerate(tokenizer.entries)
@@ -255,6 +251,16 @@ class Symmetry:
 
     def __repr__(self) -> str:
         return describe(self._data)
+
+
+def _shapes(arrays: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(each.shape) for name, each in arrays.items()}
+
+
+def _form_of(tokenizer: Tokenizer) -> tuple[dict[str, tuple[int, ...]], bool]:
+    tree = tokenizer.structure
+    flat = tree is None or all(isinstance(below, str) for _, below in tree[1])
+    return {each.name: each.shape for each in tokenizer.entries}, flat
 
 
 def _placed_like(new: jax.Array, old: Any) -> jax.Array:
