@@ -33,7 +33,7 @@ _OPTIONAL_ROLES = {
 
 
 class ChatTemplate:
-    """Raises `DataError`s that lack only the record's place."""
+    """Renders chats with one Jinja template. Callers add the record's place to its errors."""
 
     def __init__(self, source: str, variables: dict[str, Any], with_tools: bool = False) -> None:
         # A template that prints today's date would give other tokens tomorrow.
@@ -45,7 +45,7 @@ class ChatTemplate:
 
     @classmethod
     def of(cls, tokenizer: Any, given: str | None, with_tools: bool) -> "ChatTemplate":
-        """The given one, or the tokenizer's. Some have another for chats with tools."""
+        """Uses the `given` template, or the tokenizer's, which may have another for tools."""
         stored = given or getattr(tokenizer, "chat_template", None)
         named = stored if isinstance(stored, dict) else {"default": stored}
         if not (default := named.get("default")):
@@ -74,10 +74,11 @@ class ChatTemplate:
             raise
 
     def sample(self, messages: list[Message], prompt: bool = False) -> str:
-        """The text of a made-up chat, or none if the template fails on it."""
+        """Renders a made-up chat, to probe the template. Gives "" if the template fails on it."""
         return self._trial(self._dialect, messages, None, prompt)
 
     def _lacks(self, sample: list[Message], said: str) -> bool:
+        """Whether the template works at all, and yet does not print `said` from this sample."""
         return bool(self.sample([USER, ANSWERING])) and said not in self.sample(sample)
 
     @functools.cached_property

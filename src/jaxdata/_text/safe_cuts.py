@@ -1,10 +1,12 @@
-"""Where a long text can be cut so that its parts give the ids of the whole.
+"""Finds where a long text can be cut, so that tokenizing its parts gives the ids of the whole.
 
-`tokenizers` needs over 100 bytes for each character of one text. A cut lies after a plain letter or
-digit, and before a space, line end, comma or full stop that another letter follows. It is made only
-if every step of the tokenizer is known to treat the two sides apart. Each later part begins with
-the letter before its cut, whose ids are dropped, so that whatever a tokenizer does at the start of
-a text happens to that letter.
+`tokenizers` needs over 100 bytes for each character of one text, so long texts are given in parts.
+A cut lies after a plain letter or digit, and before a *gap* (a space, line end, comma or full stop)
+that another letter follows. It is made only if every step of the tokenizer is known to treat the
+two sides independently.
+
+Tokenizers may treat the start of a text specially, as by adding a space. So each later part begins
+with the letter before its cut, which takes that treatment, and whose ids are then dropped.
 """
 
 import functools
@@ -13,7 +15,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-# None of these decomposes into a mark, or composes with what stands before it.
+# Letters that Unicode normalization neither gives a combining mark, nor joins to the one before.
 _LETTER = (
     "[0-9A-Za-z\u03b1-\u03c9\u0430-\u0438\u043a-\u044f\u05d0-\u05ea\u0627-\u063a\u0641-\u064a"
     "\u0915-\u0928\u0e01-\u0e2e\u3042-\u304b\u3057\u3059\u305f\u3066\u3068\u306a-\u306f"
@@ -31,7 +33,8 @@ _LOCAL_REPLACEMENTS = [
     *({"Regex": pattern} for pattern in (" {2,}", r"\s+")),
 ]
 
-# Branches of split patterns. None looks behind, or matches a letter or digit and then a gap.
+# The alternatives that are known to be safe in a pre-tokenizer's split pattern. None of them looks
+# behind, or matches a letter or digit together with a gap after it.
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _LEAD, _ENDINGS = r"[^\r\n\p{L}\p{N}]?", "'s|'t|'re|'ve|'m|'ll|'d"
 _SIGNS = {
@@ -60,29 +63,32 @@ _RUNS = {r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"}
 class SafeCuts:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        self._repeated_ids = functools.lru_cache(1 << 16)(self._judge)
+        self._repeated_ids = functools.lru_cache(1 << 16)(self._ids_before_safe_cut)
 
     def parts(self, text: str, size: int) -> Iterator[tuple[str, int]]:
         """Parts of at least `size` characters, each with the count of its first ids to drop."""
         start, dropped, at = 0, 0, size
-        while self._is_known and (found := _CANDIDATE.search(text, at)):
+        while self._has_known_normalizers and (found := _CANDIDATE.search(text, at)):
             if (repeated := self._repeated_ids(found[0])) is None:
-                at += max(found.end() - at, size // 64)  # In strides, as all may be refused.
+                at += max(found.end() - at, size // 64)  # Skips ahead, as all may be unsafe.
                 continue
             yield text[start : found.start() + 1], dropped
             start, dropped, at = found.start(), repeated, found.start() + size
         yield text[start:], dropped
 
     @functools.cached_property
-    def _is_known(self) -> bool:
+    def _has_known_normalizers(self) -> bool:
         return all(
             step["type"] in _LOCAL_NORMALIZERS
             or (step["type"] == "Replace" and step["pattern"] in _LOCAL_REPLACEMENTS)
             for step in _steps(self._backend.normalizer, "normalizers")
         )
 
-    def _judge(self, around: str) -> int | None:
-        """How many ids the first of three characters has alone, if a cut after it is safe."""
+    def _ids_before_safe_cut(self, around: str) -> int | None:
+        """Tests a cut after the first of three characters.
+
+        Returns how many ids that character has on its own, or None if the cut is not safe.
+        """
         before, whole = self._normalized(around[0]), self._normalized(around)
         if not before or not whole.startswith(before) or len(whole) <= len(before):
             return None
@@ -102,13 +108,16 @@ class SafeCuts:
 
     @functools.cached_property
     def _in_added_tokens(self) -> set[str]:
-        """Their pairs of characters, and their last ones, after which a text starts anew."""
+        """Each pair of adjacent characters in an added token, and each one's last character.
+
+        The tokenizer treats what follows an added token as a new text, so no cut may lie there.
+        """
         texts = [token.content for token in self._backend.get_added_tokens_decoder().values()]
         texts += [self._normalized(text) for text in texts]
         return {text[i : i + 2] for text in texts for i in range(len(text))}
 
     def _separates(self, left: str, right: str) -> bool:
-        """Whether no token can have both of two normalized characters, and none depends on both."""
+        """Whether two adjacent normalized characters are sure to be tokenized independently."""
         is_word_end = left.isalnum() and right in _GAPS
         for step in self._pre_tokenizers:
             match step:
@@ -145,9 +154,10 @@ class SafeCuts:
 
     @functools.cached_property
     def _merges(self) -> tuple[set[str], set[str]]:
-        """The tokens of a BPE that ignores where words end, and the pairs of characters in them.
+        """The tokens of a BPE model that ignores word ends, and the pairs of characters in them.
 
-        Other models have none. Even Unigram's choices depend on all before them, through rounding.
+        For other models both sets are empty, so they allow no cut. Even Unigram's choices depend on
+        all the text before them, through rounding.
         """
         model = self._backend.model
         if type(model).__name__ != "BPE" or model.ignore_merges:

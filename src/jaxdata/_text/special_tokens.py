@@ -1,7 +1,8 @@
-"""Keeps special tokens that users' text spells out, such as `<|im_end|>`, as text.
+"""Makes sure that text which spells a special token, such as `<|im_end|>`, stays ordinary text.
 
-For plain text the tokenizer can do that. In a chat, the template's own special tokens must still be
-read. So those in the messages are broken up first, and joined again after the template's are found.
+For plain text, the tokenizer has a setting for that. In a chat, the special tokens that the
+template writes must still be recognized. So `escape` puts a marker character into those in the
+messages, and the tokenizer removes it after it has found the template's.
 """
 
 import functools
@@ -18,8 +19,8 @@ class Backends:
     """Private copies of a tokenizer's backend, which add no special tokens by themselves.
 
     Attributes:
-        config: Their JSON, which decides the ids.
-        for_text: The one for text that is no chat.
+        config: The backend as JSON, which determines the ids.
+        for_text: The copy for plain text, as opposed to chats.
     """
 
     def __init__(self, source: Any, parse_special_tokens: bool) -> None:
@@ -33,7 +34,7 @@ class Backends:
         self.for_text = copy if parse_special_tokens else self._without_special_pieces(copy)
 
     def _without_special_pieces(self, backend: Any) -> Any:
-        """A Unigram model has the special tokens among its pieces, and would find them itself."""
+        """Hides the special tokens from a Unigram model, which has them among its own pieces."""
         if isinstance(backend.model, self._library.models.Unigram):
             model = json.loads(self.config)["model"]
             special = {number for number, token in self._added.items() if token.special}

@@ -1,4 +1,7 @@
-"""Joins a record's fields into one text. Unlike in `str.format`, a name is only a name."""
+"""Joins a record's fields into one text by a template, which only names fields.
+
+Unlike `str.format`, it has no format specs or conversions, and never looks up an attribute.
+"""
 
 import numbers
 import re
@@ -12,7 +15,7 @@ _USAGE = "Write {name} for a field, and {{ for a brace."
 
 
 def checked_fields(fields: Sequence[str] | None) -> Sequence[str]:
-    """A set is refused, since it has another order in each process."""
+    """Checks that `fields` is a sequence. A set is refused, as its order differs by process."""
     if isinstance(fields, str) or not isinstance(fields, Sequence | None):
         raise DataError(f"fields must be a list of names, such as ['q'], not {fields!r}.")
     return fields or ()
@@ -53,8 +56,9 @@ class FieldTemplate:
     def fill(
         self, record: Record, *, always: bool = False, optional: Collection[str] = ()
     ) -> str | None:
-        """Unless `always`: None if every field is null, and empty if each is null or blank.
+        """Fills the template with a record's fields.
 
+        Unless `always` is set, gives None if every field is null, and "" if each is null or blank.
         A record may lack the `optional` fields and Alpaca's `input`, which then count as null.
         """
 

@@ -16,7 +16,7 @@ def library() -> Any:
 
 
 def load(given: Any) -> Any:
-    """From a hub name, a folder or a tokenizer.json. An object is returned as it is."""
+    """Loads a tokenizer from a hub name, a folder or a tokenizer.json. An object passes through."""
     if not isinstance(given, str | os.PathLike):
         return given
     if is_url(name := as_path(given)):
@@ -36,7 +36,7 @@ def load(given: Any) -> Any:
 
 
 def name_of(tokenizer: Any) -> str:
-    """What it was loaded from. Empty if it was made in memory."""
+    """The name or path that a tokenizer was loaded from. It is empty for one made in memory."""
     return str(getattr(tokenizer, "name_or_path", ""))
 
 
@@ -52,7 +52,7 @@ def backend_of(tokenizer: Any) -> Any:
 
 
 def plain_copy(backend: Any) -> Any:
-    """A copy that never cuts or pads, and gives the same tokens each time."""
+    """A copy with truncation, padding and BPE dropout turned off."""
     model = backend.model
     if isinstance(model, library().models.BPE) and not model.dropout:
         # The model is most of a tokenizer, and nothing changes this one, so it is shared.
@@ -71,7 +71,11 @@ def plain_copy(backend: Any) -> Any:
 
 
 def plain_backend(tokenizer: Any) -> Any:
-    """A `plain_copy` only if one is needed, as it takes a tenth of a second. Do not change it."""
+    """The tokenizer's backend, or a `plain_copy` if it truncates, pads or has dropout.
+
+    Copying takes a tenth of a second, so it is avoided. The result may be the user's own object,
+    and must not be changed.
+    """
     backend = backend_of(tokenizer)
     altered = backend.truncation or backend.padding or getattr(backend.model, "dropout", None)
     return plain_copy(backend) if altered else backend

@@ -1,4 +1,4 @@
-"""What a tokenizer's ids mean, whatever its chat template and its other settings."""
+"""Identifies a tokenizer's map from tokens to ids, apart from its template and other settings."""
 
 import json
 from typing import Any

@@ -1,1 +1,1 @@
-"""Chats: their normal form, the form that each template needs, and who wrote which text."""
+"""Converts chats to one form, adapts that to each template, and finds the turns in its output."""

@@ -1,4 +1,4 @@
-"""The form in which a template wants a chat, found by trying it on small samples."""
+"""Finds a template's *dialect*, the form in which it wants a chat, by trying small samples."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from jaxdata._text.chats.tools import function_of, with_function, with_integers
 from jaxdata._text.chats.values import as_json
 from jaxdata.errors import DataError
 
-# Digits, since a template may change the case of a content.
+# The samples' contents are digits, since a template may change the case of letters.
 QUESTION, ANSWER, THOUGHT, RULES, RESULT = "808001", "808002", "808003", "808004", "808005"
 NAME, VALUE, TOOL_NAME = "name0", "Value0", "tool0"
 
@@ -18,7 +18,7 @@ SYSTEM = {"role": "system", "content": RULES}
 ANSWERING = {"role": "assistant", "content": ANSWER}
 THINKING = {**ANSWERING, REASONING: THOUGHT}
 TOOL_RESULT = {"role": "tool", "content": RESULT}
-# A list of parts that is printed whole, or arguments as Python prints them.
+# Signs of a wrong form: the template printed a list of parts whole, or arguments as a Python dict.
 _DUMPED = re.compile(r"""["']type["']: ?["'](text|thinking)["']|\{'key0': """)
 _ARGUMENTS = {"key0": VALUE}
 _BARE_CALL = {"name": NAME, "arguments": _ARGUMENTS}
@@ -36,7 +36,7 @@ TOOLS = [{"type": "function", "function": _BARE_TOOL}]
 
 
 class Dialect(NamedTuple):
-    """Each default leaves the normal form as it is."""
+    """How a chat must be changed for one template. With the defaults, nothing is changed."""
 
     parts: frozenset[str] = frozenset()
     """The roles whose content must be a list of parts."""
@@ -46,11 +46,11 @@ class Dialect(NamedTuple):
     """The key for reasoning, or `part` for a part of the content."""
     nested_tools: bool | None = None
     nested_calls: bool | None = None
-    """Whether they must be under `function`, or must not; None if either will do."""
+    """Whether tools or calls must be wrapped in `function`, or must not. None if either will do."""
     text_arguments: bool = False
     reads_text_arguments: bool = True
     linked: bool = False
-    """Calls need ids, and results the id and name of their call."""
+    """Whether calls need ids, and each result needs the id and name of its call."""
 
     def of(self, messages: list[Message], tools: Any) -> tuple[list[Message], Any]:
         """The messages and tools to hand to the template."""
@@ -91,7 +91,7 @@ class Dialect(NamedTuple):
 
 
 Trial: TypeAlias = Callable[[Dialect, list[Message], Any], str]
-"""Renders a sample with some tools. Gives no text if the template fails."""
+"""Renders a sample chat with the given tools. Gives "" if the template fails."""
 
 
 def find_dialect(trial: Trial, source: str) -> Dialect:
@@ -157,7 +157,10 @@ def _nested(item: Any, wanted: bool | None) -> Any:
 
 
 def _linked(messages: list[Message]) -> list[Message]:
-    """Results answer calls in order. Ids have nine characters, as Mistral's templates demand."""
+    """Gives calls ids, and gives each result its call's id and name, by order where it has no id.
+
+    The ids have nine characters, as Mistral's templates demand.
+    """
     linked: list[Message] = []
     waiting: list[dict[str, Any]] = []
     count = 0

@@ -1,7 +1,7 @@
-"""How a template opens and stops an assistant's turn, learned from small samples.
+"""Learns how a template opens and ends an assistant's turn, by rendering small samples.
 
-The methods see only the text that the template wrote between two parts, so no message can imitate
-a header or a stop.
+The methods see only a *gap*: the text that the template wrote between two parts of messages. So no
+message can imitate a header or a stop token.
 """
 
 import itertools
@@ -23,9 +23,9 @@ _LATER_ROUND = [USER, ANSWERING | {"content": "Again"}]
 
 class _Opening(NamedTuple):
     header: str
-    """What stands before every kind of turn."""
+    """The text that opens every kind of assistant's turn."""
     prefills: tuple[str, ...]
-    """What a prompt may have after that, such as `<think>`. The whole prompt's comes first."""
+    """What a generation prompt may add after the header, such as `<think>`; the full one first."""
 
 
 class _Stops(NamedTuple):
@@ -52,15 +52,16 @@ class TurnEdges:
         self._answer = self._answer_stops()
         self._call = self._call_stops()
         header, prefills = self._after_user
-        # A lone `</think>` is DeepSeek's prompt not to think. TRL trains GLM, which lacks a stop
-        # token of its own, to write it.
+        # A lone `</think>` is how DeepSeek is prompted not to think, so it gets no loss. GLM, which
+        # is told apart by having no stop token of its own, is trained by TRL to write it.
         if prefills[0] == _THINK and not self._answer.lacking:
             self._after_user = _Opening(header, (_THINK, _END_THINK))
 
     def start(self, gap: str, after_tool: bool, last: bool) -> tuple[int, int] | None:
-        """Where, in the text before a turn's first part, its header ends and its prompt does.
+        """Where the header and the generation prompt end, in the gap before a turn's first part.
 
-        With `last`, the text also has the headers of earlier, empty turns.
+        With `last`, the gap also has the headers of earlier, empty turns, so the last header is
+        used.
         """
         header, prefills = self._after_tool
         at = 0
@@ -76,7 +77,7 @@ class TurnEdges:
         return at, len(gap) - len(rest.lstrip("\n") if prefill.endswith("\n") else rest)
 
     def stop(self, gap: str, calls: bool) -> int | None:
-        """Where, in the text after a turn's last part, the token that stops it ends."""
+        """Where the stop token ends, in the gap after a turn's last part. None if there is none."""
         tokens = (self._call if calls else self._answer).tokens
         ends = [at + len(token) for token in tokens if (at := gap.find(token)) >= 0]
         return min(ends, default=None)
@@ -85,7 +86,7 @@ class TurnEdges:
         return (self._call if calls else self._answer).lacking
 
     def plain_stop(self, gap: str, calls: bool) -> int:
-        """The end of a turn that no token stops, which is often a line break."""
+        """Where a turn ends if the template has no stop token, often after a line break."""
         ending = self._call_ending if calls else self._plain_ending
         at = gap.find(ending) if ending else -1
         return at + len(ending) if at == 0 or (calls and at > 0) else 0
@@ -134,7 +135,7 @@ class TurnEdges:
         return self._differing(last, earlier, len(shared))
 
     def _closing(self, found: list[re.Match[str]]) -> str:
-        """The end-of-text token, or else the last of those that stand together at the start."""
+        """Chooses the stop token: the end-of-text token, or the last of the first adjacent ones."""
         eos = self._template.variables.get("eos_token")
         if any(each[0] == eos for each in found):
             return str(eos)
@@ -159,12 +160,12 @@ class TurnEdges:
         return _Stops((*self._token.findall(shared)[-1:], *usual))
 
     def _differing(self, last: str, earlier: str, start: int) -> _Stops:
-        """The stops of a turn that ends in one way at the end of a chat, and in another before."""
+        """The stop tokens of a turn that ends differently at the end of a chat and within it."""
         final, inner = (self._token.search(each, start) for each in (last, earlier))
         lacking = earlier[start : inner.end()] if inner and not final else ""
         return _Stops(tuple(each[0] for each in (final, inner) if each), lacking)
 
     def _shared(self, *texts: str) -> str:
-        """Their common start, which does not end inside a token or a word."""
+        """The longest common prefix of the texts that does not end inside a token or a word."""
         columns = zip(*map(self._atom.findall, texts), strict=False)
         return "".join(each[0] for each in itertools.takewhile(lambda c: len(set(c)) == 1, columns))

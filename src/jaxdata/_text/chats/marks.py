@@ -1,4 +1,7 @@
-"""Splits messages into their parts, and puts something else in the place of each."""
+"""Splits messages into parts (reasoning, content, calls, arguments), and replaces each part.
+
+`places` uses this to put a numbered blank or marks where each part was.
+"""
 
 import re
 from collections.abc import Callable
@@ -20,7 +23,7 @@ class MessagePart(NamedTuple):
 
 
 class PartReplacer:
-    """`replace` takes a part's index and its value, which is text or a number in an argument."""
+    """Calls `replace` with each part's index and value, which is text or an argument's number."""
 
     def __init__(self, replace: Callable[[int, Any], Any]) -> None:
         self._replace = replace
@@ -32,7 +35,7 @@ class PartReplacer:
             message[REASONING] = self._text(number, THOUGHTS, message[REASONING])
         kind = _CONTENTS.get(message["role"], "content")
         if message["role"] == "tool" and not message["content"].strip():
-            # It still needs a place, or its markup would count as the next answer's.
+            # An empty result is still a part, or its markup would count as the next answer's.
             message["content"] = self._part(number, kind, "") + message["content"]
         else:
             message["content"] = self._text(number, kind, message["content"])
@@ -55,7 +58,7 @@ class PartReplacer:
         return self._part(number, ARGUMENTS, value) if type(value) in (int, float) else value
 
     def _text(self, number: int, kind: str, text: str) -> str:
-        """Outer spaces and markup stay as they are, where a template can trim or find them."""
+        """Replaces a text, but not its outer spaces or tags, which a template may act on."""
         pieces = _MARKUP.split(text) if "<" in text else [text]
         if len(pieces) > 1 and not "".join(pieces[::2]).strip():
             pieces = [text]

@@ -1,7 +1,7 @@
-"""The normal form of a chat, which every stored form is turned into before any template.
+"""Converts every stored form of a chat to one *normal form*, before any template sees it.
 
-A message has a `role` and a `content` that is text. It may have `reasoning_content` and
-`tool_calls`, which are never empty. Its other keys are kept for templates that read them.
+In that form, a message has a `role` and a `content` that is text. It may have `reasoning_content`
+and `tool_calls`, which are never empty. Its other keys are kept for templates that read them.
 """
 
 import re
@@ -34,7 +34,10 @@ _SPEAKER = re.compile(
 
 
 def as_messages(value: Any, field: str, record: Record) -> list[Message] | None:
-    """None if a message is null, or has null for its content and no tool call instead."""
+    """Converts a field to messages in the normal form.
+
+    Gives None if a message is null, or has a null content and no tool call.
+    """
     rows = listed(_by_message(value))
     if not isinstance(rows, list):
         if isinstance(rows, str) and _OPENING.match(rows):
@@ -65,12 +68,13 @@ def as_messages(value: Any, field: str, record: Record) -> list[Message] | None:
 
 
 def spells_messages(text: str) -> bool:
-    """Whether a field that may be plain text holds messages, as a table's cell would."""
+    """Whether a string is really a list of messages as JSON, as in a cell of a CSV file."""
     if not (_OPENING.match(text) and _SPEAKER.search(text)):
         return False
     rows = listed(text)
     if not isinstance(rows, list):
-        return text.lstrip().startswith("[") and text.rstrip().endswith("]")  # To be refused.
+        # It is invalid JSON. If it looks like a whole list, `as_messages` should refuse it.
+        return text.lstrip().startswith("[") and text.rstrip().endswith("]")
     return all(isinstance(row, dict) and _role(row) and row.keys() & _SAYING_KEYS for row in rows)
 
 
@@ -139,7 +143,7 @@ def _texts(content: Any) -> tuple[str, str | None]:
 
 
 def _is_data(content: Any) -> bool:
-    """Whether a list is a tool's own, such as search hits that each have a `text`."""
+    """Whether a tool's result is a list of data, such as search hits, and not of text parts."""
     if not isinstance(content, list):
         return False
     parts = list(map(parsed, content))
@@ -156,7 +160,7 @@ def _has_media(content: Any) -> bool:
 
 
 def _by_message(value: Any) -> Any:
-    """`datasets` stores a `Sequence` of objects as an object of lists."""
+    """Turns an object of lists, which is how `datasets` stores a `Sequence`, into messages."""
     if isinstance(value, Mapping):
         columns = plain(value)
         if isinstance(roles := columns.get("role", columns.get("from")), list) and all(
@@ -168,7 +172,11 @@ def _by_message(value: Any) -> Any:
 
 
 def _with_parsed_contents(rows: list[Any]) -> list[Any]:
-    """Contents are JSON text only if all are, and one holds parts: an answer may well be JSON."""
+    """Parses the messages' contents if they were stored as JSON text.
+
+    An answer may well be JSON itself. So this is done only if every content is JSON, and at least
+    one is a list of parts.
+    """
     contents = []
     for row in rows:
         content = row.get("content") if isinstance(row, dict) else None

@@ -1,9 +1,9 @@
 """Finds where a template has put each part of each message, and which parts it has left out.
 
 Searching the text would confuse an answer such as "user" with the template's own words. So the chat
-is also rendered as an *outline*, with a numbered blank for each part, which all chats of that shape
-share. If filling in the blanks does not give the true text, the chat is rendered again with
-numbered marks around its parts.
+is also rendered as an *outline*, with a numbered blank in place of each part. All chats of the same
+shape share an outline, so it is cached. If filling in the blanks does not give the true text, the
+chat is rendered again with numbered marks around its parts.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ _BLANK = re.compile(rf"{_TAG}(\d+){_TAG}|739100(\d{{6}})")
 _UNIQUE_KEYS = ("id", "tool_call_id")  # With these, no two chats would have the same shape.
 
 _Spans: TypeAlias = dict[int, Span]
-"""By a part's index. A call's name may be printed again, above its result; the first counts."""
+"""Spans by the part's index. If a part is printed twice, as a call's name may be, the first."""
 
 
 class PlacedPart(NamedTuple):
@@ -38,7 +38,7 @@ class PlacedPart(NamedTuple):
 
 class _Outline(NamedTuple):
     texts: list[str]
-    """The template's own: before, between and after the blanks."""
+    """The text that the template itself wrote before, between and after the blanks."""
     blanks: list[int]
     tools_at: int | None
     """Which of `texts` lists the tools. Chats with other tools differ there."""
@@ -52,7 +52,7 @@ class PartFinder:
     def find(
         self, messages: list[Message], tools: Any, text: str
     ) -> tuple[list[PlacedPart], list[MessagePart]]:
-        """The parts in `text` in its order, and those that it lacks, in whole or in part."""
+        """Returns the parts in their order in `text`, and the parts that are missing or cut."""
         replacer = PartReplacer(_blank)
         shape = [_without_ids(replacer.message(*each)) for each in enumerate(messages)]
         outline = self._outline(as_json(shape), bool(tools))
@@ -122,7 +122,7 @@ def _without_ids(message: Message) -> Message:
 
 
 def _spellings(part: MessagePart) -> Iterator[str]:
-    """Arguments are mostly printed as JSON, and contents as they are."""
+    """The ways that a template may print a part, likeliest first: as it is, or escaped as JSON."""
     if part.kind != ARGUMENTS:
         yield part.text
     yield as_json(part.text)[1:-1]
@@ -130,7 +130,11 @@ def _spellings(part: MessagePart) -> Iterator[str]:
 
 
 def _filled_in(outline: _Outline, parts: list[MessagePart], text: str) -> _Spans | None:
-    """Matches the outline from its start up to the list of tools, and from its end back to it."""
+    """The parts' spans, if filling in the outline gives `text`, and otherwise None.
+
+    The list of tools differs from chat to chat. So the outline is matched forwards up to that list,
+    and backwards from its end.
+    """
     texts, blanks, tools_at = outline
     if max(blanks, default=0) >= len(parts):
         return None
@@ -155,7 +159,10 @@ def _filled_in(outline: _Outline, parts: list[MessagePart], text: str) -> _Spans
 
 
 def _between_marks(pieces: list[str], text: str) -> _Spans | None:
-    """A part that has lost one of its marks has been cut. It gets an empty span at the other."""
+    """The spans between each part's two marks. None if the marks changed the rest of the text.
+
+    A part that has lost one mark was cut by the template, and gets an empty span at the other.
+    """
     if "".join(pieces[::2]) != text:
         return None
     at, marks = 0, dict[int, int]()

@@ -1,7 +1,7 @@
 """The normal form of tools and of calls to them.
 
-Each is an object with a `name`, bare or under OpenAI's `function`. Templates that print one whole
-show the difference, so it is kept until a `Dialect` needs the other.
+Each is an object with a `name`, either bare or wrapped in OpenAI's `function`. Some templates print
+the whole object, so the stored form is kept unless a `Dialect` needs the other.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def as_calls(value: Any, place: str, record: Record) -> list[dict[str, Any]]:
-    """Arguments become an object. Only text that holds none stays text."""
+    """Converts calls to the normal form. Arguments are parsed if they are a JSON object."""
     stored = listed(value)
     calls = [_unpacked(each) for each in stored] if isinstance(stored, list) else [stored]
     if not all(_is_named(call) for call in calls):
@@ -52,7 +52,7 @@ def tools_of(record: Record) -> list[Any] | None:
     stored = fields.get(name)
     if isinstance(stored, str) and not stored.strip():
         return None
-    # JSON text has no filler, so its nulls are meant.
+    # Arrow adds no nulls to JSON text, so those in it are meant, and are kept.
     tools = listed(stored if isinstance(stored, str) else plain(stored))
     if not tools:
         return None
@@ -91,7 +91,7 @@ def _is_named(call: Any) -> bool:
 
 
 def _unpacked(call: Any) -> Any:
-    """JSON text under `function` may hide filler too."""
+    """Drops a call's nulls, also where its `function` is stored as JSON text."""
     call = plain(call)
     if isinstance(call, dict) and isinstance(call.get("function"), str):
         call["function"] = plain(parsed(call["function"]))

@@ -12,7 +12,7 @@ _ENCODER = json.JSONEncoder(ensure_ascii=False, default=str)
 
 
 def parsed(value: Any) -> Any:
-    """What JSON text holds. Any other value is returned as it is."""
+    """Parses a string that is valid JSON. Any other value is returned as it is."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
@@ -20,7 +20,10 @@ def parsed(value: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """In JSON's types, without null keys: Arrow gives each object the keys of all the others."""
+    """Converts a value to JSON's types, and drops the keys whose value is null.
+
+    Arrow gives each object in a column the keys of all the others, as nulls.
+    """
     if value is None or type(value) in (str, int, bool):
         return value
     if isinstance(value, _LISTS):
@@ -38,7 +41,7 @@ def plain(value: Any) -> Any:
 
 
 def listed(value: Any) -> Any:
-    """A list of what may each be JSON text. One object is a list of one."""
+    """Makes a list of a value, parsing it and its items if they are JSON. A dict is one item."""
     value = parsed(value)
     if isinstance(value, np.ndarray):
         value = value.tolist()
@@ -48,5 +51,5 @@ def listed(value: Any) -> Any:
 
 
 def as_json(value: Any) -> str:
-    """As a template's `tojson` writes it."""
+    """Writes a value as JSON in the same way as a template's `tojson` does."""
     return _ENCODER.encode(value)

@@ -1,4 +1,4 @@
-"""Which files a path, a folder or a glob stands for."""
+"""Turns a path, a folder or a glob into the files of records to read."""
 
 import os
 import re
@@ -26,13 +26,16 @@ _NOT_DATA = re.compile(
 
 
 def chosen_files(path: str, access: Access, document: str | None) -> list[File]:
-    """Files of records if there are any, unless `document` asks for plain text."""
+    """The files of record formats if there are any, and otherwise source code and Markdown.
+
+    With `document`, plain text and source code are preferred instead.
+    """
     if not (is_url(path) and is_glob(path)) and (file := find_file(path, access)):
         return [file]
     if not (folder := is_folder(path, access)) and not is_glob(path):
         raise DataError(
-            f"{path} does not exist, or is no regular file. Give a file, a folder, a glob, or a "
-            "hub data set as owner/name."
+            f"{path} does not exist, or is not a regular file. Give a file, a folder, a glob, or "
+            "a hub data set as owner/name."
         )
     everything = list_folder(path, access) if folder else match_glob(path, access)
     listed = _data_among(everything)
@@ -62,7 +65,7 @@ def chosen_files(path: str, access: Access, document: str | None) -> list[File]:
         warn(f"{path} matches {problem} narrower glob, or list the files.")
     if left := [each for each in listed if each not in found]:
         warn(
-            f"{path} has files that are left out, as they are no files {kinds}: "
+            f"{path} has files that are left out, as they are not files {kinds}: "
             f"{', '.join(left[:3])}{', ...' * (len(left) > 3)} ({len(left):,} in all). Rename "
             "them, or choose with a glob that omits them."
             + " To read source code and Markdown, give document='file' (--document file)."
@@ -88,7 +91,7 @@ def _texts_among(
 ) -> tuple[list[str], list[str]]:
     """The paths that may be data, and those of them that are plain text."""
     listed = _data_among(paths)
-    if any(map(is_source, listed)):  # Then a README.md is one more page, and no data set's card.
+    if any(map(is_source, listed)):  # Then a README.md is a document, not a data set's card.
         kept = set(listed)
         listed = [each for each in paths if each in kept or is_source(each)]
     texts = list(filter(is_source if document is None else is_plain_text, listed))

@@ -1,4 +1,4 @@
-"""Places within a file, and how those counted from a slice's start become the file's own."""
+"""Places within a file. Those counted from the start of a slice can be added up to the file's."""
 
 from typing import NamedTuple
 
@@ -9,11 +9,11 @@ class Cursor(NamedTuple):
     """What has been read since the start of a file, or of a slice of it."""
 
     offset: int = 0
-    """Where the next line begins in the whole file, once unpacked."""
+    """The byte at which the next line begins, in the whole file after decompression."""
     lines: int = 0
     records: int = 0
     crc: int = 0
-    """That of a `Position`."""
+    """The running CRC of the records, as in a `Position`."""
     crc_bytes: int = 0
     """How many bytes `crc` covers."""
 

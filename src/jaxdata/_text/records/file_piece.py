@@ -24,7 +24,7 @@ _BLOCK = 1 << 20
 
 
 def unbuffered(raw: Any) -> Any:
-    """An opened remote file reads megabytes ahead, which is too much for one slice."""
+    """The file without its read-ahead, which for a remote file is far more than a slice needs."""
     return getattr(raw, "raw", raw)
 
 
@@ -120,7 +120,7 @@ class LinesPiece(FilePiece):
 
     @functools.cached_property
     def _index(self) -> LineIndex | None:
-        """None unless the file is UTF-8 with a record on each line."""
+        """The index of the lines. None unless the file is UTF-8 with one record on each line."""
         refuse_lfs_pointer(self.file)
         if self.encoding not in (None, "utf-8"):
             return None

@@ -19,7 +19,7 @@ def hub_records(
     revision = revision or named_revision or None
     datasets = require("datasets", "hf", f"Reading the hub data set {name}")
     commit, token = dataset_commit(name, revision, access), access.storage_options.get("token")
-    with _explained(f"{name} is no file here, and cannot be opened as a hub data set"):
+    with _explained(f"{name} is not a local file, and cannot be opened as a hub data set"):
         stream = datasets.load_dataset(
             name, config, split=split, revision=commit, streaming=True, token=token
         )

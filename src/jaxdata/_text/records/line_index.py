@@ -29,42 +29,44 @@ _NEWLINE, _RETURN, _OPENING, _CLOSING = b"\n\r{}"
 _JOINED = re.compile(rb'}[ \t]*{[ \t]*"')
 _MAY_JOIN = np.isin(np.arange(256), list(b' \t{"'))
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001)))) + "\ufeff"
-_IS_SOLID = np.isin(np.arange(256), list(_SPACES.encode()), invert=True)
+_IS_NOT_SPACE = np.isin(np.arange(256), list(_SPACES.encode()), invert=True)
 """True for each byte that occurs in no white-space character."""
 
 
 class NotLines(Exception):
-    """Only parsing all of the file can tell its records apart."""
+    """The file's records are not one to a line, so only parsing it all can tell them apart."""
 
 
 class _Lines(NamedTuple):
     starts: np.ndarray
     stops: np.ndarray
     filled: np.ndarray
-    """The numbers of those that hold a record."""
+    """The indices of the lines that hold a record."""
 
 
 class LineIndex:
-    """Divides a file into stretches of a few kilobytes, and knows the records in each.
+    """Divides a file into stretches of a few kilobytes, and counts the records in each.
 
-    Finding them takes a pass over the file, so those of a large one are kept in the cache.
+    Counting takes a pass over the file, so the counts of a large file are kept in the cache.
     Raises `NotLines` unless each record is alone on one line.
     """
 
     def __init__(self, file: File, is_json: bool, identity: Callable[[], object]) -> None:
         self._file, self._is_json = file, is_json
-        self._is_packed = os.path.splitext(file.path)[1].lower() in COMPRESSIONS
-        self._stretch = max(_STRETCH, file.size // _MOST_STRETCHES) * (8 if self._is_packed else 1)
+        self._is_compressed = os.path.splitext(file.path)[1].lower() in COMPRESSIONS
+        self._stretch = max(_STRETCH, file.size // _MOST_STRETCHES) * (
+            8 if self._is_compressed else 1
+        )
         name = None
         if file.size >= _CACHED_FROM and file.stamp:
             name = "lines/" + fingerprint(file.path, file.stamp, file.inode, identity())
         table = cached_integers(name, lambda: [self._table().ravel()])
-        # What comes before each stretch. The last items are those of the whole file.
+        # The bytes, lines and records before each stretch. The last items are the file's totals.
         self._offsets, self._lines, self._records = table.reshape(3, -1)
         self.count = int(self._records[-1])
 
     def pick(self, ordinals: np.ndarray) -> Iterator[tuple[int, bytes]]:
-        """The number and the bytes of the line of each record, for ascending ordinals."""
+        """Yields the line number and the bytes of the records at ascending `ordinals`."""
         homes = self._records.searchsorted(ordinals, "right") - 1
         wanted, owners = np.unique(homes, return_inverse=True)
         sizes, lines, records = (
@@ -89,7 +91,7 @@ class LineIndex:
 
     @contextlib.contextmanager
     def _reader(self) -> Iterator[Callable[[np.ndarray, np.ndarray], bytes]]:
-        """Gives a function that joins ranges, from their offsets and their running sizes."""
+        """Gives a function that reads ranges and joins them, from offsets and cumulative sizes."""
 
         def read(fill: Callable[..., object], offsets: np.ndarray, sizes: np.ndarray) -> bytes:
             bounds = sizes - sizes[0]
@@ -101,7 +103,7 @@ class LineIndex:
             self._file.check()
             return bytes(view)
 
-        if not self._is_packed and not self._file.is_remote:
+        if not self._is_compressed and not self._file.is_remote:
             with self._file.reading() as fill:
                 yield functools.partial(read, fill)
             return
@@ -110,7 +112,7 @@ class LineIndex:
 
     def _table(self) -> np.ndarray:
         size, step = self._file.size, _BLOCK * _BLOCKS_FOR_A_THREAD
-        if self._is_packed or self._file.is_remote or size <= step:
+        if self._is_compressed or self._file.is_remote or size <= step:
             counts = self._scan(0, None)
         else:
             threads = min(os.cpu_count() or 1, 4)
@@ -122,7 +124,7 @@ class LineIndex:
         return np.hstack([np.zeros((3, 1), np.int64), *counts]).cumsum(axis=1)
 
     def _scan(self, start: int, stop: int | None) -> list[np.ndarray]:
-        """The bytes, lines and records of each stretch, of the lines that begin in a range."""
+        """Counts the bytes, lines and records of each stretch, for lines that begin in a range."""
         counts: list[np.ndarray] = []
         try:
             with self._file.opened() as raw, self._buffered(raw) as stream:
@@ -140,7 +142,7 @@ class LineIndex:
         return counts
 
     def _buffered(self, raw: io.RawIOBase) -> io.BufferedReader:
-        if self._is_packed or self._file.is_remote:
+        if self._is_compressed or self._file.is_remote:
             return decompressed(raw, self._file.path)
         return io.BufferedReader(raw)  # A larger buffer would only copy more of each block twice.
 
@@ -148,10 +150,10 @@ class LineIndex:
 def _blocks(
     stream: io.BufferedReader, at: int, stop: int | None, is_json: bool
 ) -> Iterator[np.ndarray]:
-    """Whole lines. Each block overwrites the one before."""
+    """Yields blocks of whole lines. They share one buffer, so each overwrites the one before."""
     buffer = np.empty(2 * _BLOCK, np.uint8)
     while count := stream.readinto(buffer[: _BLOCK if stop is None else _room(at, stop)].data):
-        if not at:  # Before a line is read to its end, which may be the end of the file.
+        if not at:  # Checked early, since the first line might be the whole of a huge file.
             _check_start(buffer[:count].tobytes(), is_json)
         rest = b"" if buffer[count - 1] == _NEWLINE else stream.readline(_LONGEST_LINE)
         if len(rest) == _LONGEST_LINE:
@@ -176,7 +178,7 @@ def _check_start(data: bytes, is_json: bool) -> None:
 def _find(values: np.ndarray, is_json: bool, is_start: bool, check: bool = False) -> _Lines:
     if values[-1] != _NEWLINE:
         values = np.append(values, np.uint8(_NEWLINE))
-    stops = _checked_line_ends(values, is_json) if check else _places(values == _NEWLINE)
+    stops = _checked_line_ends(values, is_json) if check else _sparse_nonzero(values == _NEWLINE)
     has_mark = is_start and values[:3].tobytes() == codecs.BOM_UTF8
     starts = np.concatenate([[3 * has_mark], stops[:-1] + 1])
     stops = stops - (values[stops - 1] == _RETURN)
@@ -186,14 +188,14 @@ def _find(values: np.ndarray, is_json: bool, is_start: bool, check: bool = False
         if (filled > whole).any():
             raise NotLines
     elif not is_json:
-        solid = _IS_SOLID[values[starts]] | _IS_SOLID[values[(starts + stops) // 2]]
-        for i in np.flatnonzero(filled & ~solid).tolist():
+        has_text = _IS_NOT_SPACE[values[starts]] | _IS_NOT_SPACE[values[(starts + stops) // 2]]
+        for i in np.flatnonzero(filled & ~has_text).tolist():
             line = values[starts[i] : stops[i]].tobytes().decode(errors="replace")
             filled[i] = bool(line.lstrip("\ufeff").strip())
     return _Lines(starts, stops, np.flatnonzero(filled))
 
 
-def _places(mask: np.ndarray) -> np.ndarray:
+def _sparse_nonzero(mask: np.ndarray) -> np.ndarray:
     """As `np.flatnonzero`, and twice as quick where few are true: it skips eight at a time."""
     whole = len(mask) // 8 * 8
     words = mask[:whole].view(np.uint64)
@@ -204,11 +206,14 @@ def _places(mask: np.ndarray) -> np.ndarray:
 
 
 def _checked_line_ends(values: np.ndarray, is_json: bool) -> np.ndarray:
-    """One search finds the line ends, and all the bytes that could show the lines to be unsound."""
+    """Finds the line ends, and raises `NotLines` unless each line is at most one record.
+
+    One search finds both the line ends and the bytes that could break that rule.
+    """
     matters = values <= _RETURN
     if is_json:
         matters |= values == _CLOSING
-    places = _places(matters)
+    places = _sparse_nonzero(matters)
     found = values[places]
     if not found.all() or (values[places[found == _RETURN] + 1] != _NEWLINE).any():
         raise NotLines

@@ -16,7 +16,7 @@ from jaxdata.errors import DataError, warn
 def read_lines(
     raw: Any, path: str, encoding: str | None, most: int = 0, start: Cursor = START
 ) -> Iterator[str]:
-    """Each ends in a plain newline. A line of more than `most` characters comes in parts."""
+    """Yields lines with their ends turned into newlines. Those longer than `most` come in parts."""
     line, starts_line = start.lines + 1, True
     try:
         with decompressed(raw, path) as stream, _text_from(stream, encoding, start) as text:
@@ -50,7 +50,7 @@ def _text_from(stream: io.BufferedReader, encoding: str | None, start: Cursor) -
     if not start.offset:
         return as_text(stream, encoding)
     stream.seek(start.offset)
-    return io.TextIOWrapper(stream, "utf-8")  # No other file has cursors past its start.
+    return io.TextIOWrapper(stream, "utf-8")  # Only UTF-8 files are begun in the middle.
 
 
 def _warn_if_utf8(start: bytes, path: str, encoding: str) -> None:

@@ -1,4 +1,4 @@
-"""Which records a path, a hub id, a `datasets` object or a list stands for."""
+"""Turns a path, a hub id, a `datasets` object or a list into `Records`."""
 
 import itertools
 import os
@@ -44,10 +44,11 @@ def open_records(
         data: A file, folder or glob, or a list of them; a hub id (`owner/name`); a `datasets`
             object or its `save_to_disk` folder; or any iterable of strings or dicts. A list of
             strings is taken for paths only if each ends like a file of a known format.
-        config, split, revision: Of a hub data set. `split` is `train` by default, and also
-            chooses within a `DatasetDict`, saved or not.
-        encoding: Of text files with no byte-order mark; UTF-8 by default.
-        quoting: Whether quotes in CSV and TSV enclose cells. By default they do, unless in doubt.
+        config, split, revision: Which part and version of a hub data set to read. `split` is
+            `train` by default, and also chooses within a `DatasetDict`, saved or not.
+        encoding: The encoding of text files with no byte-order mark. The default is UTF-8.
+        quoting: Whether quotes in CSV and TSV enclose cells. By default they do, and a file in
+            which that is doubtful is an error.
         document: What a record of plain text is: a `line`, a `paragraph` or a `file`. By default
             it is a line of a `.txt`, and a whole file of source code or Markdown.
         access: How URLs and the hub are reached.
@@ -58,7 +59,7 @@ def open_records(
     if document is not None:
         check_choice("document", document, DOCUMENTS)
     if isinstance(data, str) and is_hub_id(data):
-        _refuse_document(document, f"{data}, which is no path here,")
+        _refuse_document(document, f"{data}, which is not a local path,")
         return hub_records(data, config, split or "train", revision, access)
     datasets = sys.modules.get("datasets")  # Whoever holds one of its objects has imported it.
     if datasets and isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
@@ -69,7 +70,7 @@ def open_records(
     saved_dicts = [_saved_dict(path, access) for path in paths]
     if config or revision or (split and not (paths and all(saved_dicts))):
         raise DataError(
-            "config, split and revision are for hub data sets, and this input is none; split is "
+            "config, split and revision are for hub data sets, and this input is not one; split is "
             "also for a DatasetDict. Leave them out, and choose files with a glob."
         )
     if not paths:
@@ -111,7 +112,7 @@ def names_files(data: Any, document: str | None = None) -> bool:
                 unsure.append(item)
         elif not isinstance(item, os.PathLike):
             return False
-    # Such a text as "see main.py" ends like a file too.
+    # A text such as "see main.py" also ends like a file's name, so one of them must exist.
     return bool(data) and (not unsure or any(map(_leads_to_files, unsure)))
 
 
@@ -123,7 +124,7 @@ def _leads_to_files(text: str) -> bool:
 
 
 def _saved_dict(path: str, access: Access) -> File | None:
-    """The list of splits, if `path` is a saved DatasetDict or that list."""
+    """The `dataset_dict.json` of a saved DatasetDict, if `path` is that file or its folder."""
     if os.path.basename(path) != SPLITS_NAME:
         if format_of(path) or (is_url(path) and is_glob(path)):
             return None

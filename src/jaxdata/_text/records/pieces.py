@@ -15,15 +15,15 @@ from jaxdata._text.records.record import Only, Position, Record
 from jaxdata._text.records.sharding import can_be_sharded
 
 NO_POSITION = Position(0, 0, 0)
-"""For a record that was picked by its number. Reading cannot resume after it."""
+"""The position of a record that was picked by its number. Reading cannot resume after it."""
 
 
 class Piece(abc.ABC):
-    """Records that can be read only from their start."""
+    """One file, shard or iterable of the input, whose records are read in order."""
 
     name: str
     size: int | None
-    """In the unit of `done`: bytes of a file, records of a stream."""
+    """The total that `done` counts up to: the bytes of a file, or the records of a stream."""
 
     @property
     @abc.abstractmethod
@@ -33,7 +33,7 @@ class Piece(abc.ABC):
     @property
     @abc.abstractmethod
     def identity(self) -> object:
-        """Cheap, and the same wherever and whenever the content is the same."""
+        """A value that is quick to get, and the same for the same content on any machine."""
 
     @functools.cached_property
     def checksum(self) -> str | None:
@@ -42,7 +42,7 @@ class Piece(abc.ABC):
 
     @abc.abstractmethod
     def read(self, piece: int = 0, only: Only = None) -> Generator[Record]:
-        """`piece` is for the records' positions. Fields other than `only` may be left out."""
+        """Yields the records, with `piece` in their positions. They may lack all but `only`."""
 
     @abc.abstractmethod
     def count(self) -> int:
@@ -115,7 +115,7 @@ def updated_crc(value: Any, crc: int) -> int:
 
 
 def crc_content(value: Any) -> tuple[bytes, ...]:
-    """What stands for a record in a running CRC. Manifests hold those, so it may not change."""
+    """The bytes of a record that go into the running CRC. Manifests store it, so this is fixed."""
     if type(value) is dict and type(text := value.get("text")) is str:
         # Escaping a long text as JSON would cost more than its checksum.
         rest = _serialized(value | {"text": len(text)})

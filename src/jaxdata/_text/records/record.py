@@ -80,6 +80,7 @@ class Record(NamedTuple):
         )
 
     def listing(self) -> str:
+        """A sentence for error messages that lists the record's fields."""
         names = [repr(name)[:60] for name in self.fields or ()]
         more = ", ..." if len(names) > _MOST_LISTED else ""
         return f"Its fields are: {', '.join(names[:_MOST_LISTED]) or 'none'}{more}."

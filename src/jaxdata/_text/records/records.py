@@ -1,4 +1,4 @@
-"""An input as a whole: its records in order, its shares, and continuing after a position."""
+"""The records of a whole input: reading in order, dividing among jobs, and resuming."""
 
 import contextlib
 import dataclasses
@@ -28,11 +28,11 @@ class Records:
 
     @property
     def fingerprint(self) -> str:
-        """A quick one, from the pieces' sizes and a few samples."""
+        """A quick fingerprint, from the pieces' sizes and a few samples."""
         return fingerprint([piece.identity for piece in self.pieces])
 
     def checksum(self, upto: Position) -> str:
-        """Covers the pieces before a position's. Its own CRC covers the rest that was read."""
+        """A checksum of the pieces before a position's. The position's CRC covers its own piece."""
         before = [(piece.identity, piece.checksum) for piece in self.pieces[: upto.piece]]
         return fingerprint(before, self.interleave, upto.piece < len(self.pieces))
 
@@ -59,7 +59,7 @@ class Records:
     def read_piece(
         self, number: int, after: Position | None, only: Only, start: Cursor = START
     ) -> Generator[Record]:
-        """The part of `read` that is in one piece. A file may be begun at a cursor."""
+        """Does for one piece what `read` does for all. A file may be begun at a cursor."""
         index, count = self.interleave
         piece = self.pieces[number]
         if isinstance(piece, FilePiece):
@@ -70,8 +70,8 @@ class Records:
             if after and number == after.piece:
                 self._skip(records, after)
             for record in records:
-                # Each round starts at the next reader. Otherwise, long and short records in
-                # turn would leave one reader all the work.
+                # Each round of `count` records starts at the next reader. Otherwise, if long and
+                # short records alternate, one reader could get all the long ones.
                 if count == 1 or sum(divmod(record.position.ordinal, count)) % count == index:
                     yield record
 
@@ -100,7 +100,7 @@ class Records:
                 yield from piece.pick(own - first, only)
 
     def progress(self, piece: int, done: int | None = None) -> tuple[int, int | None]:
-        """How much is done, of how much, while that piece is being read or has come to `done`."""
+        """Returns (done, total) for the whole input, when `done` of that piece has been read."""
         done = self.pieces[piece].done if done is None else done
         if self._sizes is not None:
             return int(self._sizes[piece]) + done, int(self._sizes[-1])
@@ -108,7 +108,7 @@ class Records:
 
     @functools.cached_property
     def _sizes(self) -> np.ndarray | None:
-        """The size of all before each piece."""
+        """The total size of the pieces before each piece. None for a stream."""
         return None if self.is_stream else offsets_of([each.size or 0 for each in self.pieces])
 
     def _skip(self, records: Iterator[Record], after: Position) -> None:

@@ -27,7 +27,7 @@ from jaxdata.errors import DataError
 
 
 class OutOfReach(Exception):
-    """This process does not have the file, or has another by its name."""
+    """This process cannot read the file, or has a different file at that path."""
 
 
 class SliceRecords(NamedTuple):
@@ -40,16 +40,16 @@ class SliceRecords(NamedTuple):
 class Slice(abc.ABC):
     piece: Any
     index: int
-    """Of the piece."""
+    """The number of the piece in the input."""
     done: int
-    """How much of the stored file is read with this slice."""
+    """How many bytes of the stored file have been read by the end of this slice."""
 
     @abc.abstractmethod
     def read(self) -> SliceRecords:
         """Raises `NotLines` or `OutOfReach` if the file must be read in order from here on."""
 
-    def _reached(self) -> Any:
-        """The piece, after a check that this process has the same file under its path."""
+    def _checked_piece(self) -> Any:
+        """Returns the piece, after checking that this process has the same file at its path."""
         piece = self.piece
         try:
             if _identity_here(piece.__class__, piece.file, piece.encoding) == piece.identity:
@@ -61,7 +61,7 @@ class Slice(abc.ABC):
     def _counted(
         self, values: Iterable[tuple[Any, int, int]], end: tuple[int, int]
     ) -> SliceRecords:
-        """Each value comes with the offset after it, and its number."""
+        """Makes records and cursors from (value, offset after it, line or row number) triples."""
         records, cursors, crc, size, origin = [], [], 0, 0, self.piece.origin
         for ordinal, (value, offset, number) in enumerate(values):
             for data in crc_content(value):
@@ -79,7 +79,7 @@ class LineSlice(Slice):
     start: int
     stop: int
     content: bytes | None = None
-    """The lines, if they were read in advance. Empty where that failed."""
+    """The lines, if the driver has read them already. It is empty if that reading failed."""
 
     def read(self) -> SliceRecords:
         if self.content == b"":
@@ -92,7 +92,7 @@ class LineSlice(Slice):
         return self._counted(self._values(lines, start), (end, count))
 
     def _own_bytes(self) -> tuple[int, bytes]:
-        with self._reached().file.opened() as raw:
+        with self._checked_piece().file.opened() as raw:
             # Usually one read, or one request, brings the slice and the end of its last line.
             stream = io.BufferedReader(unbuffered(raw), self.stop - self.start + (1 << 16))
             stream.seek(max(self.start - 1, 0))
@@ -121,12 +121,12 @@ class RowSlice(Slice):
 
     first: int
     rows: Any
-    """A range of row groups, or a batch of Arrow's from a group that is too large for a slice."""
+    """A range of row groups, or an Arrow batch from a group that is too large for one slice."""
     only: Only
 
     def read(self) -> SliceRecords:
         if isinstance(self.rows, range):
-            rows = self._reached().group_rows(self.rows, self.only)
+            rows = self._checked_piece().group_rows(self.rows, self.only)
         else:
             rows = as_rows(self.rows, self.piece.name)
         return self._counted(((row, 0, n) for n, row in enumerate(rows, self.first + 1)), (0, 0))
@@ -145,9 +145,9 @@ def can_be_sliced(piece: Piece) -> bool:
 def slices(
     piece: Any, index: int, start: Cursor, only: Only, size: Callable[[], int], read_here: bool
 ) -> Iterator[Slice]:
-    """The rest of a piece that `can_be_sliced`. `size()` is about how many bytes the next has.
+    """Divides a piece that `can_be_sliced` from `start` on, into slices of about `size()` bytes.
 
-    With `read_here`, and of a compressed file, slices hold their content, unparsed.
+    With `read_here`, and for a compressed file, the slices carry their content, not yet parsed.
     """
     refuse_lfs_pointer(piece.file)
     piece, total = _portable(piece), piece.file.size
@@ -155,7 +155,7 @@ def slices(
         for first, rows, share in piece.divided(start.records, only, size, read_here):
             yield RowSlice(piece, index, int(share * total), first, rows, only)
     elif read_here or os.path.splitext(piece.name)[1].lower() in COMPRESSIONS:
-        yield from _unpacked(piece, index, start.offset, size)
+        yield from _slices_with_content(piece, index, start.offset, size)
     else:
         stop = start.offset
         while (offset := stop) < total:
@@ -163,7 +163,9 @@ def slices(
             yield LineSlice(piece, index, stop, offset, stop)
 
 
-def _unpacked(piece: Any, index: int, offset: int, size: Callable[[], int]) -> Iterator[Slice]:
+def _slices_with_content(
+    piece: Any, index: int, offset: int, size: Callable[[], int]
+) -> Iterator[Slice]:
     with piece.file.opened() as raw, decompressed(raw, piece.name) as stream:
         try:
             stream.seek(offset)
@@ -190,7 +192,7 @@ def _whole_lines(stream: Any, size: int, piece: Any) -> bytes:
 
 
 def _portable(piece: FilePiece) -> FilePiece:
-    """A copy that holds no open file, and that brings its identity for a worker to compare."""
+    """A copy to send to a worker. It has no open file, and has the identity to compare."""
     copy = type(piece)(piece.file, piece.encoding, piece.quoting)
     copy.identity = piece.identity
     return copy

@@ -42,7 +42,10 @@ class CsvFile(FilePiece):
                 return
 
     def _header_in(self, head: list[str], number: int, delimiter: str | None) -> int:
-        """One line above a header can be no record. Where more is at stake, this warns."""
+        """Finds which line of `head` is the header, and warns if a record could be lost by that.
+
+        A title of one line cannot be a record, so it is skipped without a warning.
+        """
         place = csv_header.header_below_title(head, delimiter)
         first = f"line {number}, {head[0].strip()[:80]!r}"
         if sum(not csv_header.is_empty(line) for line in head[:place]) > 1:

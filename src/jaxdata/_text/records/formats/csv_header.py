@@ -10,7 +10,7 @@ _USUAL_NAMES = frozenset(
     {"text", "content", "messages", "conversations", "prompt", "completion", "chosen", "rejected"}
     | {"instruction", "input", "output", "question", "answer", "response", "id"}
 )
-_LONE_NAMES = ("text", "content", "messages", "conversations")  # Others may be a row's one cell.
+_LONE_NAMES = ("text", "content", "messages", "conversations")  # Other names could also be data.
 _NAME = re.compile(r"[^\W\d].{0,63}|#")
 _EXAMINED = 1 << 12  # Characters of each line.
 _LONGEST_TITLE = 12  # In lines, with the empty ones.
@@ -22,7 +22,8 @@ def is_empty(line: str) -> bool:
 
 def delimiter_of(header: str) -> str:
     """Only the header is sniffed, since the rows are prose, full of commas and semicolons."""
-    header = re.sub(r'"[^"]*"|\'', "x", header[: 1 << 16])  # It would go by what is around a quote.
+    # Quotes are removed, or the sniffer would take the character beside one for the delimiter.
+    header = re.sub(r'"[^"]*"|\'', "x", header[: 1 << 16])
     sniffer = csv.Sniffer()
     sniffer.preferred = sorted(DELIMITERS, key=header.count, reverse=True)
     try:
@@ -48,7 +49,7 @@ def header_below_title(lines: list[str], named_delimiter: str | None) -> int:
     places = [
         place
         for place, line in enumerate(lines[: _LONGEST_TITLE + 1])
-        if place and "".join(lines[:place]).count('"') % 2 == 0  # Or it is within a quoted cell.
+        if place and "".join(lines[:place]).count('"') % 2 == 0  # Not within a quoted cell.
         if _is_header(lines, place, named_delimiter or delimiter_of(line))
     ]
     usual = [place for place in places if is_usual_header(lines[place], named_delimiter)]
@@ -56,7 +57,7 @@ def header_below_title(lines: list[str], named_delimiter: str | None) -> int:
 
 
 def may_be_title(lines: list[str]) -> bool:
-    """Whether what is read as one column may be a title, and a table of several below it."""
+    """Whether a header of one column may really be a title, above a table of several columns."""
     if len(lines) < 3 or len(_cells(lines[0], delimiter_of(lines[0]))) > 1:
         return False
     lines = [line[:_EXAMINED] for line in lines]
@@ -71,7 +72,7 @@ def _is_header(lines: list[str], place: int, delimiter: str) -> bool:
     is_usual, after_gap = is_usual_header(lines[place], delimiter), is_empty(lines[place - 1])
     if len(names) == 1 and (names[0].lower() not in _LONE_NAMES or len(above) > 1):
         is_usual = is_usual and all(cells[0].startswith("# ") for cells in above)
-    # Below a line as full as itself, a row may just happen to have a cell such as "question".
+    # If the line above has as many filled cells, this may be a data row that says "question".
     is_sure = sum(map(bool, above[0])) < len(names) or {x.lower() for x in names} <= _USUAL_NAMES
     if is_usual and after_gap and is_sure:
         return True
@@ -90,7 +91,7 @@ def _is_header(lines: list[str], place: int, delimiter: str) -> bool:
 
 
 def _is_table(lines: list[str], delimiter: str) -> bool:
-    """Whether there are rows, all as wide as the header, which is itself no prose."""
+    """Whether the first line does not look like prose, and the rows below are all as wide as it."""
     if delimiter + " " in lines[0] and not is_usual_header(lines[0], delimiter):
         return False
     rows = csv.reader((line for line in lines if not is_empty(line)), delimiter=delimiter)

@@ -49,7 +49,7 @@ class JsonFile(LinesPiece):
                 raise self._ambiguous(line)
 
     def parse_line(self, text: str, number: int) -> Any:
-        try:  # The usual line, in a fifth of the time.
+        try:  # A fast path for the usual line, which takes a fifth of the time.
             value, end = _decode(text)
             if end == len(text):
                 if "[" in text or text.find("{", 1) > 0:  # Otherwise nothing is nested.
@@ -63,7 +63,7 @@ class JsonFile(LinesPiece):
             raise self._invalid(number, getattr(error.__cause__, "msg", str(error))) from None
 
     def _parsed(self, lines: Iterator[str], line: int) -> Values:
-        """The values at the top. An array there comes as its items, between two `_BRACKET`s."""
+        """Yields the top-level values. An array comes as its items, between two `_BRACKET`s."""
         text, at, in_array, needs_comma = "", 0, False, False
         while True:
             start = _SPACE.match(text, at).end()  # type: ignore[union-attr]
@@ -99,7 +99,7 @@ class JsonFile(LinesPiece):
             line, needs_comma = line + text.count("\n", start, at), in_array
 
     def _more(self, lines: Iterator[str], held: int, line: int) -> str:
-        """About as much text again as is held, which keeps the time for a long record linear."""
+        """Reads as much text again as is held. Doubling keeps the time for a long record linear."""
         if held > limits.LONGEST_RECORD:
             raise too_long(self.name, line)
         parts, wanted = [], min(max(held, _BLOCK), limits.LONGEST_RECORD + 1 - held)

@@ -15,7 +15,7 @@ from jaxdata._util.ranges import offsets_of
 from jaxdata.errors import require
 
 _MISCOUNTED = "its counts of rows disagree"
-_ROW_COST = 64  # A value that repeats is stored once, so the bytes alone may say too little.
+_ROW_COST = 64  # Parquet stores a repeated value once, so bytes alone can understate the work.
 
 
 class ParquetFile(FilePiece):
@@ -54,7 +54,7 @@ class ParquetFile(FilePiece):
 
         Yields each run's first row, its rows, and the share of the file that is read with it. The
         rows are a range of groups. But a group can be read only from its start, so a large one is
-        read here, as all are with `read_here`, and comes as batches of Arrow's.
+        read here, as all are with `read_here`, and comes as Arrow batches.
         """
         with self.file.opened() as raw, opened_parquet(raw, self.name) as file:
             starts, columns = offsets_of(_group_sizes(file)).tolist(), _columns(file, only)

@@ -53,7 +53,7 @@ def saved_files(state: File) -> list[File]:
 
 
 def state_of_split(splits: File, split: str) -> File:
-    """From a DatasetDict's `dataset_dict.json`."""
+    """Finds the `state.json` of one split, from a DatasetDict's `dataset_dict.json`."""
     folder = os.path.dirname(splits.path)
     with parsing(splits.path, "the list of a DatasetDict's splits"):
         names = read_json(splits, _SavedSplits)["splits"]

@@ -37,7 +37,10 @@ _SOURCE_SUFFIXES = """
     sh bash zsh ps1 bat sql proto graphql cmake mk tf yaml yml toml
 """
 _SOURCE = frozenset(f".{each}" for each in _SOURCE_SUFFIXES.split())
-"""Source code and markup. Saved recipes stand for the files that this chooses in a folder."""
+"""The suffixes of source code and markup.
+
+Changing them would change which files of a folder a saved calibration recipe reads.
+"""
 
 
 def format_of(path: str) -> type[FilePiece] | None:
@@ -72,7 +75,7 @@ def open_piece(
             f"that of source code or Markdown, and may go on with {', '.join(COMPRESSIONS)}. "
             "Unpack or convert it, or rename it if it is one of those. If it is plain text, say "
             "what a document is with document='file', 'paragraph' or 'line' (--document)."
-            + " Of a Dataset that save_to_disk wrote, give the folder."
+            + " If save_to_disk wrote it, give the folder."
             * file.name.endswith(".arrow")
         )
     return format(file, encoding, quoting)

@@ -41,7 +41,7 @@ class ParagraphFile(FilePiece):
 
 
 class WholeFile(FilePiece):
-    """Even an empty file is one record, so a tree of files is counted without opening any."""
+    """The whole file is one record, even if it is empty, so files are counted without opening."""
 
     format = "whole file"
 
