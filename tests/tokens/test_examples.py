@@ -104,7 +104,7 @@ def test_files_with_and_without_weights_join_and_unlike_ones_do_not():
         ("text", "not a list of integers"),
         ([1.5], "not a list of integers"),
         ([1, -100], "holds -100"),
-        ([2**31], "no token id"),
+        ([2**31], "not a token id"),
         ({"input_ids": [1], "target_ids": [-15280]}, "int16"),
         ({"input_ids": [1, 2], "target_ids": [2]}, "target_ids has 1 values, and should have 2"),
         ({"input_ids": [1], "target_ids": [2], "target_weights": [np.nan]}, "NaN"),

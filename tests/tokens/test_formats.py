@@ -144,7 +144,7 @@ def test_an_index_that_is_wrong_in_the_middle(tmp_path):
     ("name", "options", "message"),
     [
         ("large.raw.bin", {}, "large.raw.bin looks like uint32"),
-        ("small.raw.bin", {"dtype": "uint32"}, "small.raw.bin holds .* no token id"),
+        ("small.raw.bin", {"dtype": "uint32"}, "small.raw.bin holds .* not a token id"),
         ("small.raw.bin", {"dtype": "int16"}, "small.raw.bin holds -"),
         ("small.raw.bin", {"dtype": "float32"}, "integer type"),
         ("small.raw.bin", {"eos_id": 128255}, "cannot occur"),

@@ -19,18 +19,18 @@ from jaxdata.tokens._formats.shard import IGNORE, LARGEST_ID, Kind
 from jaxdata.tokens._rows.keys import side_by_side
 
 CACHED_FROM = 1 << 25
-"""Scans and plans of a corpus with this many tokens are kept on disk."""
+"""From this many tokens on, a corpus's document boundaries and plans are cached on disk."""
 
 
 class Corpus(abc.ABC):
-    """Documents of tokens: `len(corpus)` of them, each as `corpus[i]["input_ids"]`.
+    """A sequence of tokenized documents, as `load` and `from_arrays` return it.
 
-    Attributes:
-        num_tokens: The tokens in all documents, end-of-text ids included.
-        eos_id: The end-of-text id, if it is known.
-        kind: `"documents"`; `"examples"`, which say which of their targets count; or `"pairs"`,
-            in which an item is two documents, with keys prefixed `chosen_` and `rejected_`.
-        tokenizer: What the manifest says of the tokenizer, such as its `name`; None if unknown.
+    `len(corpus)` is the number of documents, and `corpus[i]` is a dict with the `input_ids` of one,
+    and its `loss_mask` or `target_ids` if it has them. Documents differ in length, so make rows for
+    the loader with `blocks`, `pack`, `pad` or `pairs`.
+
+    `corpus.tokenizer` is a dict with the `name` of the tokenizer that made the corpus, or None if
+    the files do not record that.
     """
 
     tokenizer: TokenizerNote | None = None
@@ -45,24 +45,34 @@ class Corpus(abc.ABC):
     ) -> None:
         self.name = name
         self.kind = kind
+        """What the corpus holds: `"documents"`, `"examples"` or `"pairs"`.
+
+        Examples also say which of their tokens get loss. A pair is two examples, whose keys have
+        the prefixes `chosen_` and `rejected_`.
+        """
         self.sides = 2 if kind == "pairs" else 1
         self.values = values
         self.is_shifted = "target_ids" in columns
         self.columns = columns
         self.tokens = columns["input_ids"]
         self.num_tokens = self.tokens.size
+        """The number of tokens in all documents, end-of-text ids included."""
         self.eos_id = eos_id
+        """The end-of-text id, or None if it is not known."""
         self._ids_always_fit = self.tokens.dtype.kind == "u" and self.tokens.dtype.itemsize < 4
 
     @property
     @abc.abstractmethod
     def fingerprint(self) -> str:
-        """Of the tokens and the documents' boundaries."""
+        """A short string that identifies the tokens and the documents' boundaries.
+
+        Large files are only sampled, so it tells corpora apart, but may miss a small edit.
+        """
 
     @property
     @abc.abstractmethod
     def stream_fingerprint(self) -> str:
-        """Of the tokens alone."""
+        """A fingerprint of the tokens alone, without the documents' boundaries."""
 
     @property
     @abc.abstractmethod
@@ -82,11 +92,11 @@ class Corpus(abc.ABC):
         return {**(self.tokenizer or {}), "eos_id": self.eos_id}
 
     def sequence_ends(self) -> np.ndarray:
-        """`ends`, but of the sequences where Megatron's files hold several for a document."""
+        """Where each sequence ends. Only in Megatron's files can a document have several."""
         return self.ends
 
     def cache_name(self, kind: str, *options: object) -> str | None:
-        """A name for something worked out from the documents, if it is worth keeping."""
+        """The cache entry's name for something derived from the corpus, or None for no caching."""
         if self.num_tokens < CACHED_FROM or self.stamp is None:
             return None
         # The fingerprint only samples the files, so alone it could miss an edit.
@@ -96,15 +106,15 @@ class Corpus(abc.ABC):
         return np.where(documents > 0, self.ends[documents - 1], 0)
 
     def lengths(self, start: int, stop: int) -> np.ndarray:
-        """Of the documents from `start` to `stop`."""
+        """The length in tokens of each document from `start` to `stop`."""
         return np.diff(self.ends[start:stop], prepend=self.ends[start - 1] if start else 0)
 
     def last_tokens(self, starts: np.ndarray, windows: np.ndarray) -> np.ndarray:
-        """Which tokens of each window, less its last, are the end of a document."""
+        """Marks the inputs of each window (all tokens but its last) that end a document."""
         return mark_last_tokens(self.ends, starts, windows.shape[1] - 1)
 
     def has_targets(self, starts: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-        """Whether any target counts in each of the ranges, which must be in ascending order."""
+        """Whether each range has a target that gets loss. The ranges must be in ascending order."""
         if len(self.columns) == 1:
             return pairs > 0
         starts = starts if self.is_shifted else starts + 1
@@ -126,11 +136,11 @@ class Corpus(abc.ABC):
         return counted
 
     def check_ids(self, ids: np.ndarray) -> np.ndarray:
-        """Refuses what would turn into another id, or into -100, on the way to int32."""
+        """Refuses ids that a conversion to int32 would turn into another id, or into -100."""
         if not self._ids_always_fit and ids.size and (ids.min() < 0 or ids.max() > LARGEST_ID):
             bad = ids[(ids < 0) | (ids > LARGEST_ID)][0]
             raise DataError(
-                f"{self.name} holds {bad}, which is no token id. It is damaged, or was not "
+                f"{self.name} holds {bad}, which is not a token id. It is damaged, or was not "
                 f"written as {ids.dtype.name}."
             )
         return ids
@@ -183,7 +193,7 @@ def mark_last_tokens(ends: np.ndarray, starts: np.ndarray, width: int) -> np.nda
 
 
 class Subset(Corpus):
-    """Runs of another corpus's documents."""
+    """Chosen documents of another corpus, given as runs of consecutive ones. Nothing is copied."""
 
     def __init__(self, parent: Corpus, items: Runs) -> None:
         documents = Runs(items.starts * parent.sides, items.lengths * parent.sides)

@@ -1,4 +1,4 @@
-"""Which token files a path, a folder, a glob or a list stands for."""
+"""Turns a path, a folder, a glob or a list of them into a list of token files."""
 
 import os
 import re
@@ -27,7 +27,7 @@ _NUMBERED_PART = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.bin")
 
 def find_token_files(paths: Paths, access: Access = DEFAULT_ACCESS) -> list[File]:
     listed = as_paths(paths)
-    # A shell expands `data/*` to the sidecars too; they must not count as the file again.
+    # A shell expands `data/*` to sidecars too, such as `.idx` files. Each token file counts once.
     if len(listed) > 1:
         listed = [path for path in listed if not MANIFEST_NAME.fullmatch(os.path.basename(path))]
     named = set(listed)
@@ -106,8 +106,8 @@ def _matching(pattern: str, access: Access) -> list[File]:
 
 
 def _token_files(paths: list[str], access: Access) -> list[File]:
-    """Each token file once, whether it or a sidecar was listed. Other files are left out."""
-    # Pythia's `document.idx` describes the join of `document-00000-of-00020.bin` and the rest.
+    """The token files among `paths`, each once, whether it or its sidecar was listed."""
+    # Pythia's `document.idx` describes `document-00000-of-00020.bin` and the rest as one file.
     joined = {match[1] + ".bin" for path in paths if (match := _NUMBERED_PART.fullmatch(path))}
     named_by: dict[str, str] = {}
     for path in paths:
@@ -126,7 +126,7 @@ def _without_companions(files: list[File]) -> list[File]:
 
 
 def _chunks(paths: list[str], access: Access) -> list[File]:
-    """What litData's index lists, if these are the files of a folder that litData wrote."""
+    """The chunks that litData's index lists, or none if litData did not write this folder."""
     if not (chunks := litdata.listed_chunks(paths, access)):
         return []
     if others := sorted({path for path in paths if path.endswith(SUFFIXES)}.difference(chunks)):
@@ -148,7 +148,7 @@ def _data_file(path: str, listed: str, access: Access) -> File:
 
 
 def _lost_shard(files: list[File], access: Access) -> str | None:
-    """A file that the numbering of shards named like those of `tokenize` calls for."""
+    """A file that is missing from the numbering, for shards named like those of `tokenize`."""
     sets: dict[str, set[int]] = {}
     for file in files:
         if SHARD_NAME.fullmatch(file.name):
@@ -168,7 +168,7 @@ def _lost_shard(files: list[File], access: Access) -> str | None:
 
 
 def _warn_of_gaps(where: str, files: list[File], *, expect_all: bool) -> None:
-    """For names such as `data-00003-of-00020.bin`, which some count from 0 and some from 1."""
+    """Warns if parts such as `data-00003-of-00020.bin` are missing. They may count from 0 or 1."""
     sets: dict[tuple[str, int], list[int]] = {}
     for file in files:
         if match := _NUMBERED_PART.fullmatch(file.path):
@@ -177,5 +177,6 @@ def _warn_of_gaps(where: str, files: list[File], *, expect_all: bool) -> None:
         if len(numbers) < max(max(numbers) - min(numbers) + 1, total * expect_all):
             warn(
                 f"{where} has only {len(numbers)} of the parts of {os.path.basename(stem)}-*-of-"
-                f"{total}. Where rows straddle files, those after a missing part are shifted."
+                f"{total}. If rows span files, all rows after a missing part are shifted. Copy the "
+                "missing parts, unless you meant to leave them out."
             )

@@ -29,20 +29,32 @@ def load(
     cache_bytes: int = 0,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Corpus:
-    """Opens token files, reading only their headers and a few samples.
+    """Opens token files as one corpus.
+
+    It reads only their headers and a few samples, so the files may be far larger than memory. Raw
+    `.bin`, llm.c, Megatron, fairseq, `.npy`, OLMo, lit-gpt, litData, datatrove, `.pt` and `.alm`
+    files are all understood, as is a folder that `tokenize` wrote.
 
     Args:
-        paths: A file, a folder or a glob (in natural order, other files ignored), or a list of
-            these (in the order given). Raw `.bin`, llm.c, Megatron, fairseq, `.npy`, OLMo,
-            lit-gpt, litData, datatrove, `.pt` and `.alm` files are all understood. URLs go
-            through fsspec.
-        dtype: For files that do not record one. The default is uint16.
-        eos_id: The end-of-text id, by which documents are found in files with no index.
-            Without it, such a file is one document.
-        mmap: False reads local files without mapping them, for jobs in which mapped pages
+        paths: A file, a folder, a glob or a URL, or a list of these. A folder or a glob is read in
+            natural order, and files of other kinds in it are ignored. A list is read in the order
+            given.
+        dtype: The dtype of files that do not record one. The default is uint16.
+        eos_id: The end-of-text id, which marks the documents in files that have no index. Without
+            it, such a file is one document.
+        mmap: Whether local files are mapped into memory. Give False in jobs where mapped pages
             count against the memory limit.
-        cache_bytes: Keeps up to this much of remote files on the local disk.
-        storage_options: For fsspec: credentials, an endpoint or headers.
+        cache_bytes: How many bytes of remote files to keep on the local disk. By default, none are.
+        storage_options: Options for fsspec, such as credentials, an endpoint or headers.
+
+    Returns:
+        A `Corpus` of the documents of all the files.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     np.array([5, 6, 0, 7, 0], np.uint16).tofile(f"{folder}/train.bin")
+    ...     [document["input_ids"].tolist() for document in load(folder, eos_id=0)]
+    [[5, 6, 0], [7, 0]]
     """
     if whole_number("cache_bytes", cache_bytes, 0) and cache_bytes < BLOCK_BYTES:
         raise DataError(f"cache_bytes must be 0 or at least {BLOCK_BYTES:,}, not {cache_bytes}.")
@@ -55,12 +67,18 @@ def load(
 
 
 def from_arrays(documents: Iterable[Any]) -> Corpus:
-    """A corpus from memory: 1-D arrays of ids, dicts as in an `.alm`, or a `datasets.Dataset`.
+    """Makes a corpus from token ids that are already in memory.
 
-    Dicts have `input_ids`, and may have `target_ids` (already shifted), `target_weights` and
-    `seq_lens`; or transformers' unshifted `labels`, `attention_mask` and `completion_mask`.
-    An `attention_mask` that counts 1, 2, 3, or `position_ids` that start again, mark sequences
-    that were packed together.
+    Args:
+        documents: A list or a `datasets.Dataset`. Each item is a 1-D array of ids, or a dict with
+            `input_ids`. To say which tokens get loss, a dict may have transformers' unshifted
+            `labels`, `attention_mask` and `completion_mask`; or else `target_ids`, which are
+            already shifted, and `target_weights`. Sequences that were packed into one item are
+            marked by `seq_lens`, by an `attention_mask` that counts 1, 2, 3, or by `position_ids`
+            that start again. Keys that begin with `chosen_` and `rejected_` make a preference pair.
+
+    Returns:
+        A `Corpus` with one document, example or pair for each item.
 
     >>> from_arrays([{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}])[0]
     {'input_ids': array([5, 6], dtype=int32), 'target_ids': array([-100,    7], dtype=int32)}
@@ -70,7 +88,7 @@ def from_arrays(documents: Iterable[Any]) -> Corpus:
             f"from_arrays takes a list of documents, not a {type(documents).__name__}. For files "
             "use tokens.load, and from a DatasetDict choose one split."
         )
-    # Arrow's arrays come out far faster than its lists, but would bypass a user's transform.
+    # Reading a Dataset as Arrow is far faster, but would bypass a transform that the user set.
     if (
         hasattr(documents, "with_format")
         and getattr(documents, "format", {}).get("type") != "custom"
@@ -81,7 +99,7 @@ def from_arrays(documents: Iterable[Any]) -> Corpus:
 
 
 class FileCorpus(ShardedCorpus):
-    """Pickles as paths and options, so that a worker process opens the files for itself."""
+    """A corpus of files. It pickles as their paths, so a worker process opens them for itself."""
 
     def __init__(self, paths: Paths, options: dict[str, Any]) -> None:
         files = find_token_files(paths, options["access"])

@@ -26,7 +26,7 @@ _WHERE_NOT_STORED: dict[str, np.generic] = {
 
 
 class ShardedCorpus(Corpus):
-    """Files, joined in order."""
+    """A corpus of shards, one for each file, joined in order."""
 
     def __init__(self, shards: Sequence[Shard], eos_id: int | None) -> None:
         _check_alike(shards)
@@ -81,7 +81,7 @@ class ShardedCorpus(Corpus):
     def last_tokens(self, starts: np.ndarray, windows: np.ndarray) -> np.ndarray:
         if not self._scanned_alike:
             return super().last_tokens(starts, windows)
-        # The windows show their own boundaries, which spares a scan of the corpus.
+        # The end-of-text ids are in the windows themselves, so the corpus need not be scanned.
         marks = mark_last_tokens(self._offsets, starts, windows.shape[1] - 1)
         if self.eos_id is not None:
             marks |= (
@@ -104,7 +104,7 @@ def _part(shard: Shard, key: str) -> Part:
 
 
 def _common_tokenizer(shards: Sequence[Shard]) -> TokenizerNote | None:
-    """Warns if the shards that name a tokenizer or an end-of-text id disagree."""
+    """The tokenizer that the shards name. Warns if they differ in it or in the end-of-text id."""
     warn_of_other_tokenizers(
         {shard.name: {**(shard.tokenizer or {}), "eos_id": shard.eos_id} for shard in shards}
     )

@@ -12,7 +12,7 @@ from jaxdata.tokens._corpora.corpus import Corpus, as_corpus
 from jaxdata.tokens._corpora.sharded import ShardedCorpus
 
 SCANNED_UP_TO = 1 << 30
-"""Tokens. The id range of a larger corpus comes from samples, unless a full scan is asked for."""
+"""Beyond this many tokens, the id range comes from samples, unless a full scan is asked for."""
 
 _REMOTE_SCANNED_UP_TO = 1 << 25
 _SAMPLES, _SAMPLE_LENGTH = 1024, 4096
@@ -21,7 +21,19 @@ _SAMPLES, _SAMPLE_LENGTH = 1024, 4096
 def summarize(
     corpus: Corpus, *, full: bool = False, progress: Progress | None = None
 ) -> dict[str, Any]:
-    """What `jaxdata inspect --json` prints. `progress` gets the tokens scanned, and the total."""
+    """Describes a corpus in a dict, which is what `jaxdata inspect --json` prints.
+
+    Args:
+        corpus: The corpus to describe.
+        full: Whether to scan every token for the range of ids, even in a large corpus.
+        progress: A function that is called with the number of tokens scanned, and the total.
+
+    Returns:
+        A dict with the files' `format` and `dtype`; the counts of `files`, `tokens` and
+        `documents`; the corpus's `kind`, `eos_id`, `tokenizer` and `fingerprint`; `boundaries`,
+        which says how documents were found; `ids`, as `id_range` gives it; and `lengths`, with the
+        documents' `min`, `mean`, `max` and `histogram`.
+    """
     corpus = as_corpus(corpus)
     shards = corpus.shards if isinstance(corpus, ShardedCorpus) else []
     return {
@@ -50,7 +62,21 @@ def _boundaries(corpus: Corpus) -> str:
 def id_range(
     corpus: Corpus, *, full: bool = False, progress: Progress | None = None
 ) -> dict[str, Any]:
-    """The `min` and `max` id, and whether they were `sampled`, as they are in a large corpus."""
+    """Finds the smallest and largest id in a corpus, to check it against a model's vocabulary.
+
+    Args:
+        corpus: The corpus to scan.
+        full: Whether to scan every token. By default, a corpus of more than 2^30 tokens, or 2^25 if
+            it is remote, is only sampled.
+        progress: A function that is called with the number of tokens scanned, and the total.
+
+    Returns:
+        A dict with the `min` and `max` id, and whether the corpus was only `sampled`.
+
+    >>> from jaxdata import tokens
+    >>> id_range(tokens.from_arrays([[5, 9], [7, 2]]))
+    {'min': 2, 'max': 9, 'sampled': False}
+    """
     total = as_corpus(corpus).num_tokens
     sampled = not full and total > (
         _REMOTE_SCANNED_UP_TO if corpus.tokens.is_remote else SCANNED_UP_TO
@@ -77,7 +103,7 @@ def _samples(corpus: Corpus) -> Iterator[np.ndarray]:
 
 
 def _lengths(corpus: Corpus) -> dict[str, Any]:
-    """Documents' lengths, counted in bins from one power of two to the next."""
+    """Statistics of the documents' lengths, with a histogram that has a bin for each power of 2."""
     counts = np.zeros(65, np.int64)
     extremes = []
     for start in range(0, len(corpus.ends), CHUNK):

@@ -1,4 +1,4 @@
-"""Arrays that lie beside token files and end like them, but hold something else."""
+"""Tells token files from other arrays beside them with the same suffix, such as masks."""
 
 import os
 import re
@@ -28,14 +28,13 @@ def _content_of(path: str) -> str | None:
 
 
 def without_companions(paths: list[str]) -> list[str]:
-    """The paths that are named as tokens. Warns of any other that is then not used at all."""
+    """The paths that are named like token files. Warns of each other one that goes unused."""
     others = {path: content for path in paths if (content := _content_of(path))}
     kept = [path for path in paths if path not in others]
     if others and not kept:
         path, content = next(iter(others.items()))
-        if content != _MASK and path.endswith(
-            ".bin"
-        ):  # Such as drug_labels.bin, which may well be text.
+        # A name such as drug_labels.bin may well be that of tokenized text.
+        if content != _MASK and path.endswith(".bin"):
             warn(f"{path} is read as tokens, though its name suggests {content}. Check the path.")
             return paths
         raise DataError(

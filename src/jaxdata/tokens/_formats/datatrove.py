@@ -41,7 +41,7 @@ def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
     if stored is not None:
         check_stored_dtype(file, stored, dtype)
         dtype = stored
-    if index and not file.size:  # A worker that was given no documents.
+    if index and not file.size:  # Written by a worker that got no documents.
         tokens = Extent(file, 0, 0, _DTYPES[2] if dtype is None else dtype)
     else:
         tokens = raw_tokens(file, head, dtype)
@@ -53,7 +53,7 @@ def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
 
 
 def loss_mask(file: File, tokens: Extent) -> Extent:
-    """One byte a token, which is not 0 where the token counts as a target."""
+    """Opens a mask of one byte for each token, which is not 0 if the token gets loss."""
     refuse_lfs_pointer(file)
     if file.size != len(tokens):
         cause = f"it has {file.size:,} flags for {len(tokens):,} tokens"
@@ -62,7 +62,10 @@ def loss_mask(file: File, tokens: Extent) -> Extent:
 
 
 def _described_in(metadata: File) -> tuple[str, np.dtype | None]:
-    """From the first line, `tokenizer|bytes a token`. Early files name only the tokenizer."""
+    """The tokenizer's name and the dtype, from a first line of the form `name|bytes per token`.
+
+    Early versions of datatrove wrote only the name.
+    """
     text = metadata.head(4096).decode("utf-8-sig", "replace")
     match = re.match(r"\s*([^\r\n]*)\|\s*([0-9]{1,9})\s*?(?:[\r\n]|$)", text)
     if not match:

@@ -9,7 +9,7 @@ from jaxdata.tokens._formats.shard import IGNORE
 
 @dataclasses.dataclass
 class Example:
-    """With `targets`, the other arrays run beside it. Without, `inputs` is a plain document."""
+    """Either a plain document in `inputs`, or inputs with shifted `targets` of the same length."""
 
     inputs: np.ndarray
     targets: np.ndarray | None = None
@@ -31,11 +31,11 @@ class Example:
         return int(np.flatnonzero(self.targets != IGNORE).max(initial=-1)) + 1
 
     def divided(self, firsts: np.ndarray, *, was_shifted: bool) -> "Example":
-        """With a new sequence from each of the inputs `firsts`, into which no target crosses."""
+        """Starts a new sequence at each of the places `firsts`. No target crosses into one."""
         whole = self.shifted()
         stored = np.zeros(0, np.int64) if whole.seq_lens is None else whole.seq_lens.cumsum()
-        # Padding may restart its positions too. Where we did the shifting, the last token is
-        # only a target.
+        # Positions may start again in the padding too, which is not a sequence. If we did the
+        # shifting, the last token is only a target, and a sequence may still start there.
         firsts = np.setdiff1d(firsts[firsts < whole.unpadded_length() + (not was_shifted)], stored)
         if not len(firsts):
             return self
@@ -48,7 +48,7 @@ class Example:
 
 
 def sequence_starts(mask: np.ndarray | None, positions: np.ndarray | None) -> np.ndarray:
-    """Where an attention mask turns to another number than 0, or the positions start again.
+    """Where packed sequences begin: the mask's non-zero number changes, or positions restart.
 
     >>> sequence_starts(np.array([1, 1, 2, 2, 2]), np.array([0, 1, 0, 1, 0]))
     array([2, 4])

@@ -29,12 +29,12 @@ _USE_PADDED = (
 
 
 class _NotForDecoders(Exception):
-    """The example is sound, and is for another kind of model."""
+    """The example is valid, but is for an encoder or a sequence-to-sequence model."""
 
 
 @dataclasses.dataclass
 class Examples:
-    """For pairs, `items` are chosen and rejected by turns."""
+    """A parsed list of examples. For pairs, `items` alternate between chosen and rejected."""
 
     name: str
     items: list[Example]
@@ -42,7 +42,7 @@ class Examples:
     values: dict[str, np.ndarray]
 
     def flatten(self, format: str, lengths: Sequence[int] | None = None) -> Shard:
-        """Keeps `lengths` tokens of each example: by default, all but its padding."""
+        """Joins the examples into a shard, with `lengths` tokens of each, or all but padding."""
         items, columns = self.items, dict[str, np.ndarray]()
         if self.kind != "documents":
             items = [item.shifted() for item in items]
@@ -77,7 +77,7 @@ class Examples:
         )
 
     def _ids(self, key: str, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """Checks the ids, and narrows them as far as they allow."""
+        """Checks the ids, and converts them to uint16 if they fit, or else to int32."""
         low, high = ids.min(initial=0), ids.max(initial=0)
         if low < 0 or high > LARGEST_ID:
             bad = ((ids < 0) & ((ids != IGNORE) | (key == "input_ids"))) | (ids > LARGEST_ID)
@@ -85,8 +85,8 @@ class Examples:
                 place = int(bad.argmax())
                 number = (offsets.searchsorted(place, "right") - 1) // (1 + (self.kind == "pairs"))
                 raise DataError(
-                    f"{self.name}, example {number}: {key} holds {ids[place]}, which is no token "
-                    "id. Only targets may be -100, and ids above 32,767 do not fit int16."
+                    f"{self.name}, example {number}: {key} holds {ids[place]}, which is not a "
+                    "token id. Only targets may be -100, and ids above 32,767 do not fit int16."
                 )
         return ids.astype(np.uint16 if low >= 0 and high < 2**16 else np.int32, copy=False)
 
@@ -128,7 +128,7 @@ def parse_examples(name: str, records: Iterable[Any], ignore_index: int = IGNORE
 
 
 def _refuse_encoder_data(name: str, fields: Mapping[str, Any]) -> None:
-    """A corpus keeps only tokens, and shifts them by one, which would lose a label and a [SEP]."""
+    """Refuses a classifier's or seq2seq model's data, whose label and last token would be lost."""
     if "decoder_input_ids" in fields:
         raise _NotForDecoders(f"it has decoder_input_ids. {_USE_PADDED}")
     if "label" not in fields or "input_ids" not in fields:
@@ -193,10 +193,12 @@ def _example(fields: Mapping[str, Any], prefix: str, ignore_index: int) -> Examp
     size = len(inputs)
     seq_lens = optional("seq_lens" if prefix + "seq_lens" in fields else "seq_lengths", "iu", None)
     masks = [mask for key in _MASK_KEYS if (mask := optional(key, "biuf", size)) is not None]
-    numbering = [_beside(fields, prefix + key, size) for key in ("attention_mask", "position_ids")]
+    numbering = [
+        _per_token_field(fields, prefix + key, size) for key in ("attention_mask", "position_ids")
+    ]
     if (targets := optional("target_ids", "iu", size)) is not None:
         firsts = sequence_starts(*numbering)
-        if masks or ignore_index != IGNORE:  # Beside shifted targets, a mask is shifted too.
+        if masks or ignore_index != IGNORE:  # Here the masks line up with the shifted targets.
             targets = _masked(targets, [*masks, targets.astype(np.int64) != ignore_index])
         example = Example(inputs, targets, seq_lens=seq_lens)
     else:
@@ -230,8 +232,8 @@ def _example(fields: Mapping[str, Any], prefix: str, ignore_index: int) -> Examp
     return example.divided(firsts, was_shifted=targets is not None) if len(firsts) else example
 
 
-def _beside(fields: Mapping[str, Any], key: str, size: int) -> np.ndarray | None:
-    """A field that is used only if it has a number for each token, which 2-D positions have not."""
+def _per_token_field(fields: Mapping[str, Any], key: str, size: int) -> np.ndarray | None:
+    """The field if it has one number for each token, and otherwise None, as for 2-D positions."""
     if key not in fields or _shape_of(fields[key]) != (size,):
         return None
     array = _field(fields, key, "biuf", None)

@@ -81,7 +81,7 @@ def whole_extent(file: File, offset: int, count: int, dtype: np.dtype) -> Extent
 
 
 def raw_tokens(file: File, head: bytes, dtype: np.dtype | None) -> Extent:
-    """A file with no header. A given `dtype` is trusted; uint16 is assumed, and checked."""
+    """Opens a file with no header. A given `dtype` is trusted. The default, uint16, is checked."""
     if not file.size:
         raise DataError(f"{file.path} is empty. Write it again, or remove it.")
     stored = np.dtype("<u2") if dtype is None else dtype
@@ -108,14 +108,14 @@ def raw_tokens(file: File, head: bytes, dtype: np.dtype | None) -> Extent:
 
 
 def _surely_other_file(file: File, head: bytes) -> str | None:
-    """What the file is, on evidence that tokens do not give by chance, whatever their dtype."""
+    """What else the file is, if it shows a sign that tokens of no dtype would give by chance."""
     if file.name.lower().endswith(_NEVER_RAW):
         return "text or a compressed file, going by its name"
     if head.startswith(b"PK\x03\x04") and file.read(file.size - 22, 4) == _ZIP_END:
         return _OTHER_FILES[head[:4]]
     # llm.c's magic numbers are dates.
     if int.from_bytes(head[:4], "little") // 10_000 == 2024 and head[64:] == bytes(HEAD_BYTES - 64):
-        return "a model, a tokenizer or an evaluation set of llm.c's"
+        return "a model, a tokenizer or an evaluation set from llm.c"
     if len(head) >= 16 and max(head) <= 1:
         flags = sample(Extent(file, 0, file.size, np.dtype("u1")))
         if flags.max() == 1 and b"\1\1" in flags.tobytes():

@@ -1,6 +1,7 @@
 """litData's token chunks, `chunk-0-0.bin` and so on, and the `index.json` that describes them.
 
-A chunk is its count of items, their offsets and the end's, all as uint32, and then the items.
+A chunk begins with its count of items, the offset of each item and the offset of its end, all as
+uint32. The items follow.
 """
 
 import functools
@@ -40,9 +41,9 @@ _REWRITE = (
 class _ListedChunk(TypedDict):
     filename: str
     chunk_size: int
-    """In items."""
+    """The number of items."""
     dim: NotRequired[int | None]
-    """In tokens. Items of other kinds have none, and each begins with a header of its own."""
+    """The number of tokens. It is absent for other kinds of items, which each have a header."""
 
 
 class _ChunkConfig(TypedDict):
@@ -61,7 +62,7 @@ class _Contents(NamedTuple):
     chunks: dict[str, _ListedChunk]
 
 
-@functools.lru_cache(4)  # Each of thousands of chunks asks.
+@functools.lru_cache(4)  # Every one of a folder's thousands of chunks needs the index.
 def _read_index(file: File) -> _Contents:
     with parsing(file.path, "litData's index"):
         stored = read_json(file, _StoredIndex)
@@ -77,7 +78,7 @@ def _read_index(file: File) -> _Contents:
 
 
 def listed_chunks(paths: list[str], access: Access) -> list[str] | None:
-    """The chunks of a folder with these files, in its index's order; None if it is no such one."""
+    """The chunks among a folder's files, in the index's order. None if it is not litData's."""
     names = {os.path.basename(path): path for path in paths}
     if INDEX_NAME not in names or not any(map(_CHUNK_NAME.fullmatch, names)):
         return None
@@ -98,7 +99,7 @@ def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
         return None
     if index is None or file.name not in (contents := _read_index(index)).chunks:
         raise DataError(
-            f"{file.path} is a chunk of litData's, but no {INDEX_NAME} beside it lists it. Copy "
+            f"{file.path} is a litData chunk, but no {INDEX_NAME} beside it lists it. Copy "
             "the whole folder, keep the files' names, and load the folder."
         )
     listed, stored = contents.chunks[file.name], contents.dtype

@@ -28,13 +28,17 @@ def open_file(file: File, head: bytes, dtype: np.dtype | None) -> Shard | None:
         raise damaged(file, f"it ends {len(head)} bytes into its lit-gpt header")
     _, version, code, count = _HEADER.unpack_from(head)
     if version != 1 or code not in _DTYPES:
-        raise damaged(file, f"version {version} with dtype code {code} is no header of tokens")
+        raise damaged(file, f"version {version} with dtype code {code} is not a known header")
     check_stored_dtype(file, stored := np.dtype(_DTYPES[code]), dtype)
     return Shard(file.path, _FORMAT, {"input_ids": whole_extent(file, _HEADER.size, count, stored)})
 
 
 def with_separator(shards: list[Shard], separator: int | None) -> list[Shard]:
-    """The writer fills up its last file with the id between documents, and records neither."""
+    """Removes the padding of lit-gpt's last files, and notes if the separator starts a document.
+
+    The writer pads its last file with `separator`, the id between documents. It records neither
+    that id nor how much padding there is.
+    """
     packed = [shard for shard in shards if shard.format == _FORMAT]
     if not packed:
         return shards
@@ -46,13 +50,13 @@ def with_separator(shards: list[Shard], separator: int | None) -> list[Shard]:
         # A separator that follows its document belongs to it, so one of the run stays.
         count = min(_before_run(shard.tokens, separator) + (not leads), len(shard.tokens))
         if count < len(shard.tokens) and _has_successor(shard.files[0]):
-            count = len(shard.tokens)  # The next document's separator, and no fill.
+            count = len(shard.tokens)  # That is the next document's separator, and not padding.
         tokens = dataclasses.replace(shard.tokens, count=count)  # type: ignore[type-var]
         return dataclasses.replace(shard, columns={"input_ids": tokens}, eos_leads=leads)
 
     remote = packed[0].files[0].is_remote
     shards = map_waiting(trimmed, shards, remote=remote)
-    if filled := next(filter(None, map_waiting(_fill_of, shards, remote=remote)), None):
+    if filled := next(filter(None, map_waiting(_padding_warning, shards, remote=remote)), None):
         warn(filled)
     return shards
 
@@ -63,7 +67,7 @@ def _has_successor(file: File) -> bool:
 
 
 def _begins_with(shard: Shard, separator: int) -> bool:
-    """TinyLlama's separator leads each document. Only a writer's first file shows that."""
+    """Whether the separator starts each document, as in TinyLlama. Only the first file shows it."""
     file = shard.files[0]
     file = find_sidecar(file, re.sub(r"_[0-9]{10}\.bin$", f"_{0:010}.bin", file.path)) or file
     first = open_file(file, file.head(_HEADER.size), None) or shard
@@ -81,7 +85,8 @@ def _before_run(tokens: Part, repeated: int) -> int:
     return 0
 
 
-def _fill_of(shard: Shard) -> str | None:
+def _padding_warning(shard: Shard) -> str | None:
+    """A warning if the shard still seems to end in padding, and otherwise None."""
     if shard.format != _FORMAT or len(shard.tokens) < _LONG_RUN:
         return None
     tail = shard.tokens[-_LONG_RUN:]

@@ -38,27 +38,27 @@ class StoredFile(TypedDict):
 class _TokenizerNote(TypedDict):
     name: str
     fingerprint: str
-    """Covers all that decides the ids."""
+    """Covers everything that affects the ids, the chat template included."""
     vocabulary: NotRequired[str]
     """Covers only the map from tokens to ids. Older manifests lack it."""
 
 
 class _ReadNote(TypedDict):
     position: tuple[_Count, _Count, _Count]
-    """Of the last record that was written or skipped."""
+    """The position of the last record that was written or skipped."""
     checksum: str
-    """Of the files before that record's."""
+    """A checksum of the input files before the one that holds that record."""
 
 
 @dataclasses.dataclass
 class StoredShard:
     name: str
-    """Without a suffix."""
+    """The name of the shard's files, without a suffix."""
     documents: _Count
     tokens: _Count
     targets: _Count
     files: dict[str, StoredFile]
-    """By suffix."""
+    """The size and hash of each file, by its suffix."""
 
 
 @dataclasses.dataclass
@@ -85,7 +85,7 @@ class Manifest:
         return f"{self.prefix}.manifest.json"
 
     def difference(self, other: "Manifest") -> str | None:
-        """What keeps the two from being one corpus, if anything."""
+        """The first setting in which two manifests differ, or None if they are of one corpus."""
         ours, theirs = self._recipe(), other._recipe()
         return next((key for key in ours | theirs if ours.get(key) != theirs.get(key)), None)
 
@@ -130,7 +130,7 @@ def _check(manifest: Manifest, file_name: str) -> None:
 
 
 def read_manifests(paths: list[str], access: Access = DEFAULT_ACCESS) -> list[Manifest]:
-    """Reads the manifests among the paths of a folder's files."""
+    """Reads every manifest among `paths`, which are the files of one folder."""
     files = [
         find_file(path, access) for path in paths if MANIFEST_NAME.fullmatch(os.path.basename(path))
     ]
@@ -163,7 +163,7 @@ def listed_files(folder: str, access: Access) -> list[File] | None:
 
 
 def with_manifests(shards: list[Shard], access: Access) -> list[Shard]:
-    """Checks the shards that a manifest beside them lists, and adds what it says of them."""
+    """Checks shards against any manifest beside them, and adds their masks, kind and tokenizer."""
     folders = {os.path.dirname(shard.name) for shard in shards if _named_as_ours(shard)}
     listed: dict[str, _ListedShard] = {}
     for folder in sorted(folders):

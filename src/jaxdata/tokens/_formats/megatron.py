@@ -56,7 +56,7 @@ def open_file(data: File, _head: bytes, dtype: np.dtype | None) -> Shard | None:
         raise damaged(index_file, f"it ends {len(head)} bytes into its header")
     _, version, code, sequences = HEADER.unpack_from(head)
     if version != 1 or code not in DTYPES:
-        raise damaged(index_file, f"version {version} with dtype code {code} is no index of tokens")
+        raise damaged(index_file, f"version {version} with dtype code {code} is not a known index")
     stored = np.dtype(DTYPES[code])
     check_stored_dtype(data, stored, dtype)
 
@@ -65,7 +65,7 @@ def open_file(data: File, _head: bytes, dtype: np.dtype | None) -> Shard | None:
     entries = 0 if is_fairseq else int.from_bytes(head[HEADER.size :], "little")
     start = HEADER.size if is_fairseq else HEADER.size + 8
     expected = start + 12 * sequences + 8 * entries
-    if index_file.size not in (expected, expected + sequences):  # Modes add a byte a sequence.
+    if index_file.size not in (expected, expected + sequences):  # Multimodal: a byte a sequence.
         raise damaged(
             index_file, f"its header promises {expected:,} bytes, and it has {index_file.size:,}"
         )
@@ -121,7 +121,7 @@ class MegatronIndex(Index):
             yield self._sequence_starts(start, min(start + CHUNK, len(self._lengths)))[1:]
 
     def _sequence_starts(self, first: int, last: int) -> np.ndarray:
-        """In tokens, from `first` to `last` inclusive, where one past the end is the total."""
+        """The starts, in tokens, of sequences `first` to `last`. One past the last is the total."""
         offsets = self._offsets[first : last + 1]
         if last == len(self._offsets):
             offsets = np.append(offsets, self._tokens.file.size)

@@ -65,7 +65,10 @@ def _flags(file: File) -> Extent:
 
 
 def _ends_in(bounds: File, data: File, size: int) -> np.ndarray:
-    """Each line begins with an example's start and end. A chat's turns may all end like texts."""
+    """Reads where examples end, from a file whose lines each begin with one's start and end.
+
+    The end-of-text id would not do, since it may end every turn of a chat.
+    """
     refuse_lfs_pointer(bounds)
     ends = [0]
     with bounds.opened() as raw:
@@ -82,7 +85,7 @@ def _ends_in(bounds: File, data: File, size: int) -> np.ndarray:
 
 
 def refuse_lost_masks(shards: list[Shard]) -> None:
-    """Among numbered parts, all have a mask or none has."""
+    """Refuses a series of numbered files in which some have a loss mask and others do not."""
 
     def series(shard: Shard) -> tuple[str, str]:
         folder, name = os.path.split(shard.name)

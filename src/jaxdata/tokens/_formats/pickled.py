@@ -47,7 +47,7 @@ def read_file(file: File, ignore_index: int = IGNORE) -> Shard | Examples:
 
 
 def _check_size(file: File, records: Sequence[Any]) -> None:
-    """A pickle may refer to one value many times, and each time it would be copied."""
+    """Refuses a pickle that refers to its values so often that copying them would fill memory."""
     left = limits.most_bytes_from(file.size)
     for number, record in enumerate(records):
         for key, value in record.items() if type(record) is dict else [("input_ids", record)]:

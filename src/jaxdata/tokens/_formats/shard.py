@@ -15,10 +15,10 @@ from jaxdata._util.tokenizer_identity import TokenizerNote
 from jaxdata.errors import DataError, warn
 
 Kind: TypeAlias = Literal["documents", "examples", "pairs"]
-"""Examples say which of their targets count. Pairs are examples by turns: chosen, rejected."""
+"""Examples say which tokens get loss. Pairs are examples that alternate: chosen, then rejected."""
 
 IGNORE = -100
-"""The target that no loss is counted on."""
+"""The target id that means no loss."""
 
 SIDES = ("chosen_", "rejected_")
 LARGEST_ID = np.iinfo(np.int32).max
@@ -28,7 +28,7 @@ _SAMPLE_LENGTH = 1024
 
 
 def sample(part: Part) -> np.ndarray:
-    """A few evenly spread blocks, each from an even place; all of a short array."""
+    """A few evenly spread blocks of an array, each from an even index; or all of a short one."""
     if len(part) <= _SAMPLE_BLOCKS * _SAMPLE_LENGTH:
         return part[:]
     starts = 2 * spread((len(part) - _SAMPLE_LENGTH) // 2 + 1, _SAMPLE_BLOCKS)
@@ -48,7 +48,7 @@ class Index(abc.ABC):
         """Where each document ends, in tokens from the start of the file, in chunks."""
 
     def sequence_ends(self) -> Iterator[np.ndarray]:
-        """Likewise for sequences, in a format that has several for a document."""
+        """Where each sequence ends. Only in Megatron's format can a document have several."""
         return self.ends()
 
     @abc.abstractmethod
@@ -100,11 +100,11 @@ class Shard:
     kind: Kind = "documents"
     eos_id: int | None = None
     checksum: str | None = None
-    """Of all the content, where the format stores one."""
+    """A checksum of all the content, if the format stores one."""
     values: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    """What is stored once for each pair."""
+    """Arrays with one value for each pair: the reference log-probabilities."""
     origin: File | None = None
-    """A file that was read, besides those that the columns and the index lie in."""
+    """Any further file that was read, besides those that hold the columns and the index."""
     tokenizer: TokenizerNote | None = None
 
     @property
@@ -119,12 +119,12 @@ class Shard:
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:
-        """Of the tokens, whatever their format and dtype. Also checks the ids that it samples."""
+        """A fingerprint of the tokens in any format and dtype. It also checks sampled ids."""
         samples = {key: sample(part) for key, part in self.columns.items()}
         ids = samples["input_ids"]
         if (bad := ids[(ids < 0) | (ids > LARGEST_ID)]).size:
             raise DataError(
-                f"{self.name} holds {bad[0]} when it is read as {ids.dtype.name}, and that is no "
+                f"{self.name} holds {bad[0]} when it is read as {ids.dtype.name}, which is not a "
                 "token id. Check the dtype that it was written with."
             )
         if ids.max(initial=0) >= _IMPLAUSIBLE_ID:
@@ -133,7 +133,7 @@ class Shard:
         return fingerprint(len(self.tokens), widened, *([self.checksum] if self.checksum else []))
 
     def document_ends(self, eos_id: int | None) -> Iterator[np.ndarray]:
-        """From the index, or else by scanning for `eos_id`; the last is the end of the file."""
+        """Where documents end, from the index or a scan for `eos_id`. The last ends the file."""
         if self.index is not None:
             yield from self._checked(self.index)
             return

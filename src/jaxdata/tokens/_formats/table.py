@@ -13,11 +13,11 @@ from jaxdata.tokens._formats.shard import Shard
 
 class TokenFormat(NamedTuple):
     suffixes: tuple[str, ...]
-    """By which its files are found in a folder."""
+    """The suffixes by which its files are found in a folder."""
     open: Callable[[File, bytes, np.dtype | None], Shard | None]
     """Takes a file, its first bytes and the user's dtype. Returns None for another format."""
     data_path_of: Callable[[str], str | None] = lambda _: None
-    """For the path of one of its sidecars, the path of the token file."""
+    """Maps the path of a sidecar, such as an index, to the path of its token file."""
 
 
 FORMATS = (
@@ -30,7 +30,7 @@ FORMATS = (
     TokenFormat((".npy", ".bin"), olmo.open_file),
     TokenFormat((".npy",), flat.open_npy),
 )
-"""In the order in which they are tried. A file that none of them opens holds raw tokens."""
+"""The formats, in the order in which they are tried. A file that none opens holds raw tokens."""
 
 SUFFIXES = tuple(dict.fromkeys(suffix for each in FORMATS for suffix in each.suffixes))
 

@@ -48,11 +48,15 @@ class Blend(Interleaved):
 
 
 def blended(shares: list[float], size: int, limits: list[int] | None) -> Iterator[np.ndarray]:
-    """For each row, `draw * len(shares) + part`; and then how many rows each part gave.
+    """Yields `draw * len(shares) + part` for each row, and then how many rows each part gave.
 
-    Each choice depends on all earlier ones, which would make a slow loop. So lanes of rows run side
-    by side, each from a guess of the counts before it. A wrong guess soon falls into step with the
-    true sequence. Lanes then run again until each starts with the counts that the last ended on.
+    `part` is the data set that a row comes from, and `draw` its number within that data set.
+
+    Each choice depends on all earlier ones, so a plain loop would be slow. Instead the rows are
+    divided into *lanes* of `LANE` rows, which NumPy works through side by side. Each lane starts
+    from a guess of how many rows each part gave before it. Even from a wrong guess, a lane soon
+    falls into step with the true sequence. Lanes are run again until each starts with the counts
+    that the one before it ended on.
     """
     weights, counts = np.array(shares), np.zeros(len(shares))
     step = LANE * max(_LANE_VALUES // len(shares), 1)

@@ -15,7 +15,8 @@ from jaxdata.tokens._corpora.corpus import Corpus, mark_last_tokens
 from jaxdata.tokens._rows.blocks import Windows
 from jaxdata.tokens._rows.keys import in_groups
 
-_NEARLY_WHOLE = 0.8  # A last epoch of which less is needed is shuffled apart from the others.
+# If a run needs less than this share of its last epoch, Megatron shuffles that epoch separately.
+_NEARLY_WHOLE = 0.8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +80,11 @@ class Epochs(Windows):
 
 
 def _plan(corpus: Corpus, sampling: Sampling) -> Iterator[np.ndarray]:
-    """A count of sequences; their starts in the corpus, and in the run; and the order of rows."""
+    """Yields the four parts of the plan, which is stored as one array.
+
+    They are the count of shuffled sequences, where each starts in the corpus, where each starts in
+    the run's stream of tokens, and the order of the rows.
+    """
     bounds = np.append(0, corpus.sequence_ends())
     first, stop = (round(each * (len(bounds) - 1)) for each in sampling.share)
     tokens, length = int(bounds[stop] - bounds[first]), sampling.length

@@ -30,23 +30,28 @@ def megatron(
     surplus: float = 0.005,
     segments: bool = False,
 ) -> Epochs | Blend:
-    """The rows of Megatron's `GPTDataset` or `BlendedDataset`, in its order.
+    """Makes a source of the rows of Megatron's `GPTDataset` or `BlendedDataset`, in its order.
 
-    The order depends on every argument but `segments`, so give those of the run. As in Megatron,
-    there may be more rows than `num_samples`.
+    The order depends on every argument but `segments`, so give those of the run. The rows are
+    already shuffled, so give the loader no seed.
 
     Args:
-        corpus: One for each prefix in `--data-path`. A list is a blend, and adds `source_id`.
-        length: `--seq-length`.
-        num_samples: For training, `--train-samples`, or `--train-iters` times the global batch
-            size. None is one epoch.
-        seed: `--seed`.
-        split: `--split`, such as `"969,30,1"`.
-        part: Of the split: `"train"`, `"valid"` or `"test"`.
-        weights: Those in `--data-path`. With none, a blend is one epoch of each corpus.
-        surplus: `--mid-level-dataset-surplus`.
-        segments: As in `blocks`. It stands for `--reset-position-ids`, `--reset-attention-mask` and
-            `--eod-mask-loss` together.
+        corpus: One corpus, or a list with one for each prefix in `--data-path`. Several are
+            blended.
+        length: The run's `--seq-length`.
+        num_samples: For training, the run's `--train-samples`, or its `--train-iters` times the
+            global batch size. None means one epoch.
+        seed: The run's `--seed`.
+        split: The run's `--split`, such as `"969,30,1"`.
+        part: Which part of the split to give: `"train"`, `"valid"` or `"test"`.
+        weights: The weights in `--data-path`. Without them, a blend is one epoch of each corpus.
+        surplus: The run's `--mid-level-dataset-surplus`.
+        segments: Whether to keep documents apart, as in `blocks`. It stands for
+            `--reset-position-ids`, `--reset-attention-mask` and `--eod-mask-loss` together.
+
+    Returns:
+        A source of rows with `input_ids` and `target_ids`, and for a blend `source_id`. As in
+        Megatron, there may be more rows than `num_samples`.
     """
     given = corpus if isinstance(corpus, list | tuple) and corpus else [corpus]
     corpora = [plain_documents(each, "megatron") for each in given]
@@ -87,6 +92,7 @@ def megatron(
 
 
 def _share(split: str, part: str) -> tuple[float, float]:
+    """Where `part` of the split begins and ends, as fractions of the corpus."""
     check_choice("part", part, _PARTS)
     number = r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*"
     sizes = [0.0]

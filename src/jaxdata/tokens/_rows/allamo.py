@@ -43,21 +43,26 @@ def allamo(
     dtype: DTypeLike | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Allamo":
-    """allamo's own samples, with the keys of `pad` or `pairs`.
+    """Makes a source of the same samples as allamo's loader gives, in the same order.
 
     Row `i * world_size + r` is the i-th sample of rank r, so a loader with no seed repeats a run.
 
     Args:
-        paths: A folder, a list of files, or one string of them with commas between.
-        block_size: Inputs in a row. Longer examples are cut, and counted in `.stats`.
-        prefix: Selects files within a folder.
-        world_size: Each file is filled up from its start to a multiple of this many samples.
-        pad_id: Fills the inputs of short examples.
-        ignore_index: The target that is not counted, in the files and in the rows.
-        weighted_loss: Whether stored `target_weights` count.
-        skip_files: Leaves out the first files, as allamo does when it resumes.
-        dtype: Of raw `.bin` files; uint16 by default.
-        storage_options: For fsspec, where a path is a URL.
+        paths: A folder, a list of files, or one string of files with commas between them.
+        block_size: The number of inputs in a row. Longer examples are truncated.
+        prefix: In a folder, only the files whose names begin with this are read.
+        world_size: The run's number of ranks. As in allamo, each file repeats its first samples
+            until it has a multiple of this many.
+        pad_id: The input id that pads short examples.
+        ignore_index: The target id that means no loss, both in the files and in the rows.
+        weighted_loss: Whether to use the `target_weights` that the files store.
+        skip_files: How many of the first files to leave out, as allamo does when it resumes.
+        dtype: The dtype of raw `.bin` files. The default is uint16.
+        storage_options: Options for fsspec, for paths that are URLs.
+
+    Returns:
+        A source whose rows have the keys of `pad`, or of `pairs` for DPO files. Its `stats` count
+        what was truncated or skipped.
     """
     options = _Options(
         whole_number("block_size", block_size),
@@ -110,7 +115,7 @@ class _Options:
 
 
 class _StreamFile:
-    """Samples follow each other with no overlap, and wrap around at the end of the file."""
+    """A file of plain tokens. Its samples do not overlap, and wrap around at the file's end."""
 
     def __init__(self, shard: Shard, options: _Options) -> None:
         self.corpus = ShardedCorpus([shard], None)
@@ -135,7 +140,7 @@ class _StreamFile:
 
 
 class _ListFile:
-    """Examples are cut to the block size, and the first ones repeat to fill the last round."""
+    """A file of examples. The first ones repeat at the end, so that every rank gets as many."""
 
     def __init__(self, examples: Examples, options: _Options) -> None:
         self._options = options
@@ -164,7 +169,7 @@ class _ListFile:
             self.stats = Stats(len(items), dropped=len(items), lost_tokens=int(pairs.sum()))
 
     def _as_allamo_sees(self, item: Example) -> Example:
-        if item.is_bare:  # It keeps the last token as an input, with no target.
+        if item.is_bare:  # allamo keeps the last token as an input, with no target.
             return Example(item.inputs, np.append(item.inputs.astype(np.int64), IGNORE)[1:])
         item = item.shifted()
         return item if self._options.weighted_loss else dataclasses.replace(item, weights=None)

@@ -2,7 +2,7 @@
 
 Rows that were filled alike have the same free space, so they take their next items as one group.
 The Python loop then runs a few times for each distinct length, however many items there are.
-Saved positions stand for the result, so its ties must always break as they do here.
+Saved loader states depend on the result, so ties must always break as they do here.
 """
 
 import bisect
@@ -13,7 +13,9 @@ from jaxdata._util.ranges import join_ranges
 
 
 def best_fit(lengths: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Packs items of 1 to `capacity`. Returns the items, longest first, and their rows and places.
+    """Packs items whose lengths are from 1 to `capacity` into rows.
+
+    Returns the items' indices, longest first, and for each its row and its place in that row.
 
     >>> [each.tolist() for each in best_fit(np.array([2, 5, 3, 4]), 7)]
     [[1, 3, 2, 0], [0, 1, 1, 0], [0, 0, 1, 1]]

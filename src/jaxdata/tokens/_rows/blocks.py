@@ -24,24 +24,41 @@ def blocks(
     tail: str = "drop",
     count_once: bool = False,
 ) -> "Blocks":
-    """Rows of `input_ids` and `target_ids`: row i is the `length + 1` tokens from `i * stride`.
+    """Cuts a corpus into full rows without regard to documents, as is usual in pretraining.
+
+    Row i is made from the `length + 1` tokens that start at `i * stride`.
 
     Args:
-        corpus: Its files are joined, so a row may span two of them.
-        length: Inputs in a row.
-        stride: Tokens from one row to the next. The default, `length`, makes each token a
-            target once. Pythia's stored rows are `length=2048, stride=2049`.
-        segments: Adds `target_weights`, `segment_ids` and `positions`, and counts no target
-            across the end of a document.
-        tail: `"drop"` leaves out the tokens after the last full row; `"pad"` keeps them.
-        count_once: Where rows overlap, a target counts only in the first row that has it, and is
-            just context in the next. With `tail="pad"`, that gives sliding-window perplexity.
+        corpus: A corpus of plain documents. Its files are joined, so a row may span two of them.
+        length: The number of inputs in a row.
+        stride: The number of tokens from the start of one row to the next. The default, `length`,
+            makes each token a target once. Pythia's stored rows are `length=2048, stride=2049`.
+        segments: Whether to keep documents apart. This adds the keys `target_weights`,
+            `segment_ids` and `positions`, and puts no loss on a target in the next document.
+        tail: `"drop"` leaves out the tokens after the last full row. `"pad"` makes a padded row of
+            them.
+        count_once: Where rows overlap, whether a target gets loss only in the first row that has
+            it, and is just context in later ones. With `tail="pad"`, this gives sliding-window
+            perplexity.
+
+    Returns:
+        A source of rows with int32 `input_ids` and `target_ids`. The targets are already shifted,
+        and are -100 where there is no loss. Its `documents(i)` gives the numbers of the documents
+        in row i.
+
+    >>> from jaxdata import tokens
+    >>> row = blocks(tokens.from_arrays([[1, 2, 3], [4, 5, 6, 7]]), 3)[1]
+    >>> row["input_ids"].tolist(), row["target_ids"].tolist()
+    ([4, 5, 6], [5, 6, 7])
     """
     check_choice("tail", tail, ("drop", "pad"))
     length = whole_number("length", length)
     stride = length if stride is None else whole_number("stride", stride)
     if count_once and stride > length:
-        raise DataError(f"A stride of {stride:,} would skip targets. Give at most {length:,}.")
+        raise DataError(
+            f"A stride of {stride:,} would skip targets, and count_once must count each of them. "
+            f"Give at most {length:,}."
+        )
     context = length - stride if count_once else 0
     return Blocks(plain_documents(corpus, "blocks"), length, stride, bool(segments), tail, context)
 
@@ -83,7 +100,7 @@ class Windows(BaseSource):
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
         corpus, starts, read = self._corpus, self._starts(indices), self._windows
         masks = read(corpus.columns["loss_mask"], starts) if "loss_mask" in corpus.columns else None
-        # One pass widens inputs and targets: they are the same bytes, seen one token apart.
+        # Inputs and targets are the same bytes one token apart, so one copy makes both int32.
         shape, step = (2, starts.shape[1], self._length), corpus.tokens.dtype.itemsize
         strides = step, step * (self._length + 1), step
         for number, windows in enumerate(read(corpus.tokens, starts)):
@@ -125,11 +142,13 @@ class Blocks(Windows):
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
         batches = super().read_batches(indices)
         return (
-            map(self._less_extras, batches, indices) if self._padded or self._context else batches
+            map(self._blank_tail_and_overlap, batches, indices)
+            if self._padded or self._context
+            else batches
         )
 
-    def _less_extras(self, rows: Arrays, indices: np.ndarray) -> Arrays:
-        """Blanks what lies past the end, and the targets that an earlier row has."""
+    def _blank_tail_and_overlap(self, rows: Arrays, indices: np.ndarray) -> Arrays:
+        """Pads the row past the corpus's end, and ignores the targets that an earlier row has."""
         assert self.blank is not None
         pairs = self._corpus.num_tokens - self._full_rows * self._stride - 1
         for key, value in rows.items():

@@ -1,4 +1,8 @@
-"""Writes pieces of a corpus into rows. A *cell* is a piece, or the padding that ends a row."""
+"""Copies pieces of a corpus into the arrays of a batch.
+
+A *piece* is the part of a document that goes into one row. A *cell* is a run of places in a row:
+either a piece, or the padding that ends the row.
+"""
 
 import dataclasses
 import itertools
@@ -18,12 +22,12 @@ from jaxdata.tokens._formats.shard import IGNORE
 from jaxdata.tokens._rows.keys import INT32, number_segments
 
 _Values: TypeAlias = tuple[np.ndarray, np.ndarray]
-"""A column's values beside a batch's inputs, and the one that follows each cell."""
+"""A column's values at a batch's inputs, and the value just after each cell."""
 
 
 @dataclasses.dataclass
 class _Cells:
-    """Those of one batch, in order. Places are in the flattened batch."""
+    """The cells of one batch, in order. `places` are their starts in the flattened batch."""
 
     lengths: np.ndarray
     places: np.ndarray
@@ -39,7 +43,10 @@ def fill_batches(
     length: int,
     pad_id: int,
 ) -> Iterator[Arrays]:
-    """Yields a batch for each line of `[batches, rows]` counts: the pieces in each row."""
+    """Yields batches of rows, from the `starts` and `lengths` of all their pieces.
+
+    `counts` is `[batches, rows]`, and says how many of the pieces each row takes.
+    """
     batches, size = counts.shape
     row_bounds = offsets_of(counts.ravel())
     gaps = length - np.diff(offsets_of(lengths)[row_bounds])
@@ -77,7 +84,7 @@ def _read(
     cell_bounds: list[int],
     shape: tuple[int, int],
 ) -> Iterator[_Values]:
-    """Each batch's values. Padding may hold anything."""
+    """Yields one column's values for each batch. The places of padding may hold anything."""
     resident = column.resident(starts, lengths)
     if resident is not None and resident[0].size > shape[1]:
         values, sources = resident[0], with_padding(resident[1])
@@ -114,7 +121,7 @@ def _fill(
     weights = weights.view(np.float32)
 
     def lay_out(key: str, following: np.ndarray | None = None) -> np.ndarray:
-        """The values beside the inputs. Writes those one token later to `following`."""
+        """A column's values at the inputs. Its values at the targets are put in `following`."""
         laid, lasts = values[key]
         for padding in cells.padding:
             laid[padding] = 0

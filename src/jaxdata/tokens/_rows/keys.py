@@ -40,6 +40,6 @@ def number_segments(firsts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def in_groups(batches: np.ndarray, length: int) -> list[np.ndarray]:
-    """`[batches, rows]` in groups, so that the pieces of long rows are not all listed at once."""
+    """Divides `[batches, rows]` into groups of batches, to bound the memory for their pieces."""
     size = max(_PLACES_AT_ONCE // max(batches.shape[1] * length, 1), 1)
     return np.split(batches, range(size, len(batches), size))

@@ -23,42 +23,80 @@ def pack(
     pad_id: int = 0,
     group_size: int = GROUP_SIZE,
 ) -> "Planned":
-    """Rows filled with whole documents by best-fit decreasing (Ding et al., 2024).
+    """Packs whole documents into rows, several to a row, with little padding.
+
+    The method is best-fit decreasing (Ding et al., 2024).
 
     Args:
-        corpus: A document of n tokens takes n - 1 places, one for each target.
-        length: Inputs in a row.
-        overlong: For a document that does not fit in a row: `"split"`, `"truncate"`, `"drop"`
-            or `"error"`. By default plain documents split, and examples with targets are an error.
-        pad_id: Fills the inputs where there is no document. It may be a real token.
-        group_size: Consecutive documents that are packed among themselves.
+        corpus: A corpus of documents or examples. One of n tokens takes n - 1 places in a row,
+            one for each target.
+        length: The number of inputs in a row.
+        overlong: What to do with a document that does not fit in a row: `"split"`, `"truncate"`,
+            `"drop"` or `"error"`. By default, plain documents are split, and an example with
+            labels or a mask is an error.
+        pad_id: The input id that pads a row. It may be a real token.
+        group_size: How many consecutive documents are packed together. Planning needs memory for
+            only one group.
+
+    Returns:
+        A source of rows with `input_ids`, `target_ids`, `target_weights`, `segment_ids` and
+        `positions`. The targets are already shifted. Its `stats` count the padding, and all that
+        was cut or dropped.
 
     >>> from jaxdata import tokens
     >>> rows = pack(tokens.from_arrays([[1, 2, 3], [4, 5, 6, 7]]), 6)
     >>> rows[0]["target_ids"].tolist(), rows[0]["segment_ids"].tolist()
     ([5, 6, 7, 2, 3, -100], [1, 1, 1, 2, 2, 0])
     """
-    recipe = _recipe(corpus, length, overlong, whole_number("group_size", group_size))
-    return _reported(Planned(corpus, recipe, checked_pad_id(pad_id)), corpus)
+    options = _checked_options(corpus, length, overlong, whole_number("group_size", group_size))
+    return _warned_of_losses(Planned(corpus, options, checked_pad_id(pad_id)), corpus)
 
 
 def pad(corpus: Corpus, length: int, *, overlong: str | None = None, pad_id: int = 0) -> "Planned":
-    """One document a row, in order, with the keys and options of `pack`."""
-    recipe = _recipe(corpus, length, overlong, None)
-    return _reported(Planned(corpus, recipe, checked_pad_id(pad_id)), corpus)
+    """Puts each document in a row of its own, in order, and pads the row to `length`.
+
+    Args:
+        corpus: A corpus of documents or examples.
+        length: The number of inputs in a row.
+        overlong: What to do with a document that does not fit in a row, as in `pack`.
+        pad_id: The input id that pads a row. It may be a real token.
+
+    Returns:
+        A source with the same keys and `stats` as `pack` gives.
+
+    >>> from jaxdata import tokens
+    >>> pad(tokens.from_arrays([[1, 2, 3], [4, 5]]), 3).read([0, 1])["target_ids"].tolist()
+    [[2, 3, -100], [5, -100, -100]]
+    """
+    options = _checked_options(corpus, length, overlong, None)
+    return _warned_of_losses(Planned(corpus, options, checked_pad_id(pad_id)), corpus)
 
 
 def pairs(corpus: Corpus, length: int, *, overlong: str | None = None, pad_id: int = 0) -> "Pairs":
-    """One preference pair a row, for DPO: `pad`'s keys, prefixed `chosen_` and `rejected_`.
+    """Puts each preference pair in a row of its own, for DPO, and pads both sides to `length`.
 
-    Adds `reference_chosen_logps` and `reference_rejected_logps` if the corpus stores them.
-    `overlong="drop"` drops both sides of a pair.
+    Args:
+        corpus: A corpus of pairs.
+        length: The number of inputs on each side of a row.
+        overlong: What to do if a side does not fit: `"truncate"` it, `"drop"` the whole pair, or
+            raise an `"error"`, which is the default.
+        pad_id: The input id that pads a row. It may be a real token.
+
+    Returns:
+        A source with each key of `pack` twice, prefixed with `chosen_` and with `rejected_`. Rows
+        also have `reference_chosen_logps` and `reference_rejected_logps` if the corpus stores them.
+
+    >>> from jaxdata import tokens
+    >>> pair = {"prompt_input_ids": [5, 6], "chosen_input_ids": [7], "rejected_input_ids": [9]}
+    >>> row = pairs(tokens.from_arrays([pair]), 2)[0]
+    >>> row["chosen_target_ids"].tolist(), row["rejected_target_ids"].tolist()
+    ([-100, 7], [-100, 9])
     """
-    recipe = _recipe(corpus, length, overlong, None, of_pairs=True)
-    return _reported(Pairs(corpus, recipe, checked_pad_id(pad_id)), corpus)
+    options = _checked_options(corpus, length, overlong, None, of_pairs=True)
+    return _warned_of_losses(Pairs(corpus, options, checked_pad_id(pad_id)), corpus)
 
 
-def _recipe(
+def _checked_options(
     corpus: Corpus,
     length: int,
     overlong: str | None,
@@ -72,34 +110,41 @@ def _recipe(
     return PackingOptions(length, overlong, group_size is not None, group_size or GROUP_SIZE)
 
 
-def _reported(source: Any, corpus: Corpus) -> Any:
+def _warned_of_losses(source: Any, corpus: Corpus) -> Any:
     source.stats.warn_of_losses(corpus.name)
     if source.stats.truncated and corpus.values:
-        warn(f"{corpus.name}: the stored reference log-probabilities are of the uncut examples.")
+        warn(
+            f"{corpus.name}: the stored reference log-probabilities are of the uncut examples, so "
+            "they do not match the truncated ones. Use longer rows, or overlong='drop'."
+        )
     return source
 
 
 class Planned(BaseSource):
-    """Rows of documents. `stats` counts the fill, and all that was cut or dropped."""
+    """A source of rows of whole documents, as `pack`, `pad` and `pairs` return it.
 
-    def __init__(self, corpus: Corpus, recipe: PackingOptions, pad_id: int) -> None:
+    Its `documents(i)` gives the numbers of the documents in row i.
+    """
+
+    def __init__(self, corpus: Corpus, options: PackingOptions, pad_id: int) -> None:
         self.tokenizer = corpus.tokenizer_note
         self._corpus = corpus
-        self._recipe = recipe
+        self._options = options
         self._pad_id = pad_id
-        self._plan = Plan(corpus, recipe)
+        self._plan = Plan(corpus, options)
         self.stats: Stats = self._plan.stats
-        super().__init__(self._plan.rows, blank_row(recipe.length, segments=True, pad_id=pad_id))
+        """The counts of how full the rows are, and of all that was cut or dropped."""
+        super().__init__(self._plan.rows, blank_row(options.length, segments=True, pad_id=pad_id))
 
     def read_batches(self, indices: np.ndarray) -> Iterator[Arrays]:
-        length = self._recipe.length
+        length = self._options.length
         for group in in_groups(indices, length):
             starts, lengths, counts = self._plan.pieces(group.ravel())
             counts = counts.reshape(group.shape)
             yield from fill_batches(self._corpus, starts, lengths, counts, length, self._pad_id)
 
     def documents(self, index: SupportsIndex) -> np.ndarray:
-        """The numbers of the documents in a row, in its order. A pair counts as one."""
+        """Returns the numbers of the documents in row `index`, in order. A pair counts as one."""
         sides = self._corpus.sides
         rows = checked_index(index, len(self)) * sides + np.arange(sides)
         starts, _, _ = self._plan.pieces(rows)
@@ -107,26 +152,26 @@ class Planned(BaseSource):
         return numbers if sides == 1 else numbers[:1] // sides
 
     def _identity(self) -> tuple[object, ...]:
-        recipe, stats = self._recipe, self.stats
+        options, stats = self._options, self.stats
         # Where every document fits, the choice of `overlong` made no difference.
         if not (stats.split or stats.truncated or stats.dropped):
-            recipe = dataclasses.replace(recipe, overlong="error")
-        return "planned", self._corpus.fingerprint, vars(recipe), self._pad_id, self._plan.rows
+            options = dataclasses.replace(options, overlong="error")
+        return "planned", self._corpus.fingerprint, vars(options), self._pad_id, self._plan.rows
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._corpus, self._recipe, self._pad_id)
+        return type(self), (self._corpus, self._options, self._pad_id)
 
 
 class Pairs(Planned):
     """Row i is the padded documents 2i and 2i + 1, side by side."""
 
-    def __init__(self, corpus: Corpus, recipe: PackingOptions, pad_id: int) -> None:
-        super().__init__(corpus, recipe, pad_id)
+    def __init__(self, corpus: Corpus, options: PackingOptions, pad_id: int) -> None:
+        super().__init__(corpus, options, pad_id)
         assert self.blank is not None
         self._size //= 2
         self._values = corpus.values
         if self._values and self.stats.dropped:
-            kept = pair_counts(corpus, 0, len(corpus.ends)).reshape(-1, 2).max(1) <= recipe.length
+            kept = pair_counts(corpus, 0, len(corpus.ends)).reshape(-1, 2).max(1) <= options.length
             self._values = {key: value[kept] for key, value in self._values.items()}
         zeros = {key: np.zeros((), np.float32) for key in self._values}
         self.blank = side_by_side(self.blank, self.blank) | zeros

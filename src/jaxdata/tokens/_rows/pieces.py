@@ -16,23 +16,32 @@ _OVERLONG = ("split", "truncate", "drop", "error")
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """What became of a corpus. Each side of a preference pair counts as a document."""
+    """Counts that show how well a corpus fitted into rows, and what was lost.
+
+    Tokens are counted as inputs, so a plain document's last token is not among them. Each side of a
+    preference pair counts as a document.
+    """
 
     documents: int = 0
+    """The number of documents in the corpus."""
     tokens: int = 0
-    """The inputs in the rows, less padding."""
+    """The number of inputs in all the rows, without padding."""
     capacity: int = 0
-    """The inputs that the rows have room for."""
+    """The number of inputs that the rows have room for."""
     split: int = 0
+    """The number of documents that were split over several rows."""
     truncated: int = 0
+    """The number of documents that were truncated."""
     dropped: int = 0
+    """The number of documents that were left out."""
     lost_tokens: int = 0
-    """In the truncated and the dropped documents."""
+    """The number of tokens that were lost by truncating and dropping."""
     without_targets: int = 0
-    """Documents that were not dropped, but are left with no counted target."""
+    """The number of documents that were kept, but have no target that gets loss."""
 
     @property
     def fill(self) -> float:
+        """The share of the rows that is not padding, from 0 to 1: `tokens / capacity`."""
         return self.tokens / self.capacity if self.capacity else 0.0
 
     def __add__(self, other: "Stats") -> "Stats":

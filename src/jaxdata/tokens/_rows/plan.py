@@ -1,8 +1,9 @@
-"""Which pieces make up each row. Worked out group by group, and cached for a large corpus.
+"""Plans which pieces make up each row. The plan of a large corpus is cached on disk.
 
-A plan is one int64 array, so that it can be streamed to disk and mapped back. For each group it
-holds a pointer for each row and one past the last, then a (start, length) for each piece. After
-the groups come each one's row count and place, the stats, and the number of groups.
+A plan is one int64 array, so that it can be streamed to disk and mapped back. It is made for one
+group of documents at a time. For each group it holds a pointer for each row and one past the last,
+and then a (start, length) for each piece. After all groups come each group's row count and place in
+the array, then the stats, and last the number of groups.
 """
 
 import dataclasses
@@ -31,16 +32,16 @@ class PackingOptions:
 
 
 class Plan:
-    def __init__(self, corpus: Corpus, recipe: PackingOptions) -> None:
-        name = corpus.cache_name("plans", vars(recipe))
-        self._data = data = cached_integers(name, lambda: _build(corpus, recipe))
+    def __init__(self, corpus: Corpus, options: PackingOptions) -> None:
+        name = corpus.cache_name("plans", vars(options))
+        self._data = data = cached_integers(name, lambda: _build(corpus, options))
         table = data[-1 - _STATS - 2 * data[-1] : -1 - _STATS].reshape(-1, 2)
         self._pointers = Runs(table[:, 1], table[:, 0])
         self.rows = self._pointers.total
         self.stats = Stats(*data[-1 - _STATS : -1].tolist())
         if not self.stats.tokens:
             fix = "Use longer rows." if self.stats.dropped else "A document needs two tokens."
-            raise DataError(f"{corpus.name} leaves nothing for rows of {recipe.length:,}. {fix}")
+            raise DataError(f"{corpus.name} leaves nothing for rows of {options.length:,}. {fix}")
 
     def pieces(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The starts and lengths of the rows' pieces, and how many each row has."""
@@ -51,15 +52,15 @@ class Plan:
         return starts, lengths, sizes // 2
 
 
-def _build(corpus: Corpus, recipe: PackingOptions) -> Iterator[np.ndarray]:
+def _build(corpus: Corpus, options: PackingOptions) -> Iterator[np.ndarray]:
     table, stats, written = [], Stats(), 0
-    for group, first in enumerate(range(0, len(corpus.ends), recipe.group_size)):
-        stop = first + recipe.group_size
-        starts, lengths, more = cut_pieces(corpus, first, stop, recipe.length, recipe.overlong)
+    for group, first in enumerate(range(0, len(corpus.ends), options.group_size)):
+        stop = first + options.group_size
+        starts, lengths, more = cut_pieces(corpus, first, stop, options.length, options.overlong)
         filled = lengths > 0
         starts, lengths = starts[filled], lengths[filled]
-        if recipe.packed:
-            order, offsets = _pack_group(lengths, recipe.length, group)
+        if options.packed:
+            order, offsets = _pack_group(lengths, options.length, group)
             starts, lengths = starts[order], lengths[order]
         else:
             offsets = offsets_of(filled)
@@ -68,7 +69,7 @@ def _build(corpus: Corpus, recipe: PackingOptions) -> Iterator[np.ndarray]:
         yield np.stack([starts, lengths], axis=1).ravel()
         table += [rows, written]
         written += len(offsets) + 2 * len(starts)
-        stats += dataclasses.replace(more, capacity=rows * recipe.length)
+        stats += dataclasses.replace(more, capacity=rows * options.length)
     yield np.array([*table, *vars(stats).values(), len(table) // 2])
 
 

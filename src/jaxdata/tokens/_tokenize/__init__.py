@@ -1,8 +1,9 @@
-"""From text records to a corpus on disk.
+"""Turns text records into a corpus on disk.
 
-`fields` and `items` say what a record means, and `chat` renders conversations. `texts` and
-`encoder` make ids and masks. `driver` divides the input into `tasks`, which `workers` run. `writer`
-makes shards, `destination` guards the folder, and `run` joins them.
+`run` is the entry point. `fields` and `items` decide what a record means, and `chat` renders
+conversations. `texts` and `encoder` make ids and loss masks. `driver` divides the input into
+`tasks`, which `workers` run. `cutting` decides where shards end, `writer` writes them, and
+`destination` guards the output folder.
 """
 
 from jaxdata.tokens._tokenize.run import Tokenized, tokenize

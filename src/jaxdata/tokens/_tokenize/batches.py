@@ -9,7 +9,7 @@ from jaxdata._text.records.record import Record
 from jaxdata.tokens._tokenize.items import Item, ItemMaker, Skipped
 
 CHARACTERS = (1 << 18) * max(os.cpu_count() or 1, 2)
-"""In a batch: enough to keep every core busy. The output does not depend on it."""
+"""The characters in a batch: enough to keep every core busy. The output does not depend on it."""
 _RECORD_COST = 64  # So that a batch of tiny records is bounded too.
 
 Counts: TypeAlias = dict[str, int]
@@ -17,16 +17,19 @@ Counts: TypeAlias = dict[str, int]
 
 @dataclasses.dataclass
 class Batch:
-    """The lists run alike: a pair has two entries in each. Records are kept without fields."""
+    """Items to tokenize. The lists have one entry for each item, and so two for a pair.
+
+    `records` are kept only for their place in the input, without their fields.
+    """
 
     items: list[Item] = dataclasses.field(default_factory=list)
     records: list[Record] = dataclasses.field(default_factory=list)
     skipped_before: list[Counts] = dataclasses.field(default_factory=list)
-    """The counts as they stood at each record, for a shard that ends there."""
+    """The counts of skipped records as they stood at each item, in case a shard ends there."""
     skipped: Counts = dataclasses.field(default_factory=dict)
     first_skipped: Record | None = None
     last: Record | None = None
-    """Whether it was skipped or not. None if no record was left."""
+    """The last record that was read, even if it was skipped. None if the input had ended."""
 
 
 def next_batch(maker: ItemMaker, records: Iterator[Record], size: float = float("inf")) -> Batch:
@@ -39,7 +42,7 @@ def next_batch(maker: ItemMaker, records: Iterator[Record], size: float = float(
             items = maker.items(record)
         except Skipped as skip:
             batch.first_skipped = batch.first_skipped or place
-            batch.skipped = added(batch.skipped, {str(skip): 1})
+            batch.skipped = sum_counts(batch.skipped, {str(skip): 1})
             continue
         for item in items:
             batch.items.append(item)
@@ -51,7 +54,7 @@ def next_batch(maker: ItemMaker, records: Iterator[Record], size: float = float(
     return batch
 
 
-def added(counts: Counts, more: Counts) -> Counts:
+def sum_counts(counts: Counts, more: Counts) -> Counts:
     return counts | {reason: counts.get(reason, 0) + count for reason, count in more.items()}
 
 

@@ -31,19 +31,19 @@ class RenderedChat(NamedTuple):
     """What the user should be warned of, by its kind."""
 
 
-class _Speech(NamedTuple):
-    """Text of one assistant's turn. Some templates put a tool's result in the middle of a turn."""
+class _TurnSpan(NamedTuple):
+    """Where one assistant's turn lies in the text. A tool's result may interrupt a turn."""
 
     message: int
     header_end: int
     start: int
     stop: int
     stopped: bool
-    """Whether a token stops it, or the assistant goes on."""
+    """Whether a token ends it, or another turn of the assistant's follows directly."""
 
 
 class Template:
-    """Raises `DataError`s that lack only the record's place."""
+    """Renders chats and finds the spans that get loss. Callers add the record's place to errors."""
 
     def __init__(self, template: ChatTemplate, added: re.Pattern[str]) -> None:
         self._template = template
@@ -72,9 +72,9 @@ class Template:
             calls = "tool_calls" in messages[-1]
             if self._edges.stop(text[last.stop :], calls) is None:
                 text += self._edges.lacking(calls)
-        speeches = list(self._speeches(conversation, text, found))
-        trained = [each for each in speeches if each.message in turns]
-        spans = _as_marked(text, marked, speeches, turns) if marked else []
+        turn_spans = list(self._turn_spans(conversation, text, found))
+        trained = [each for each in turn_spans if each.message in turns]
+        spans = _generation_spans(text, marked, turn_spans, turns) if marked else []
         if not spans and (open_ended := [each for each in trained if not each.stopped]):
             problems["stop"] = (
                 f"the chat template ends message {open_ended[0].message + 1} with no token, so "
@@ -83,9 +83,9 @@ class Template:
             )
         return RenderedChat(text, spans or [(each.start, each.stop) for each in trained], problems)
 
-    def _speeches(
+    def _turn_spans(
         self, conversation: Conversation, text: str, found: list[PlacedPart]
-    ) -> Iterator[_Speech]:
+    ) -> Iterator[_TurnSpan]:
         messages, edges = conversation.messages, self._edges
         groups = [list(own) for _, own in itertools.groupby(found, operator.attrgetter("message"))]
         at, previous = 0, -1
@@ -112,23 +112,23 @@ class Template:
                 stop = edges.stop(gap, calls)
                 goes_on = bool(following) and messages[following[0].message]["role"] == "assistant"
                 at = last.stop + (edges.plain_stop(gap, calls) if stop is None else stop)
-                yield _Speech(number, header_end, start, at, stop is not None or goes_on)
+                yield _TurnSpan(number, header_end, start, at, stop is not None or goes_on)
             else:
                 at = last.stop
             previous = number
 
 
-def _as_marked(
-    text: str, marked: list[Span], speeches: list[_Speech], turns: list[int]
+def _generation_spans(
+    text: str, marked: list[Span], turn_spans: list[_TurnSpan], turns: list[int]
 ) -> list[Span]:
-    """The template's own spans for the trained turns, less a header and with the stop token."""
-    starts, stops = [each.start for each in speeches], [each.stop for each in speeches]
-    spans, ends = [], dict[_Speech, int]()
+    """The spans of the generation markers in trained turns, without headers, with stop tokens."""
+    starts, stops = [each.start for each in turn_spans], [each.stop for each in turn_spans]
+    spans, ends = [], dict[_TurnSpan, int]()
     for start, stop in marked:
         first, end = bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop)
-        owners = speeches[first:end]
+        owners = turn_spans[first:end]
         if not owners and first and not text[stops[first - 1] : start].strip():
-            owners = [speeches[first - 1]]  # Such as the end-of-text token after the last turn.
+            owners = [turn_spans[first - 1]]  # Such as the end-of-text token after the last turn.
         for owner in owners:
             if start < stop and owner.message in turns:
                 ends[owner] = stop if owner is owners[-1] else owner.stop
@@ -157,7 +157,7 @@ def _omissions(
 ) -> dict[str, str]:
     messages, _, tools = conversation
     lost = [(part.kind, part.message) for part in missing]
-    # Numbers cannot be marked, so arguments are also looked for by their names.
+    # `PartFinder` cannot trace a number, so arguments are also looked for by their names.
     for each in found:
         if each.kind == CALLS:
             calls = messages[each.message]["tool_calls"]

@@ -4,20 +4,22 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from jaxdata._util.ranges import offsets_of
-from jaxdata.tokens._tokenize.driver import Bookmark, Placed
+from jaxdata.tokens._tokenize.driver import Bookmark, PlacedOutcome
 from jaxdata.tokens._tokenize.encoder import Encoded
 
 
-class Stretch(NamedTuple):
-    """Whole records that go into one shard."""
+class ShardPart(NamedTuple):
+    """Consecutive whole records that go into one shard."""
 
     encoded: Encoded
     shard_end: Bookmark | None
-    """None unless they fill it."""
+    """Where to continue, if these records fill the shard. Otherwise None."""
 
 
-def cut_at_shards(results: Iterable[Placed], shard_tokens: int, step: int) -> Iterator[Stretch]:
-    """`step` is the count of documents in a record, which stay together."""
+def cut_at_shards(
+    results: Iterable[PlacedOutcome], shard_tokens: int, step: int
+) -> Iterator[ShardPart]:
+    """Cuts results where shards end. `step` is the documents in a record, which stay together."""
     room = shard_tokens
     for result in results:
         ids, lengths, mask = result.outcome.encoded
@@ -30,5 +32,5 @@ def cut_at_shards(results: Iterable[Placed], shard_tokens: int, step: int) -> It
             encoded = Encoded(
                 ids[own], lengths[start * step : stop * step], None if mask is None else mask[own]
             )
-            yield Stretch(encoded, result.after(stop * step - 1) if room <= 0 else None)
+            yield ShardPart(encoded, result.after(stop * step - 1) if room <= 0 else None)
             start, room = stop, room if room > 0 else shard_tokens

@@ -25,15 +25,15 @@ from jaxdata.tokens._formats.shard import damaged
 
 
 @contextlib.contextmanager
-def claimed(folder: str, wanted: Manifest) -> Iterator[Manifest]:
-    """Locks one part of the folder. Yields the manifest to go on from: stored, or else `wanted`."""
+def lock_for_writing(folder: str, wanted: Manifest) -> Iterator[Manifest]:
+    """Locks one part of the folder, and yields its stored manifest, or `wanted` for a new run."""
     if is_url(folder):
         raise DataError(f"{folder} is remote. Tokenize into a local folder, and then upload it.")
     if os.path.lexists(folder) and not is_folder(folder):
         raise DataError(f"{folder} is a file. The last argument must be a folder to write to.")
     with writing(folder):
         os.makedirs(folder, exist_ok=True)
-    _stored(folder, wanted)  # First without the lock, whose file would litter a foreign folder.
+    _stored(folder, wanted)  # Checked first, so as to leave no lock file in a wrong folder.
     lock_path = os.path.join(folder, f".{wanted.prefix}.lock")
     with writing(folder):
         try:
@@ -52,7 +52,7 @@ def claimed(folder: str, wanted: Manifest) -> Iterator[Manifest]:
         if manifest is wanted:
             save(folder, manifest)
         if not manifest.finished:
-            # An older manifest gains the vocabulary, which its equal fingerprint has covered.
+            # An older manifest lacks `vocabulary`. The fingerprints match, so ours applies to it.
             manifest.tokenizer = wanted.tokenizer | {"name": manifest.tokenizer["name"]}
             _remove_leftovers(folder, manifest)
         yield manifest
@@ -61,7 +61,7 @@ def claimed(folder: str, wanted: Manifest) -> Iterator[Manifest]:
 
 
 def _warn_of_older_rules(folder: str) -> None:
-    """Only the first release wrote no `vocabulary`."""
+    """Warns if the first release began the run. Only its manifests lack `vocabulary`."""
     begun = (each for each in read_manifests(list_folder(folder)) if each.shards)
     if any(each.kind != "documents" and "vocabulary" not in each.tokenizer for each in begun):
         warn(
@@ -85,7 +85,7 @@ def verify(folder: str, manifest: Manifest) -> None:
                 raise damaged(file, "its SHA-256 is not the manifest's")
 
 
-def other_run(folder: str, difference: str) -> DataError:
+def different_run_error(folder: str, difference: str) -> DataError:
     return DataError(
         f"{folder} holds a corpus that was made with another {difference}. Continue it as it was "
         "begun, or write to an empty folder."
@@ -93,7 +93,7 @@ def other_run(folder: str, difference: str) -> DataError:
 
 
 def _stored(folder: str, wanted: Manifest) -> Manifest | None:
-    """This part's manifest, if it has any work in it. Refuses a folder that is not this run's."""
+    """This part's manifest, if it records any work. Refuses a folder that holds another run."""
     paths = list_folder(folder)
     manifests = read_manifests(paths)
     begun = [manifest for manifest in manifests if manifest.shards or manifest.finished]
@@ -107,16 +107,16 @@ def _stored(folder: str, wanted: Manifest) -> Manifest | None:
         difference = compared.difference(wanted)
         if difference == "input" and manifest.parts > 1:
             raise DataError(
-                f"{other_run(folder, difference)} If the input was only fixed, first run --shard "
-                f"{manifest.part}/{manifest.parts} again."
+                f"{different_run_error(folder, difference)} If the input was only fixed, first run "
+                f"--shard {manifest.part}/{manifest.parts} again."
             )
         if difference:
-            raise other_run(folder, difference)
+            raise different_run_error(folder, difference)
     if all(manifest.prefix != wanted.prefix for manifest in manifests):
         for name in map(os.path.basename, paths):
             match = SHARD_NAME.fullmatch(name) or MANIFEST_NAME.fullmatch(name)
             of_sibling = match and match["parts"] and match["prefix"] != wanted.prefix
-            # Once a sibling has begun the folder is the corpus's, and a log may lie in it.
+            # Once another part has begun, the folder is ours, and may hold a job's log too.
             if not of_sibling and (match or not manifests):
                 raise DataError(
                     f"{folder} already holds other files, such as {name}. Write to a new or "
@@ -126,7 +126,7 @@ def _stored(folder: str, wanted: Manifest) -> Manifest | None:
 
 
 def _remove_leftovers(folder: str, manifest: Manifest) -> None:
-    """What a killed run had half written, or written but not yet listed."""
+    """Deletes the files that a killed run had half written, or not yet listed in the manifest."""
     prefix = re.escape(manifest.prefix)
     partial = rf"\.{prefix}(-[0-9]{{5,}}\.\w+|\.manifest\.json)\.[0-9a-f]+\.partial"
     unlisted = rf"{prefix}-{len(manifest.shards):05}\.(bin|idx|loss)"

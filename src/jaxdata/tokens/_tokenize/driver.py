@@ -1,4 +1,4 @@
-"""Divides the input into tasks, and joins their outcomes into what one reader would have made."""
+"""Divides the input into tasks, and joins their outcomes as if one process had read it all."""
 
 import contextlib
 import re
@@ -13,7 +13,7 @@ from jaxdata._text.records.records import Records
 from jaxdata._text.records.slices import can_be_sliced, slices
 from jaxdata._util.progress import Progress
 from jaxdata.errors import collected_warnings, warn
-from jaxdata.tokens._tokenize.batches import Counts, added, next_batch
+from jaxdata.tokens._tokenize.batches import Counts, next_batch, sum_counts
 from jaxdata.tokens._tokenize.items import ItemMaker
 from jaxdata.tokens._tokenize.tasks import Declined, TaskOutcome, TokenTask
 from jaxdata.tokens._tokenize.workers import LocalThreads, Workers
@@ -28,8 +28,8 @@ class Bookmark(NamedTuple):
     skipped: Counts
 
 
-class Placed(NamedTuple):
-    """An outcome, with what came before it."""
+class PlacedOutcome(NamedTuple):
+    """A task's outcome, with the cursor and the counts of skipped records from before the task."""
 
     outcome: TaskOutcome
     start: Cursor
@@ -47,14 +47,17 @@ class Placed(NamedTuple):
         if self.outcome.cursors is not None:
             cursor = _advanced(self.start, self.outcome.cursors, position.ordinal)
             position = Position(position.piece, cursor.records - 1, cursor.crc)
-        return Bookmark(position, added(self.skipped, skipped))
+        return Bookmark(position, sum_counts(self.skipped, skipped))
 
 
 class Driver:
-    """Does little for each task, and nothing for each record of a file that has slices.
+    """Hands out tasks and yields their outcomes in order.
+
+    For a file that can be sliced, it does no work for each record, so it keeps up with many
+    workers.
 
     Attributes:
-        bookmark: After the last record of the outcomes so far.
+        bookmark: Where to continue after the outcomes that were yielded so far.
         first_skipped: The place of the first record that this run skipped.
     """
 
@@ -72,9 +75,9 @@ class Driver:
         self._declined: set[int] = set()
         self._warned: set[str] = set()
 
-    def outcomes(self, progress: Progress | None) -> Generator[Placed]:
+    def outcomes(self, progress: Progress | None) -> Generator[PlacedOutcome]:
         for task, outcome, start in self._in_order():
-            yield (placed := Placed(outcome, start, self.bookmark.skipped))
+            yield (placed := PlacedOutcome(outcome, start, self.bookmark.skipped))
             self.bookmark = placed.at_end() or self.bookmark
             if progress:
                 progress(*self._records.progress(task.piece, task.done))
@@ -92,13 +95,16 @@ class Driver:
                 if isinstance(outcome, Declined):
                     yield from self._read_here(piece, cursor, outcome)
                 elif outcome.cursors is None:
-                    yield self._reported(task, outcome, START)
+                    yield self._report_warnings(task, outcome, START)
                 else:
-                    yield self._reported(task, outcome, cursor)
+                    yield self._report_warnings(task, outcome, cursor)
                     cursor = _advanced(cursor, outcome.cursors, -1)
 
     def _seek(self, after: Position | None) -> tuple[Cursor, bool]:
-        """The cursor just after a position, or else an earlier one. The workers do the parsing."""
+        """Finds the cursor just after a position, or else an earlier one, and says which it is.
+
+        The workers do the parsing that this takes.
+        """
         cursor = START
         if after and self._has_slices(after.piece):
             tasks = self._slices(after.piece, START, encodes=False)
@@ -143,6 +149,7 @@ class Driver:
     def _read_here(
         self, piece: int, start: Cursor, reason: Declined
     ) -> Iterator[tuple[TokenTask, TaskOutcome, Cursor]]:
+        """Reads the rest of a piece in this process, after a worker has declined a slice of it."""
         self._declined.add(piece)
         if reason.out_of_reach:
             name = self._records.pieces[piece].name
@@ -153,12 +160,12 @@ class Driver:
                 "file system or in a bucket.",
             )
         with contextlib.closing(self._workers.map(self._batches(piece, start, None))) as outcomes:
-            yield from (self._reported(task, outcome, START) for task, outcome in outcomes)
+            yield from (self._report_warnings(task, outcome, START) for task, outcome in outcomes)
 
-    def _reported(
+    def _report_warnings(
         self, task: TokenTask, outcome: TaskOutcome, start: Cursor
     ) -> tuple[TokenTask, TaskOutcome, Cursor]:
-        """Every task warns anew. The user sees each problem at its first place only."""
+        """Passes on a task's warnings. Tasks repeat them, so only the first of a kind is shown."""
         for message in outcome.warnings:
             if found := _PLACE.fullmatch(message):
                 origin, number, problem = found.groups()

@@ -29,7 +29,7 @@ class _Rendered(NamedTuple):
     text: str
     spans: list[Span]
     framed: bool
-    """False for a chat, whose template writes the special tokens, the first one included."""
+    """Whether BOS and end-of-text ids are added. A chat's template writes its own instead."""
 
 
 class BatchEncoder:
@@ -62,7 +62,7 @@ class BatchEncoder:
         return Encoded(flat, np.array(lengths), np.frombuffer(mask, np.uint8))
 
     def _frame(self, ids: list[int]) -> tuple[list[int], list[int]]:
-        """What a text still lacks; with `parse_special_tokens` it may bring its own."""
+        """The ids to add before and after a text. With `parse_special_tokens` it may have them."""
         prefix, suffix = self._tokenizer.prefix, self._tokenizer.suffix
         return (
             [] if ids[: len(prefix)] == prefix else prefix,
@@ -92,7 +92,7 @@ class BatchEncoder:
 
 
 def _overlaps(encoding: Any, spans: list[Span]) -> bytearray:
-    """A byte for each token, 1 where it has a character of a span."""
+    """A byte for each token, which is 1 if any of the token's characters lies in a span."""
     # Listing all offsets would take longer than rendering the chat.
     tokens, bounds = range(len(encoding)), encoding.token_to_chars
     flags = bytearray(len(tokens))

@@ -25,7 +25,10 @@ _CHOICES = (
 
 
 class TemplateFields:
-    """Gives records a field for each template that `field` has, under the template's own text."""
+    """Fills in each template in `field`, and adds the result to a record as one more field.
+
+    The new field's name is the template's own text, so later steps need not know about templates.
+    """
 
     def __init__(self, field: object, first: Record) -> None:
         roles = field if isinstance(field, Mapping) else {"text": field}
@@ -34,7 +37,7 @@ class TemplateFields:
         # A blank text or answer is skipped and counted, but a prompt keeps its fixed words.
         self._prompt = roles.get("prompt")
         self.names = [name for each in self._templates.values() for name in each.names]
-        # JSONL leaves out what a table holds as null. A name that the first lacks is a mistake.
+        # In JSONL, later records may omit a null field. A name that the first lacks is a typo.
         self._optional = {name for name in self.names if first.has(name)}
 
     def __call__(self, record: Record) -> Record:
@@ -53,7 +56,7 @@ def choose_fields(field: str | Mapping[str, str] | None, first: Record) -> dict[
         raise DataError(f"field must be a name, or a dict from role to name, not {field!r}.")
     given = {"text": field} if isinstance(field, str) else dict(field or {})
     names: dict[str, str] = {}
-    if first.key("conversations") and not holds(first, "messages"):
+    if first.key("conversations") and not has_content(first, "messages"):
         names["messages"] = "conversations"
     names |= given
     possible = [roles for roles in KINDS if given.keys() <= set(roles)]
@@ -63,9 +66,9 @@ def choose_fields(field: str | Mapping[str, str] | None, first: Record) -> dict[
         first.get(name)
     found = [{role: names.get(role, role) for role in roles} for roles in possible]
     found = [each for each in found if all(map(first.has, each.values()))]
-    # Tables give each record the columns of all others, as nulls.
+    # In a table, a record also has the other records' columns, as nulls. Prefer filled fields.
     for each in found:
-        if any(holds(first, name) for role, name in each.items() if role != "prompt"):
+        if any(has_content(first, name) for role, name in each.items() if role != "prompt"):
             return each
     if found:
         return found[0]
@@ -75,12 +78,12 @@ def choose_fields(field: str | Mapping[str, str] | None, first: Record) -> dict[
     )
 
 
-def holds(record: Record, name: str) -> bool:
+def has_content(record: Record, name: str) -> bool:
     return record.has(name) and plain(record.get(name)) not in (None, "", [])
 
 
 def field_or_template(field: Any, template: str | None, fields: Sequence[str] | None) -> Any:
-    """`field`, with the other two spellings of a template turned into it."""
+    """Returns `field`, or the template that `template` and `fields` spell if they are given."""
     if template is None and fields is None:
         return field
     if field:

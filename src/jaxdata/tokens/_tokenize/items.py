@@ -9,7 +9,7 @@ from jaxdata._text.chats.tools import tools_of
 from jaxdata._text.chats.values import listed, parsed, plain
 from jaxdata._text.records.record import Record
 from jaxdata.errors import DataError, warn
-from jaxdata.tokens._tokenize.fields import KINDS, TemplateFields, holds
+from jaxdata.tokens._tokenize.fields import KINDS, TemplateFields, has_content
 
 
 class Completion(NamedTuple):
@@ -108,7 +108,7 @@ class ItemMaker:
         return chats
 
     def warn_of_ignored(self, record: Record, texts: list[str]) -> None:
-        """Once for each field that is named like a prompt, and that `texts` do not repeat."""
+        """Warns, once, of each unused field that is named like a prompt and is not in `texts`."""
         for key, value in (record.fields or {}).items():
             name = str(key).lower()
             is_prompt = _PROMPT_NAME.fullmatch(name) or (
@@ -134,13 +134,13 @@ class ItemMaker:
             warn(f"{record.origin} {record.number}: {problem}. To use it, {fix}.")
 
     def _pair_prompt(self, record: Record, answers: list[Any]) -> Any:
-        """From the first usual field that has one, unless the answers bring their own."""
-        if "prompt" not in self._fields and record.key("prompt") and holds(record, "prompt"):
+        """Finds a pair's prompt in the usual fields. None if the answers contain it themselves."""
+        if "prompt" not in self._fields and record.key("prompt") and has_content(record, "prompt"):
             return _value(record, "prompt", "prompt")  # The first record had none.
         if all(isinstance(each, list) and _has_question(each) for each in answers):
             return None
         for name in _PAIR_PROMPTS:
-            if name in self._used or not holds(record, name):
+            if name in self._used or not has_content(record, name):
                 continue
             is_chat = name in _PAIR_PROMPTS[:3]
             prompt = _value(record, name, "messages" if is_chat else "prompt")
@@ -166,7 +166,7 @@ class ItemMaker:
 
     def _system(self, record: Record) -> list[Message]:
         for name in _SYSTEM_NAMES:
-            if name not in self._used and holds(record, name):
+            if name not in self._used and has_content(record, name):
                 text = record.text(name) or ""
                 if text.strip():
                     return [{"role": "system", "content": text}]
@@ -203,10 +203,10 @@ def _alpaca_prompt(record: Record, instruction: Any, as_chat: bool = False) -> A
     """The instruction and any `input` on a line each, after the rounds of any `history`."""
     if isinstance(instruction, list):
         return instruction
-    lines = instruction, record.text("input") if holds(record, "input") else None
+    lines = instruction, record.text("input") if has_content(record, "input") else None
     if not (text := "\n".join(line for line in lines if line and line.strip())):
         return None
-    history = plain(listed(record.get("history"))) if holds(record, "history") else []
+    history = plain(listed(record.get("history"))) if has_content(record, "history") else []
     if not history and not as_chat:
         return text
     if isinstance(history, list) and all(isinstance(e, list) and len(e) == 2 for e in history):
@@ -224,7 +224,7 @@ def _completions(prompt: Any, answers: list[Any]) -> tuple[Item, ...]:
     if prompt:
         return tuple(Completion(prompt + answer, len(prompt)) for answer in answers)
     shared = os.path.commonprefix(answers) if len(answers) > 1 else ""  # noqa: RUF071
-    # The prompt ends before the word in which the two part, and before that word's space.
+    # The prompt ends before the first word that differs, and before the space in front of it.
     start = len(shared) - _WORD_AND_SPACE.match(shared[::-1]).end()  # type: ignore[union-attr]
     return tuple(Completion(answer, start) for answer in answers)
 
@@ -239,7 +239,7 @@ def _conversations(
     if isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}] if prompt.strip() else []
         # Some sets repeat, as text, a prompt that the answers' messages already hold.
-        if prompt and all(_asks(answer, prompt[0]) for answer in answers):
+        if prompt and all(_repeats_question(answer, prompt[0]) for answer in answers):
             prompt = []
     joined = [_joined(system, prompt or [], answer, record) for answer in answers]
     if len(joined) > 1 and not _split_system(prompt or [])[1]:
@@ -250,7 +250,7 @@ def _conversations(
     return tuple(Conversation(whole, _turns(whole, first), tools) for whole, first in joined)
 
 
-def _said(messages: list[Message]) -> list[tuple[str, str]]:
+def _roles_and_texts(messages: list[Message]) -> list[tuple[str, str]]:
     return [(message["role"], message["content"].strip()) for message in messages]
 
 
@@ -258,8 +258,8 @@ def _has_question(answer: list[Message]) -> bool:
     return any(each["role"] != "assistant" for each in _split_system(answer)[1][:1])
 
 
-def _asks(answer: list[Message], question: Message) -> bool:
-    return _has_question(answer) and _said([question])[0] in _said(answer)
+def _repeats_question(answer: list[Message], question: Message) -> bool:
+    return _has_question(answer) and _roles_and_texts([question])[0] in _roles_and_texts(answer)
 
 
 def _split_system(messages: list[Message]) -> tuple[list[Message], list[Message]]:
@@ -270,12 +270,15 @@ def _split_system(messages: list[Message]) -> tuple[list[Message], list[Message]
 def _joined(
     system: list[Message], prompt: list[Message], answer: list[Message], record: Record
 ) -> tuple[list[Message], int]:
-    """The whole chat, with what the parts repeat written once, and where its prompt ends."""
+    """Joins the system prompt, the prompt and the answer, with repeated turns written once.
+
+    Returns the messages, and how many of them belong to the prompt.
+    """
     (of_prompt, prompt), (of_answer, answer) = _split_system(prompt), _split_system(answer)
     systems = [each for each in (of_answer, of_prompt, system) if each] or [[]]
-    if any(_said(each) != _said(systems[0]) for each in systems[1:]):
+    if any(_roles_and_texts(each) != _roles_and_texts(systems[0]) for each in systems[1:]):
         raise record.error("the record has two system prompts that differ. Remove one of them.")
-    asked, said = _said(prompt), _said(answer) if prompt else []
+    asked, said = _roles_and_texts(prompt), _roles_and_texts(answer) if prompt else []
     repeated = 0
     if asked and said and (said[0][0] != "assistant" or said[: len(asked)] == asked):
         repeated = next((n for n in range(len(asked), 0, -1) if asked[-n:] == said[:n]), 0)
@@ -292,6 +295,7 @@ def _has_loss(message: Message) -> bool:
 
 
 def _turns(messages: list[Message], first: int) -> list[int]:
+    """The numbers of the assistant's messages that get loss, from message `first` on."""
     turns = [
         number
         for number, message in enumerate(messages)

@@ -19,8 +19,8 @@ from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.tokens._formats.manifest import Manifest
 from jaxdata.tokens._formats.shard import Kind
 from jaxdata.tokens._tokenize.cutting import cut_at_shards
-from jaxdata.tokens._tokenize.destination import claimed, other_run, save, verify
-from jaxdata.tokens._tokenize.driver import Bookmark, Driver, Placed
+from jaxdata.tokens._tokenize.destination import different_run_error, lock_for_writing, save, verify
+from jaxdata.tokens._tokenize.driver import Bookmark, Driver, PlacedOutcome
 from jaxdata.tokens._tokenize.encoder import BatchEncoder
 from jaxdata.tokens._tokenize.fields import TemplateFields, choose_fields, field_or_template
 from jaxdata.tokens._tokenize.items import ItemMaker
@@ -32,18 +32,25 @@ from jaxdata.tokens._tokenize.writer import ShardWriter
 
 @dataclasses.dataclass(frozen=True)
 class Tokenized:
-    """What one run's part of a corpus holds. As a path, it stands for the folder."""
+    """What `tokenize` wrote. With `shard`, the counts are those of this part only.
+
+    It can be used as a path, so `tokens.load(result)` opens the corpus.
+    """
 
     folder: str
+    """The folder that holds the corpus."""
     kind: Kind
+    """What the corpus holds: `"documents"`, `"examples"` or `"pairs"`."""
     records: int
-    """Documents, examples or pairs, as `kind` says."""
+    """The number of documents, examples or pairs that were written."""
     tokens: int
+    """The number of tokens that were written."""
     targets: int
-    """The tokens that a loss is counted on."""
+    """The number of tokens that get loss."""
     shards: int
+    """The number of shards, each of which is one `.bin` file with its index and any mask."""
     skipped: dict[str, int]
-    """Records by the reason that they were left out."""
+    """How many records were left out, for each reason."""
 
     def __fspath__(self) -> str:
         return self.folder
@@ -75,38 +82,63 @@ def tokenize(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Tokenized:
-    """Writes a corpus for `load`. The same call continues a stopped run, or checks a finished one.
+    """Tokenizes text, chats or preference pairs, and writes a corpus that `load` opens.
+
+    Calling it again with the same arguments continues a run that was stopped, or verifies the
+    checksums of one that finished.
 
     Args:
-        data: A file, folder or glob, or a list of them (`.txt`, JSONL, JSON, CSV, TSV, Parquet,
-            source code, Markdown); a hub id; a `datasets` object; or an iterable of strings or
-            dicts.
-        destination: A new or empty folder.
+        data: A file, a folder, a glob or a list of them, with plain text, JSONL, JSON, CSV, TSV,
+            Parquet, source code or Markdown. Or a hub data set as `owner/name`, a `datasets`
+            object, or an iterable of strings or dicts.
+        destination: The folder to write to. It must be new or empty, or hold this same run.
         tokenizer: A hub name, a folder, a `tokenizer.json`, or a tokenizer object.
-        field: The field that holds the text, or a dict from role to field, such as
-            `{"prompt": "question", "completion": "answer"}`. By default, the first record's
-            fields decide: `chosen` and `rejected`, `messages`, `prompt` and `completion`, `text`,
-            `instruction` and `output`. A field may be a path, as `answers.0.text`, or a template,
-            as `{title}: {body}`.
-        template, fields: Other spellings of a template in `field`. `fields` are joined by spaces,
-            or are `{field1}`, `{field2}` and so on in `template`.
-        chat: Renders prompts and answers that are plain text as a user's and an assistant's turn.
-        chat_template: Jinja source to use instead of the tokenizer's own.
-        eos_id: The id that ends each text; by default the tokenizer's.
-        parse_special_tokens: Reads such text as `<|endoftext|>` as that token, and not as text.
-        limit: Reads only this many records, for a trial.
-        shard: `(i, n)` writes part `i` of `n`, from 0. All parts go into one folder.
-        shard_tokens: A shard ends with the record that brings it to this many tokens.
-        processes: Worker processes to start, each for one core. With 0, this one does the work.
-        executor: Does the work instead, such as a Dask client's `get_executor()`. It is left
-            open. The corpus is the same with any workers.
-        config, split, revision: Of a hub data set. `split` is also for a saved `DatasetDict`.
-        encoding: Of text files with no byte-order mark; UTF-8 by default.
-        quoting: Whether quotes in CSV and TSV enclose cells. By default they do, unless in doubt.
-        document: What a document of plain text is: a `line`, a `paragraph` or a `file`. By default
-            it is a line of a `.txt`, and a whole file of source code or Markdown.
-        storage_options: For fsspec, where the input is a URL; or `{"token": ...}` for the hub.
-        progress: Called with (done, total); the total is None if it is not known.
+        field: The field that holds the text, or a dict from role to field, such as `{"prompt":
+            "question", "completion": "answer"}`. A field may be a path, such as `answers.0.text`,
+            or a template, such as `{title}: {body}`. By default the first record is searched for
+            `chosen` and `rejected`; `messages`; `prompt` and `completion`; `text`; and
+            `instruction` and `output`, in that order.
+        template: A template that joins fields into the text. It is another way to give one in
+            `field`.
+        fields: Names of fields whose texts are joined by spaces. With `template`, they stand for
+            its `{field1}`, `{field2}` and so on.
+        chat: Whether to turn a prompt and an answer that are plain text into a user's and an
+            assistant's turn, and apply the chat template.
+        chat_template: The Jinja source of a chat template to use instead of the tokenizer's own.
+        eos_id: The id that ends each text. By default it is the tokenizer's.
+        parse_special_tokens: Whether text such as `<|endoftext|>` in the data becomes that special
+            token. By default it is tokenized as ordinary text.
+        limit: If given, only this many records are read, for a trial.
+        shard: `(i, n)` writes only part `i` of `n`, counting from 0, so that `n` jobs can share the
+            work. All parts go into one folder.
+        shard_tokens: The size of each token file. A file ends with the record that brings it to
+            this many tokens.
+        processes: How many worker processes to start, each using one core. With 0, this process
+            does the work.
+        executor: A `concurrent.futures.Executor` to do the work instead, such as a Dask client's
+            `get_executor()`. It is left open. The corpus is the same with any workers.
+        config: The configuration of a hub data set.
+        split: The split of a hub data set or a `DatasetDict`. The default is `train`.
+        revision: The branch, tag or commit of a hub data set.
+        encoding: The encoding of text files that have no byte-order mark. The default is UTF-8.
+        quoting: Whether quotes in CSV and TSV files enclose cells, or are just text. By default
+            they enclose cells, and a file in which that is doubtful is an error.
+        document: What one document of plain text is: a `"line"`, a `"paragraph"` or a `"file"`. By
+            default it is a line of a `.txt` file, and a whole file of source code or Markdown.
+        storage_options: Options for fsspec if the input is a URL, or `{"token": ...}` for the hub.
+        progress: A function that is called with the amount done and the total. The total is None if
+            it is not known.
+
+    Returns:
+        A `Tokenized`, with the folder and the counts of what was written and skipped.
+
+    >>> import tempfile
+    >>> from tokenizers import Tokenizer, models
+    >>> words = Tokenizer(models.WordLevel({"<eos>": 0, "ping": 1, "pong": 2}))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     result = tokenize(["ping", "pong"], folder, words, eos_id=0)
+    >>> result.kind, result.records, result.tokens
+    ('documents', 2, 4)
     """
     folder = as_path(destination)
     part, parts = _checked_part(shard)
@@ -152,7 +184,7 @@ def tokenize(
         )
         recipe = TokenRecipe(copy.deepcopy(maker), loaded, chat_template)
         workers = Workers(recipe, pool, processes or 1) if pool else LocalThreads(recipe)
-        with claimed(folder, wanted) as manifest:
+        with lock_for_writing(folder, wanted) as manifest:
             run = _Tokenizing(folder, manifest, records.share(part, parts))
             run.complete(maker, workers, progress, wanted.input)
     shards = manifest.shards
@@ -210,17 +242,17 @@ class _Tokenizing:
         fingerprint: str,
     ) -> None:
         manifest = self._manifest
-        # Nothing is saved before what was read has been compared.
+        # The new fingerprint is saved only after the input that was already read proves the same.
         input_changed, manifest.input = manifest.input != fingerprint, fingerprint
         after = Position(*manifest.read["position"]) if manifest.read else None
         if manifest.read and after and self._records.checksum(after) != manifest.read["checksum"]:
-            raise other_run(self._folder, "input")
+            raise different_run_error(self._folder, "input")
         only = manifest.options["field"].get("text")
         driver = Driver(self._records, only, maker, workers, Bookmark(after, manifest.skipped))
         if manifest.finished:
             with contextlib.closing(self._records.read(after, only)) as remaining:
                 if next(remaining, None):
-                    raise other_run(self._folder, "input")
+                    raise different_run_error(self._folder, "input")
             verify(self._folder, manifest)
         else:
             with contextlib.closing(driver.outcomes(progress)) as outcomes:
@@ -241,7 +273,7 @@ class _Tokenizing:
             example = f" One is at {driver.first_skipped}." if driver.first_skipped else ""
             warn(f"Records were skipped: {skipped}.{example} The fields read are {fields}.")
 
-    def _write(self, results: Iterator[Placed]) -> None:
+    def _write(self, results: Iterator[PlacedOutcome]) -> None:
         manifest = self._manifest
         step = 2 if manifest.kind == "pairs" else 1
         runs = cut_at_shards(results, manifest.options["shard_tokens"], step)

@@ -23,35 +23,39 @@ class TokenTask:
     """A slice for the worker to read, or what the driver has read."""
     piece: int
     done: int
-    """How much of the piece is read with this task."""
+    """How much of the piece has been read once this task is done, for the progress bar."""
     warnings: tuple[str, ...] = ()
-    """From reading a batch."""
+    """The warnings that the driver met while it read the batch."""
     encodes: bool = True
-    """False while the place to continue from is being sought."""
+    """False if the task only counts records, to find the place where a stopped run continues."""
 
 
 class TaskOutcome(NamedTuple):
-    """Arrays stand for the records, since the driver looks at only a few of them."""
+    """What a task returns. Records come as rows of arrays, since the driver needs only a few."""
 
     encoded: Encoded
     batch: Batch
-    """Without its items and records."""
+    """The batch, without its items and records."""
     positions: np.ndarray
-    """A row for each document."""
+    """The `Position` of each document's record, as a row."""
     cursors: np.ndarray | None
-    """Of a slice, from whose start the positions count."""
+    """For a slice, the `Cursor` after each record. Positions then count from the slice's start."""
     warnings: list[str]
 
 
 class Declined(NamedTuple):
-    """The driver must read the file itself from this slice on, and will meet any error there."""
+    """A worker's answer if it cannot read its slice, or finds an error in it.
+
+    The driver must then read the file itself from this slice on. It meets any error again there,
+    and can give the line's number in the whole file.
+    """
 
     out_of_reach: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenRecipe:
-    """All that turns records into tokens. Each worker is sent it once."""
+    """Everything that is needed to turn records into tokens. Each worker is sent it once."""
 
     maker: ItemMaker
     tokenizer: TextTokenizer
@@ -64,7 +68,7 @@ class TokenRecipe:
 
     @functools.cached_property
     def _encoder(self) -> BatchEncoder:
-        """It keeps what it has learned of the template."""
+        """One encoder for all batches, since it caches what it learns of the chat template."""
         return BatchEncoder(self.tokenizer, self.chat_template)
 
     def __call__(self, task: TokenTask) -> TaskOutcome | Declined:
@@ -75,7 +79,7 @@ class TokenRecipe:
         except (NotLines, OutOfReach) as reason:
             return Declined(isinstance(reason, OutOfReach))
         except DataError:
-            if isinstance(task.source, LineSlice):  # It cannot tell the line's number in the file.
+            if isinstance(task.source, LineSlice):  # A slice does not know its lines' numbers.
                 return Declined(False)
             raise
         positions = np.array([record.position for record in batch.records], np.int64)
@@ -86,5 +90,5 @@ class TokenRecipe:
         if isinstance(task.source, Batch):
             return task.source, None
         records, cursors = task.source.read()
-        maker = copy.deepcopy(self.maker)  # It remembers what it has warned of.
+        maker = copy.deepcopy(self.maker)  # A copy, since it remembers its warnings.
         return next_batch(maker, iter(records if task.encodes else ())), cursors

@@ -33,7 +33,7 @@ def encode_texts(
 
 
 def _groups(tokenizer: TextTokenizer, texts: Sequence[str]) -> Iterator[list[tuple[int, str, int]]]:
-    """A batch's worth of parts at a time, each with its text's number and its ids to drop."""
+    """Yields about a batch of parts at a time, as (its text's number, the part, ids to drop)."""
     group, size = [], 0
     for owner, text in enumerate(texts):
         for part, dropped in tokenizer.cuts.parts(text, PART) if len(text) > PART else [(text, 0)]:
@@ -46,7 +46,10 @@ def _groups(tokenizer: TextTokenizer, texts: Sequence[str]) -> Iterator[list[tup
 
 
 def _framed(ids: np.ndarray, lengths: np.ndarray, tokenizer: TextTokenizer) -> Encoded:
-    """Adds the ids around each text, unless it brought its own, as with `parse_special_tokens`."""
+    """Adds BOS and end-of-text ids to each text that lacks them.
+
+    A text may already have them, with `parse_special_tokens`.
+    """
     prefix, suffix, bounds = tokenizer.prefix, tokenizer.suffix, offsets_of(lengths)
 
     def lacks(frame: list[int], starts: np.ndarray) -> np.ndarray:

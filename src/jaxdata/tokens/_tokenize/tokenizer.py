@@ -18,7 +18,7 @@ class TextTokenizer(Backends):
 
     Attributes:
         prefix, suffix: The ids around a text: the tokenizer's own, and then the end-of-text id.
-        vocabulary: A fingerprint of what the ids mean, and of nothing else.
+        vocabulary: A fingerprint of only the map from tokens to ids.
         original: The user's object. In a worker it has only the attributes in `_SETTINGS`.
     """
 
@@ -58,5 +58,8 @@ class TextTokenizer(Backends):
                 f"The tokenizer {self.name} names no end-of-text token. Give eos_id (--eos-id)."
             )
         if whole_number("eos_id", eos_id, 0) > largest:
-            raise DataError(f"eos_id is {eos_id}, and the tokenizer's ids end at {largest}.")
+            raise DataError(
+                f"eos_id is {eos_id}, and the tokenizer's ids end at {largest}. Check the id, or "
+                "leave it out to use the tokenizer's own."
+            )
         return int(eos_id)

@@ -29,7 +29,7 @@ _KEPT_RECIPES = 4
 
 
 class LocalThreads:
-    """With two threads, the tokenizer has its next batch while Python unpacks the last."""
+    """Runs tasks on two threads, so the tokenizer works while Python unpacks the last result."""
 
     def __init__(self, recipe: TokenRecipe) -> None:
         self._recipe = recipe
@@ -47,17 +47,18 @@ class LocalThreads:
 
 
 class Workers:
-    """Keeps about two tasks in flight for each worker that has lately answered.
+    """Runs tasks on an executor, with about two in flight for each worker that recently answered.
 
-    An executor does not say how many workers it has, and those of a cluster come and go. For the
-    same reason, a task is sent without the recipe, and again with it if its worker has none.
+    An executor does not say how many workers it has, and those of a cluster come and go. So workers
+    are counted by their answers. A task is usually sent without the recipe, which is large, and is
+    sent again with it if its worker has none yet.
     """
 
     def __init__(self, recipe: TokenRecipe, executor: futures.Executor, expected: int) -> None:
         self._executor = executor
         self._recipe = zlib.compress(pickle.dumps(recipe), 1)
         self._run = uuid.uuid4().hex, _versions()
-        self._lacking = self._expected = expected
+        self._recipes_to_send = self._expected = expected
         self._answered: collections.deque[str] = collections.deque(maxlen=2 * _MOST_TASKS)
         self._window = 2 * expected + 2
 
@@ -74,7 +75,7 @@ class Workers:
                 while len(pending) < self._window and (task := next(upcoming, None)):
                     pending.append(sent := _Sent(task))
                     if not sent.is_answered:
-                        self._submit(sent, finished, with_recipe=self._lacking > 0)
+                        self._submit(sent, finished, with_recipe=self._recipes_to_send > 0)
                 if not pending:
                     return
                 while not (pending[0].is_answered and finished.empty()):
@@ -90,7 +91,7 @@ class Workers:
                 sent.future.cancel()
 
     def _submit(self, sent: "_Sent", finished: Any, with_recipe: bool) -> None:
-        self._lacking -= with_recipe
+        self._recipes_to_send -= with_recipe
         recipe = self._recipe if with_recipe else None
         # As bytes, or Dask would search every record for futures.
         sent.future = self._executor.submit(run_task, *self._run, recipe, pickle.dumps(sent.task))
@@ -123,7 +124,7 @@ class _Sent:
 
 
 def _or_error(tasks: Iterator[TokenTask]) -> Iterator[TokenTask | Exception]:
-    """An error in reading waits its turn, so that all before it is written first."""
+    """Yields an error from reading as the last task, so that all before it is written first."""
     try:
         yield from tasks
     except Exception as error:
@@ -140,7 +141,7 @@ _PROCESS = uuid.uuid4().hex
 
 
 def run_task(run: str, versions: str, packed: bytes | None, task: bytes) -> tuple[str, Any]:
-    """In a worker. Returns its name, and the outcome or else None if it needs the recipe."""
+    """Runs in a worker, and returns its name and the outcome, or None if it lacks the recipe."""
     if versions != _versions():
         raise DataError(
             f"A worker has {_versions()}, and this process has {versions}, so their tokens may "
@@ -164,7 +165,7 @@ def chosen_executor(processes: int, executor: Any) -> Iterator[futures.Executor 
     if executor is not None and not isinstance(executor, futures.Executor):
         raise DataError(
             f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
-            "Of a Dask client, give client.get_executor()."
+            "For Dask, give client.get_executor()."
         )
     if not processes:
         yield executor
@@ -179,7 +180,7 @@ def chosen_executor(processes: int, executor: Any) -> Iterator[futures.Executor 
 
 
 class _BareProcess(multiprocessing.context.SpawnProcess):
-    """Does not run the user's script again, which may import JAX or lack a `__main__` guard."""
+    """A process that does not import the user's script, which may load JAX or lack a main guard."""
 
     def start(self) -> None:
         main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")

@@ -15,7 +15,7 @@ from jaxdata.tokens._formats.manifest import StoredFile, StoredShard
 
 
 class ShardWriter(contextlib.ExitStack):
-    """The files get their names if the block raises nothing, and are deleted otherwise."""
+    """Writes temporary files, which are renamed if the `with` block succeeds, or else deleted."""
 
     def __init__(self, folder: str, name: str, dtype: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Packing under `jit`, for sequences that are born on the device, such as RL rollouts."""
+"""Packing under `jit`, for sequences that are made on the device, such as RL rollouts."""
 
 import dataclasses
 import functools
@@ -18,23 +18,45 @@ from jaxdata.tokens._transforms.segments import positions
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PackedBatch:
-    """Packed rows, and the way between them and the sequences. It is a pytree."""
+    """The rows that `pack_batch` made, with methods that move other values to and from them.
+
+    It is a pytree, so it can be passed into and out of `jit`.
+    """
 
     batch: dict[str, jax.Array]
-    """The keys of `tokens.pack`, each `[rows, length]`. A sequence's last token has no target."""
+    """The packed rows: a dict with the keys of `tokens.pack`, each of shape `[rows, length]`.
+
+    A sequence's last token is an input too, and has no target.
+    """
     fits: jax.Array
-    """Bool `[n]`: false for a sequence that found no room, and is wholly left out."""
+    """A bool for each sequence, which is false if it found no room and was wholly left out."""
     sources: jax.Array
     """`[rows, length]`: each token's index in the flattened sequences, or -1."""
     places: jax.Array
     """`[n, L]`: each token's index in the flattened rows, or -1."""
 
     def pack(self, values: ArrayLike, fill: ArrayLike = 0) -> jax.Array:
-        """Lays out `[n, L, ...]` values like the ids: `[rows, length, ...]`."""
+        """Moves values that belong to the sequences' tokens, such as advantages, into the rows.
+
+        Args:
+            values: An array of shape `[n, L, ...]`.
+            fill: The value for padding.
+
+        Returns:
+            An array of shape `[rows, length, ...]`, laid out like `batch["input_ids"]`.
+        """
         return _move(values, self.places.shape, self.sources, fill)
 
     def unpack(self, values: ArrayLike, fill: ArrayLike = 0) -> jax.Array:
-        """Takes `[rows, length, ...]` values back to their sequences: `[n, L, ...]`."""
+        """Moves values that belong to the rows, such as log-probabilities, back to the sequences.
+
+        Args:
+            values: An array of shape `[rows, length, ...]`.
+            fill: The value past each sequence's length, and for sequences that did not fit.
+
+        Returns:
+            An array of shape `[n, L, ...]`, laid out like the `ids` that were packed.
+        """
         return _move(values, self.sources.shape, self.places, fill)
 
 
@@ -42,7 +64,19 @@ class PackedBatch:
 def pack_batch(
     ids: ArrayLike, lengths: ArrayLike, *, rows: int, length: int, pad_id: ArrayLike = 0
 ) -> PackedBatch:
-    """Packs the first `lengths[i]` tokens of each of `[n, L]` sequences by best-fit decreasing.
+    """Packs sequences that are on the device into a fixed number of rows. It works under `jit`.
+
+    The method is best-fit decreasing, as in `pack`.
+
+    Args:
+        ids: The `n` sequences, as an array of shape `[n, L]`.
+        lengths: How many tokens of each sequence are real, as an array of shape `[n]`.
+        rows: The number of rows to make. It must be static under `jit`.
+        length: The number of tokens in a row. It must be static under `jit`.
+        pad_id: The input id that pads a row.
+
+    Returns:
+        A `PackedBatch`. Check its `fits`, since a sequence that finds no room is left out.
 
     >>> packed = pack_batch(jnp.array([[1, 2, 0], [3, 4, 5]]), jnp.array([2, 3]), rows=1, length=6)
     >>> packed.batch["input_ids"].tolist()
@@ -114,7 +148,7 @@ def _move(
         return jnp.where(jnp.expand_dims(index >= 0, range(2, moved.ndim)), moved, fill)
 
     def out_axes(*axes: Any) -> tuple[Any, ...]:
-        """The values' own mesh axes, where they divide the new shape."""
+        """Keeps each of the values' mesh axes that evenly divides the new shape."""
         names = [(axis,) if isinstance(axis, str) else axis or () for axis in axes]
         ways = [math.prod(mesh.shape[name] for name in each) for each in names]
         sizes = (*index.shape, *values.shape[2:])

@@ -18,10 +18,15 @@ def _same_axes(*axes: Any) -> tuple[Any, ...]:
 
 @functools.partial(jax.jit, static_argnames="leading")
 def segment_ids(input_ids: ArrayLike, eos_id: ArrayLike, *, leading: bool = False) -> jax.Array:
-    """Numbers the documents in each row from 1: int32 `[..., T]`.
+    """Numbers the documents in each row from 1, by finding the end-of-text ids.
 
-    An end-of-text id belongs to the document before it; with `leading`, as in llm.c's files,
-    to the one after it.
+    Args:
+        input_ids: Token ids, of shape `[..., T]`.
+        eos_id: The end-of-text id.
+        leading: Whether that id begins a document, as in llm.c's files. By default it ends one.
+
+    Returns:
+        An int32 array of shape `[..., T]`.
 
     >>> segment_ids(jnp.array([5, 6, 0, 7, 0, 8]), eos_id=0).tolist()
     [1, 1, 1, 2, 2, 3]
@@ -37,7 +42,13 @@ def segment_ids(input_ids: ArrayLike, eos_id: ArrayLike, *, leading: bool = Fals
 
 @jax.jit
 def positions(segment_ids: ArrayLike) -> jax.Array:
-    """Each token's place in its segment, and 0 on padding: int32 `[..., T]`.
+    """Numbers the tokens of each segment from 0, for position embeddings.
+
+    Args:
+        segment_ids: Segment ids of shape `[..., T]`, in which 0 is padding.
+
+    Returns:
+        An int32 array of shape `[..., T]`, which is 0 on padding.
 
     >>> positions(jnp.array([1, 1, 1, 2, 2, 0])).tolist()
     [0, 1, 2, 0, 1, 0]
@@ -54,9 +65,16 @@ def positions(segment_ids: ArrayLike) -> jax.Array:
 
 @jax.jit
 def attention_mask(segment_ids: ArrayLike) -> jax.Array:
-    """Bool `[..., 1, T, T]`, by query and key: causal within a segment.
+    """Makes a causal attention mask in which each token sees only its own segment.
 
     Padding sees only itself, so that no row of a softmax is empty.
+
+    Args:
+        segment_ids: Segment ids of shape `[..., T]`, in which 0 is padding.
+
+    Returns:
+        A bool array of shape `[..., 1, T, T]`, which is true where a query may attend to a key. The
+        last three axes are heads, queries and keys.
 
     >>> attention_mask(jnp.array([[1, 1, 2, 0]]))[0, 0].astype(int).tolist()
     [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
@@ -78,14 +96,19 @@ def attention_mask(segment_ids: ArrayLike) -> jax.Array:
 def cross_entropy(
     logits: ArrayLike, targets: ArrayLike, weights: ArrayLike | None = None, *, reduce: str = "mean"
 ) -> jax.Array:
-    """The weighted negative log-likelihood of the targets that are not -100, in float32.
+    """Computes the weighted negative log-likelihood of the targets, ignoring those that are -100.
 
     Args:
-        logits: `[..., T, vocabulary]`.
-        targets: `[..., T]`. One outside the vocabulary gives NaN, not a plausible loss.
-        weights: `[..., T]`; ones by default.
-        reduce: `"mean"` divides the sum by the counted weights, and is 0 if there are none.
-            `"sum"` does not divide, `"row"` sums over T alone, and `"none"` sums nothing.
+        logits: The model's output, of shape `[..., T, vocabulary]`.
+        targets: Target ids of shape `[..., T]`, already shifted, as in a batch's `target_ids`. An
+            id outside the vocabulary gives NaN, so that the mistake cannot pass for a real loss.
+        weights: A weight for each target, of shape `[..., T]`. By default all are 1.
+        reduce: `"mean"` divides the sum by the total weight of the targets that are not ignored,
+            and gives 0 if there are none. `"sum"` gives the sum, `"row"` sums over T only, and
+            `"none"` gives the loss of each target.
+
+    Returns:
+        The loss, in float32, or in float64 if the logits are.
 
     >>> print(f"{cross_entropy(jnp.zeros((3, 4)), jnp.array([1, 2, -100])):.4f}")  # ln 4
     1.3863
