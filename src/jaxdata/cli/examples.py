@@ -1,4 +1,4 @@
-"""A corpus's first examples as text, with the spans that are trained on marked."""
+"""Decodes a corpus's first examples and marks the loss, for `--show` and `--dry-run`."""
 
 import itertools
 import json
@@ -13,21 +13,22 @@ from jaxdata.errors import DataError, warn, whole_number
 if TYPE_CHECKING:
     from jaxdata.tokens import Corpus
 
-_MOST_READ = 1 << 17  # Tokens of one document, which in a file with no index may be billions.
+_MOST_READ = 1 << 17  # Tokens read of a document. In a file with no index, one may have billions.
 _LONGEST_SPAN, _MOST_SPANS = 160, 60
 _CONTEXT = 8
-_CLASS_NAME = re.compile(r"\w*Tokenizer\w*")  # The manifest's name for one made in memory.
+# A tokenizer that was made in memory has only the name of its class in the manifest.
+_CLASS_NAME = re.compile(r"\w*Tokenizer\w*")
 
 
 class _ShownToken(NamedTuple):
     id: int
     trained: bool
     sequence: int
-    """Among those that were packed into its example."""
+    """The number of its sequence, among those that were packed into the example."""
 
 
 def show(corpus: "Corpus", count: int, tokenizer: Any = None, as_json: bool = False) -> str:
-    """The first `count` items. `tokenizer` is a name or an object, by default the corpus's own."""
+    """Formats the first `count` items. `tokenizer` is a name, an object, or None for its own."""
     count = min(whole_number("--show", count), len(corpus))
     decoder = _SpanDecoder(corpus, tokenizer)
     sides = ("chosen", "rejected") if corpus.kind == "pairs" else (None,)
@@ -35,7 +36,7 @@ def show(corpus: "Corpus", count: int, tokenizer: Any = None, as_json: bool = Fa
         {"index": index, **({"side": side} if side else {}), **_item(corpus, number, decoder)}
         for number, (index, side) in enumerate(itertools.product(range(count), sides))
     ]
-    decoder.warn_of_misfit()
+    decoder.warn_if_wrong_tokenizer()
     if as_json:
         return json.dumps(items, indent=2)
     return "\n\n".join("\n".join(_lines(corpus.kind[:-1], item)) for item in items)
@@ -72,7 +73,7 @@ def _span(
 
 
 def _tokens(corpus: "Corpus", start: int, stop: int) -> Iterator[_ShownToken]:
-    """Inputs and targets as one text, in which a token is trained if it is a counted target."""
+    """Merges inputs and targets into one sequence, and marks the tokens that get loss."""
     import numpy as np
 
     if start == stop:
@@ -88,7 +89,7 @@ def _tokens(corpus: "Corpus", start: int, stop: int) -> Iterator[_ShownToken]:
     for given, target, counts, sequence in itertools.zip_longest(
         inputs, targets, counted, sequences, fillvalue=-1
     ):
-        if last != (given, sequence):  # Or it was just shown, as a target.
+        if last != (given, sequence):  # Otherwise it was just yielded, as a target.
             yield _ShownToken(given, False, sequence)
         last = (target, sequence)
         if target >= 0:
@@ -96,7 +97,7 @@ def _tokens(corpus: "Corpus", start: int, stop: int) -> Iterator[_ShownToken]:
 
 
 class _SpanDecoder:
-    """With no tokenizer, the text of a span is its ids."""
+    """Decodes spans of ids into text. With no tokenizer, it prints the ids."""
 
     def __init__(self, corpus: "Corpus", given: Any) -> None:
         from jaxdata._text import tokenizers
@@ -125,7 +126,7 @@ class _SpanDecoder:
                 texts += [f"<id {id}>" for id in unknown]
         return "".join(texts)
 
-    def warn_of_misfit(self) -> None:
+    def warn_if_wrong_tokenizer(self) -> None:
         from jaxdata._text import tokenizers
         from jaxdata._text.vocabulary import vocabulary_fingerprint
 
@@ -171,7 +172,7 @@ def _own_tokenizer(corpus: "Corpus") -> Any:
 
 
 def _lines(noun: str, item: dict[str, Any]) -> Iterator[str]:
-    """The marks stand in a margin, where no text can be taken for them."""
+    """Yields the lines for one item. The marks go in a margin, so no text can be taken for one."""
     side = f", {item['side']}" if "side" in item else ""
     trained = "" if item["trained"] is None else f", {item['trained']:,} trained"
     yield f"{noun} {item['index']}{side}: {item['tokens']:,} tokens{trained}"

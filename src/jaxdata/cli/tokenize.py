@@ -22,52 +22,85 @@ def tokenize(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            help="Files of text, source code, Markdown, JSONL, JSON, CSV or Parquet, a folder or a "
-            "glob; or a hub data set."
+            help="The input: files of text, source code, Markdown, JSONL, JSON, CSV or Parquet; a "
+            "folder or a quoted glob of them; or a hub data set as owner/name."
         ),
     ],
-    output: Annotated[str, typer.Argument(help="A new folder. A run in it is continued.")],
+    output: Annotated[
+        str, typer.Argument(help="The folder to write to. It must be new, or hold this same run.")
+    ],
     tokenizer: options.Tokenizer,
     field: Annotated[
         list[str] | None,
         typer.Option(
-            help="The field with the text; or ROLE=FIELD, once for each of messages, prompt, "
-            "completion, chosen, rejected, instruction or output. A field may be a path, as "
-            "answers.0.text, or a template, as '{instruction}\\n{input}'."
+            help="Names the field that holds the text. For fine-tuning, give ROLE=FIELD once for "
+            "each role: messages, prompt, completion, chosen, rejected, instruction or output. "
+            "A field may be a path, such as answers.0.text, or a template, such as "
+            "'{instruction}\\n{input}'. By default the first record's fields decide."
         ),
     ] = None,
     template: options.Template = None,
     chat: Annotated[
-        bool, typer.Option("--chat", help="Render plain prompts and answers as chat turns.")
+        bool,
+        typer.Option(
+            "--chat",
+            help="Turn prompts and answers that are plain text into a user's and an assistant's "
+            "turn, and apply the chat template.",
+        ),
     ] = False,
     chat_template: options.ChatTemplate = None,
     eos_id: Annotated[
-        int | None, typer.Option(help="The id that ends each text; by default the tokenizer's.")
+        int | None,
+        typer.Option(help="The id that ends each text. By default it is the tokenizer's."),
     ] = None,
     parse_special_tokens: Annotated[
         bool,
-        typer.Option("--parse-special-tokens", help="Read special tokens in the text as tokens."),
+        typer.Option(
+            "--parse-special-tokens",
+            help="Turn special tokens that the data spells out into their ids. By default they are "
+            "tokenized as ordinary text.",
+        ),
     ] = False,
     dry_run: Annotated[
         bool,
         typer.Option(
             "--dry-run",
-            help=f"Write nothing. Try the first {_TRIED:,} records, and show where the loss is.",
+            help=f"Write nothing. Tokenize the first {_TRIED:,} records, and show which tokens of "
+            "a few of them get loss.",
         ),
     ] = False,
     show: Annotated[
-        int, typer.Option(min=1, metavar="N", help="The examples that --dry-run shows.")
+        int, typer.Option(min=1, metavar="N", help="How many examples --dry-run shows.")
     ] = 3,
     shard: Annotated[
-        str, typer.Option(metavar="I/N", help="Write part I of N, from 0, into a common folder.")
+        str,
+        typer.Option(
+            metavar="I/N",
+            help="Write only part I of N, counting from 0, so that N jobs can share the work. All "
+            "parts go into one folder.",
+        ),
     ] = "0/1",
-    shard_tokens: Annotated[int, typer.Option(min=1, help="Tokens in each file.")] = 1 << 27,
+    shard_tokens: Annotated[
+        int,
+        typer.Option(
+            min=1, help="About how many tokens each file holds. A crash loses at most one file."
+        ),
+    ] = 1 << 27,
     processes: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Tokenize in N processes, one for each core.")
+        int,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Tokenize in N processes, each using one core. For chats, set it to the number of "
+            "cores. With 0, one process does the work, and only the tokenizer uses all cores.",
+        ),
     ] = 0,
     dask: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Tokenize on the cluster of this Dask scheduler."),
+        typer.Option(
+            metavar="ADDRESS",
+            help="Tokenize on a Dask cluster, whose scheduler is at this address.",
+        ),
     ] = None,
     config: options.Config = None,
     split: options.Split = None,
@@ -77,13 +110,25 @@ def tokenize(
     document: Annotated[
         str | None,
         typer.Option(
-            help="What a document of plain text is: line, paragraph or file. By default a line of "
-            "a .txt, and a whole file of source code or Markdown."
+            help="What one document of plain text is: line, paragraph or file. By default it is a "
+            "line of a .txt file, and a whole file of source code or Markdown."
         ),
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Turn text, chats or preference pairs into token files."""
+    """Turn text, chats or preference pairs into token files.
+
+    The fields of the first record decide what is made. A text field gives plain documents.
+    Messages, or a prompt and a completion, give examples with loss only on the answers. Chosen
+    and rejected answers give preference pairs. Open the result with tokens.load.
+
+    If a run is stopped, give the same command again to continue it.
+
+    \b
+    Examples:
+      jaxdata tokenize 'crawl/*.jsonl' data/train --tokenizer ./model
+      jaxdata tokenize chats.jsonl data/sft --tokenizer ./model --dry-run
+    """
     if not (part := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", shard)):
         raise DataError(f"--shard must be I/N, such as 0/4, not {shard!r}.")
     if processes and dask is not None:
@@ -147,7 +192,7 @@ def _cluster(address: str | None) -> Iterator[Any]:
         return
     distributed = require("distributed", "dask", "--dask")
     try:
-        distributed.comm.get_address_host_port(address)  # A client would take a minute to say so.
+        distributed.comm.get_address_host_port(address)  # Refuses a malformed address at once.
         client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
         raise DataError(
@@ -167,7 +212,7 @@ def _cluster(address: str | None) -> Iterator[Any]:
 
 
 def _fields(given: list[str], template: str | None) -> dict[str, Any]:
-    """The arguments of `tokenize` that say where the text is."""
+    """Turns --field and --template into the `field`, `template` and `fields` of `tokenize`."""
     roles: dict[str, list[str]] = {}
     for option in given:
         role, name = option.split("=", 1) if re.match(r"\w+=", option) else ("text", option)
