@@ -30,9 +30,9 @@ def summarize(
 
     Returns:
         A dict with the files' `format` and `dtype`; the counts of `files`, `tokens` and
-        `documents`; the corpus's `kind`, `eos_id`, `tokenizer` and `fingerprint`; `boundaries`,
-        which says how documents were found; `ids`, as `id_range` gives it; and `lengths`, with the
-        documents' `min`, `mean`, `max` and `histogram`.
+            `documents`; the corpus's `kind`, `eos_id`, `tokenizer` and `fingerprint`; `boundaries`,
+            which says how documents were found; `ids`, as `id_range` gives it; and `lengths`, with
+            the documents' `min`, `mean`, `max` and `histogram`.
     """
     corpus = as_corpus(corpus)
     shards = corpus.shards if isinstance(corpus, ShardedCorpus) else []

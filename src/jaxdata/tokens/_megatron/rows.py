@@ -51,7 +51,7 @@ def megatron(
 
     Returns:
         A source of rows with `input_ids` and `target_ids`, and for a blend `source_id`. As in
-        Megatron, there may be more rows than `num_samples`.
+            Megatron, there may be more rows than `num_samples`.
     """
     given = corpus if isinstance(corpus, list | tuple) and corpus else [corpus]
     corpora = [plain_documents(each, "megatron") for each in given]

@@ -62,7 +62,7 @@ def allamo(
 
     Returns:
         A source whose rows have the keys of `pad`, or of `pairs` for DPO files. Its `stats` count
-        what was truncated or skipped.
+            what was truncated or skipped.
     """
     options = _Options(
         whole_number("block_size", block_size),

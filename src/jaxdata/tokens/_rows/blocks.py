@@ -43,8 +43,8 @@ def blocks(
 
     Returns:
         A source of rows with int32 `input_ids` and `target_ids`. The targets are already shifted,
-        and are -100 where there is no loss. Its `documents(i)` gives the numbers of the documents
-        in row i.
+            and are -100 where there is no loss. Its `documents(i)` gives the numbers of the
+            documents in row i.
 
     >>> from jaxdata import tokens
     >>> row = blocks(tokens.from_arrays([[1, 2, 3], [4, 5, 6, 7]]), 3)[1]

@@ -40,8 +40,8 @@ def pack(
 
     Returns:
         A source of rows with `input_ids`, `target_ids`, `target_weights`, `segment_ids` and
-        `positions`. The targets are already shifted. Its `stats` count the padding, and all that
-        was cut or dropped.
+            `positions`. The targets are already shifted. Its `stats` count the padding, and all
+            that was cut or dropped.
 
     >>> from jaxdata import tokens
     >>> rows = pack(tokens.from_arrays([[1, 2, 3], [4, 5, 6, 7]]), 6)
@@ -84,7 +84,8 @@ def pairs(corpus: Corpus, length: int, *, overlong: str | None = None, pad_id: i
 
     Returns:
         A source with each key of `pack` twice, prefixed with `chosen_` and with `rejected_`. Rows
-        also have `reference_chosen_logps` and `reference_rejected_logps` if the corpus stores them.
+            also have `reference_chosen_logps` and `reference_rejected_logps` if the corpus stores
+            them.
 
     >>> from jaxdata import tokens
     >>> pair = {"prompt_input_ids": [5, 6], "chosen_input_ids": [7], "rejected_input_ids": [9]}

@@ -74,7 +74,7 @@ def attention_mask(segment_ids: ArrayLike) -> jax.Array:
 
     Returns:
         A bool array of shape `[..., 1, T, T]`, which is true where a query may attend to a key. The
-        last three axes are heads, queries and keys.
+            last three axes are heads, queries and keys.
 
     >>> attention_mask(jnp.array([[1, 1, 2, 0]]))[0, 0].astype(int).tolist()
     [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
