@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import BinaryIO
 
 from jaxdata._files.file import File
-from jaxdata._tensors import distributed, flax_msgpack, npz, safetensors
+from jaxdata._tensors import distributed, npz, safetensors
+from jaxdata._tensors.flax import msgpack as flax_msgpack
 from jaxdata._tensors.lazy import Lazy
 from jaxdata._tensors.orbax import reader as orbax_reader
 from jaxdata._tensors.state_dict import Saved

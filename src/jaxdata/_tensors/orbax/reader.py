@@ -18,7 +18,7 @@ from jaxdata._files.paths import match_glob
 from jaxdata._files.remote.clients import AccessDenied
 from jaxdata._files.remote.kvstore import kvstore_spec
 from jaxdata._tensors.dtypes import DTYPES
-from jaxdata._tensors.flax_names import dotted_names
+from jaxdata._tensors.flax.names import dotted_names
 from jaxdata._tensors.lazy import (
     Box,
     InFile,

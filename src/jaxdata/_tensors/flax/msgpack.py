@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxdata._files.file import File, refuse_lfs_pointer
 from jaxdata._tensors.dtypes import DTYPES
-from jaxdata._tensors.flax_names import dotted_names
+from jaxdata._tensors.flax.names import dotted_names
 from jaxdata._tensors.lazy import Box, InFile, InMemory, Lazy, Pieced
 from jaxdata._tensors.narrow import Unreadable
 from jaxdata._tensors.state_dict import Saved
