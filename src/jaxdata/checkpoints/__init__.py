@@ -1,4 +1,4 @@
-"""Torch checkpoints to Orbax and into Flax models, and back."""
+"""Loads PyTorch checkpoints into JAX models, converts them to Orbax, and exports them back."""
 
 from jaxdata._tensors.formats import FILE_SUFFIXES
 from jaxdata.checkpoints._comparing.compare import compare

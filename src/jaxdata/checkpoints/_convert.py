@@ -29,9 +29,16 @@ from jaxdata.errors import DataError
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """What becomes of one tensor. One that is left out has no `target` and no `tensor`.
+    """One row of a `plan`: what `convert` would do with one tensor.
 
-    A tensor that is split has a step for each part, and fused ones each have a step to one target.
+    A tensor that is split has a step for each part. Tensors that are fused have a step each, all
+    with the same target.
+
+    Attributes:
+        source: The tensor's name in the checkpoint. It is `""` for a parameter that comes from no
+            tensor, such as one in `keep`.
+        target: Its name in the result, or None if it is left out.
+        transform: What is done to it, such as `transpose`, or why it is left out.
     """
 
     source: str
@@ -52,7 +59,28 @@ def plan(
     adapter: AdapterLike = None,
     dtype: DTypeLike | None = None,
 ) -> list[Step]:
-    """What `convert` would do with the same arguments. It raises the same errors of matching."""
+    """Lists what `convert` would do with each tensor, and writes nothing.
+
+    If the checkpoint does not fit the model, it raises the same errors as `convert`.
+
+    >>> steps = plan({"fc.weight": np.ones((2, 3))}, rename=[("fc", "head")], dtype="float16")
+    >>> [(step.source, step.target, step.transform) for step in steps]
+    [('fc.weight', 'head.weight', 'cast to float16')]
+
+    Args:
+        source: The weights, as for `convert`.
+        like: The model whose names and layouts the result would have, as for `convert`.
+        rules: A dict from Flax paths to torch paths or expressions, or the path of a rules file.
+        rename: Changes torch's module paths before the rules apply, as for `restore`.
+        layouts: Overrides the layout of the layers that match a glob pattern, as for `restore`.
+        ignore: Glob patterns of torch tensors to leave out.
+        keep: Glob patterns of parameters whose values come from `like`.
+        adapter: A PEFT LoRA adapter to apply, as for `restore`.
+        dtype: The dtype to cast floats to.
+
+    Returns:
+        The steps, in the order of the checkpoint's tensors.
+    """
     conventions = Conventions(rename, layouts, ignore, rules, keep)
     return _plan(weights_of(source, adapter=adapter), like, conventions, dtype)
 
@@ -76,18 +104,31 @@ def convert(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """Writes a stock Orbax checkpoint, a dict nested at the dots, in little memory.
+    """Writes a checkpoint as a plain Orbax folder, holding only small pieces in memory.
+
+    The saved tree is a nested dict, split at the dots of the names.
 
     Args:
-        source: What `read` takes or returns, or a mapping of arrays.
-        destination: A new folder. It appears whole, or not at all.
-        like: A model, as for `restore`. Names and layouts become its own. Without it, they stay.
-        rules, rename, layouts, ignore, keep, adapter, key, storage_options: As for `restore`.
-        dtype: Casts floats, and nothing else. Quantized weights are dequantized first.
-        overwrite: Replaces an Orbax checkpoint at `destination`.
-        step: Writes this step of a run, which Orbax's `CheckpointManager(destination)` restores.
-        verify: Reads everything back and compares it, before the result appears.
-        progress: Is called with the bytes done and the total.
+        source: The weights: a path or hub id, a `Checkpoint`, a `Trace`, or a mapping of arrays.
+        destination: The folder to write. It appears complete or not at all.
+        like: A model, as for `restore`, whose names and layouts the result gets. Without it, the
+            source's names and layouts are kept.
+        rules: A dict from Flax paths to torch paths or expressions, or the path of a rules file. It
+            needs `like`.
+        rename: Changes torch's module paths before the rules apply, as for `restore`.
+        layouts: Overrides the layout of the layers that match a glob pattern, as for `restore`.
+        dtype: The dtype to cast floats to. Other tensors stay as they are. Quantized weights are
+            dequantized first.
+        overwrite: Whether to replace an Orbax checkpoint at `destination`.
+        ignore: Glob patterns of torch tensors to leave out.
+        keep: Glob patterns of parameters whose values come from `like`, such as a new head.
+        adapter: A PEFT LoRA adapter to apply, as for `restore`.
+        step: Writes the result as this step of a run, which Orbax's
+            `CheckpointManager(destination)` can restore.
+        key: The part of the checkpoint to read, as for `read`.
+        verify: Whether to read everything back and compare it before the result appears.
+        storage_options: Options for fsspec, if a path is a URL.
+        progress: A function that is called with the bytes done so far and the total.
     """
     weights = weights_of(source, key=key, adapter=adapter, storage_options=storage_options)
     path = as_path(destination)
@@ -109,7 +150,7 @@ def convert(
 
 
 def _layout_as_read(weights: Weights) -> str | None:
-    """Only a model can tell whose an Orbax checkpoint with torch's names is."""
+    """The layout to record. For Orbax with torch-like names, only a model could tell."""
     layout = weights.layout or layout_by_names(weights.tensors)
     return weights.layout if weights.is_orbax and layout == "torch" else layout
 
@@ -160,7 +201,7 @@ def _as_they_are(
 ) -> tuple[list[Step], Offer, dict[str, str]]:
     if needs := [name for name in ("rules", "layouts", "keep") if getattr(conventions, name)]:
         raise DataError(f"{needs[0]} needs a model to apply to. Give one as like.")
-    # Stored forms stay, unless codes would be cast or an adapter be merged into them.
+    # Quantized weights stay as stored, unless they are to be cast or merged with an adapter.
     direct = weights.tensors
     if floats is not None or weights.adapter:
         plain = dequantized(weights.tensors, weights.config, weights.path)

@@ -32,7 +32,7 @@ class SeveralCheckpoints(DataError):
 
 
 class UnusableCheckpoint(DataError):
-    """It is surely a checkpoint, and cannot be read as it is."""
+    """The path certainly holds a checkpoint, but it cannot be read as it is."""
 
 
 def locate(path: str, access: Access) -> File:
@@ -104,7 +104,7 @@ def _has_below(folder: str, pattern: str, access: Access) -> bool:
 
 
 def _orbax_below(folder: str, access: Access) -> list[str]:
-    """The items of a step, or of each step of a run. Several of one step are one checkpoint."""
+    """Finds Orbax checkpoints in subfolders. The items of one step count as one."""
     found = finished_items(folder, 1, access) or finished_items(folder, 2, access)
     steps = {os.path.dirname(os.path.dirname(name)) for name in found}
     if len(found) > 1 and len(steps) == 1:
@@ -115,11 +115,12 @@ def _orbax_below(folder: str, access: Access) -> list[str]:
 
 
 def _only(folder: str, found: list[str], names: list[str], fix: str = "Name one.") -> str:
+    """The one name in `found`. None, several or a lone shard is an error."""
     if not found:
         raise DataError(
             f"{folder} holds no checkpoint in a format that jaxdata reads "
             f"({', '.join(each.name for each in FORMATS)}), or an unfinished one. Its files are: "
-            f"{', '.join(names[:10]) or 'none'}. A local folder goes before a hub id of its name."
+            f"{', '.join(names[:10]) or 'none'}. A local folder hides a hub id of the same name."
         )
     if len(found) > 1:
         raise SeveralCheckpoints(folder, [name.removesuffix(f"/{MARKER}") for name in found], fix)

@@ -1,4 +1,4 @@
-"""Puts parameters on their devices, and gives a restored model the state that is no weight."""
+"""Puts parameters on their devices, and fills in a model's caches and random keys."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -94,7 +94,7 @@ def sharding_of(name: str, leaf: Leaf, mesh: Any) -> Any:
 
 
 def _local_slices(tensor: Lazy, sharding: Any) -> Callable[[Any], np.ndarray]:
-    """Reads each of this host's slices once, however many devices hold it. Returns a look-up."""
+    """Reads each of this host's slices once. Returns a function from index to slice."""
     indices = {
         str(at): at for at in sharding.addressable_devices_indices_map(tensor.shape).values()
     }
@@ -103,7 +103,7 @@ def _local_slices(tensor: Lazy, sharding: Any) -> Callable[[Any], np.ndarray]:
 
 
 def initial_values(target: Target, names: list[str], rngs: Any = None) -> dict[str, Any]:
-    """What a new model has under these names. Only these are computed."""
+    """Computes the initial values of these arrays, without initializing the others."""
     values = {name: target.leaves[name].value for name in names if name in target.leaves}
     abstract = [name for name in names if isinstance(values.get(name), jax.ShapeDtypeStruct | None)]
     if not abstract:
@@ -120,7 +120,7 @@ def initial_values(target: Target, names: list[str], rngs: Any = None) -> dict[s
 
 
 def other_state(target: Target, rngs: Any) -> dict[str, Any]:
-    """Random state and caches, wherever the model has none yet or `rngs` replaces it."""
+    """Makes the random state and caches that the model lacks, or that `rngs` replaces."""
     values = {name: variable.get_value() for name, variable in target.extras.items()}
     abstract = [name for name, value in values.items() if isinstance(value, jax.ShapeDtypeStruct)]
     state = initial_values(target, abstract) if target.initialize else {}
@@ -153,6 +153,6 @@ def _as_rngs(rngs: Any) -> nnx.Rngs:
 
 
 def _next_key(rngs: nnx.Rngs, stream: str) -> jax.Array:
-    """With neither that stream nor a default one, any other gives as good a key."""
+    """A key from that stream, or else from the default stream, or else from any."""
     given = dict(rngs.items())
     return next(given[name] for name in (stream, "default", *given) if name in given)()

@@ -1,4 +1,4 @@
-"""Opens a checkpoint of any format as one mapping."""
+"""`read`, which opens a checkpoint of any format as one mapping."""
 
 import contextlib
 import dataclasses
@@ -31,18 +31,22 @@ from jaxdata._util.parsing import parsing
 from jaxdata.checkpoints._locate import SeveralCheckpoints, UnusableCheckpoint, locate
 from jaxdata.errors import DataError, check_choice
 
-_ALSO_OF_TOKENS = (".bin", ".pt")
+_TOKEN_SUFFIXES = (".bin", ".pt")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Mapping[str, np.ndarray]):
-    """Dotted names to NumPy arrays, each read when it is asked for.
+    """A read-only mapping from dotted names to NumPy arrays, as `read` returns it.
+
+    Each array is read from the files when you ask for it.
 
     Attributes:
-        tensors: By name, with `shape`, `dtype`, and `read(slices)` for a part.
-        format: `torch`, `safetensors`, `torch.distributed`, `orbax`, `npz` or `msgpack`.
-        layout: Whose names and layouts these are: `torch`, `flax`, or None if that is not known.
-        key: The part of the file that these tensors are, such as `state_dict`; `""` for all of it.
+        tensors: The same tensors, not yet read. Each has `shape`, `dtype`, and a method
+            `read(slices)` that reads only a part of it.
+        format: One of `torch`, `safetensors`, `torch.distributed`, `orbax`, `npz` and `msgpack`.
+        layout: `torch` or `flax`, for whose names and axes the tensors have. It is None if the
+            format does not say.
+        key: The part of the file that was read, such as `state_dict`, or `""` for all of it.
     """
 
     tensors: dict[str, Lazy]
@@ -55,11 +59,12 @@ class Checkpoint(Mapping[str, np.ndarray]):
 
     @property
     def path(self) -> str:
+        """The checkpoint's file, or its folder for Orbax and `torch.distributed.checkpoint`."""
         return os.path.dirname(self.file.path) if _stands_for_folder(self.file) else self.file.path
 
     @property
     def config(self) -> dict[str, Any] | None:
-        """The `config.json` beside the weights, or the one they were converted with."""
+        """The `config.json` beside the weights or stored by `convert`, as a dict, or None."""
         file = find_sidecar(self.file, f"{os.path.dirname(self.file.path)}/config.json")
         if self.stored_config or file is None:
             return self.stored_config
@@ -89,17 +94,20 @@ def read(
     layout: Literal["torch", "flax"] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
-    """Indexes a checkpoint, and reads no tensor yet. Nothing in the files is ever run.
+    """Opens a checkpoint without reading any tensor yet. No code in the files is ever run.
 
     Args:
         path: A torch, safetensors, `.npz` or Flax `.msgpack` file, an index of shards, a model's
-            folder or hub id (`owner/name@revision`), or a `torch.distributed.checkpoint` or Orbax
+            folder, a hub id (`owner/name@revision`), or a `torch.distributed.checkpoint` or Orbax
             folder.
-        key: The part to read, such as `"ema"` or `"model.encoder"`; `""` for everything. By
-            default, the one state dict in the file.
-        layout: Whose names and axes the tensors have. By default the format tells, or else the
-            names of the matrices do.
-        storage_options: For fsspec, if `path` is a URL; or `{"token": ...}` for the hub.
+        key: The part to read, such as `"ema"` or `"model.encoder"`, or `""` for everything. The
+            default is the file's only state dict.
+        layout: `"torch"` or `"flax"`, for whose names and axes the tensors have. By default this
+            follows from the format, or else from the names of the matrices.
+        storage_options: Options for fsspec if `path` is a URL, or `{"token": ...}` for the hub.
+
+    Returns:
+        A mapping from dotted names to NumPy arrays.
     """
     if layout is not None:
         check_choice("layout", layout, ("torch", "flax"))
@@ -115,16 +123,22 @@ def read(
 
 
 def is_checkpoint(path: PathLike) -> bool:
-    """Tells weights from token files, which may also end in `.pt` or `.bin`."""
+    """Returns whether `path` holds model weights, and not tokens or a data set.
+
+    The suffix alone does not tell, because token files may also end in `.pt` or `.bin`.
+
+    Args:
+        path: A file, a folder, a URL or a hub id.
+    """
     path = as_path(path)
     if is_hub_id(path):
         return not find_file(f"{path}.bin")  # Megatron's files go by their prefix.
-    if _is_named_like_weights(path) and not path.endswith(_ALSO_OF_TOKENS):
+    if _is_named_like_weights(path) and not path.endswith(_TOKEN_SUFFIXES):
         return True
     try:
         file = None if is_glob(path) and not find_file(path) else locate(path, Access())
     except SeveralCheckpoints as error:
-        return not all(name.endswith(_ALSO_OF_TOKENS + SHARED_SUFFIXES) for name in error.names)
+        return not all(name.endswith(_TOKEN_SUFFIXES + SHARED_SUFFIXES) for name in error.names)
     except UnusableCheckpoint:
         return True
     except DataError:
@@ -149,7 +163,7 @@ def _stands_for_folder(file: File) -> bool:
 
 
 def _holds_a_layer(file: File) -> bool:
-    """Tells weights from the columns of a data set, in a format that serves for both."""
+    """Whether an `.npz` or msgpack file holds weights, and not a data set's columns."""
     try:
         tree = format_of(file).read(file).tree
     except DataError:
@@ -161,7 +175,7 @@ def _holds_a_layer(file: File) -> bool:
 
 
 def layout_by_names(tensors: Mapping[str, Lazy]) -> str:
-    """Flax's, if more matrices have its names than torch's. Other names say nothing."""
+    """Returns "flax" if more matrices have Flax's names than torch's, and else "torch"."""
     last = [name.rpartition(".")[2] for name, each in tensors.items() if len(each.shape) > 1]
     of_flax = sum(name in ("kernel", "embedding") for name in last)
     return "flax" if of_flax > sum("weight" in name.split("_") for name in last) else "torch"
@@ -177,7 +191,7 @@ def was_converted_for_a_model(checkpoint: Checkpoint | None) -> bool:
 
 
 def model_config(checkpoint: Checkpoint | None) -> dict[str, Any] | None:
-    """A `config.json` that cannot be read is no model's, and is of no concern to the weights."""
+    """The checkpoint's `config.json`, or None. An unreadable one is not an error here."""
     with contextlib.suppress(DataError):
         return checkpoint.config if checkpoint else None
     return None

@@ -1,4 +1,4 @@
-"""Fills a model from a checkpoint, each device's slice straight from the files."""
+"""`restore`, which fills a model from a checkpoint and reads only each device's own slices."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -28,29 +28,50 @@ def restore(
     key: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """A new model like `like`, with the checkpoint's weights; for Linen, its variables.
+    """Loads a checkpoint's weights into a new model with the structure of `like`.
 
-    Parameters take the dtypes and shardings that `like` carries, and a host reads only the slices
-    that its devices hold.
+    Each tensor is converted to the layout of its Flax layer. Parameters get the dtypes and
+    shardings of `like`, and each host reads only the slices that its devices hold.
+
+    >>> import numpy as np
+    >>> from flax import nnx
+    >>> state = {"fc.weight": np.ones((2, 3), "float32"), "fc.bias": np.zeros(2, "float32")}
+    >>> like = nnx.Dict(head=nnx.Linear(3, 2, rngs=nnx.Rngs(0)))
+    >>> restore(state, like, rules={"head": "fc"}).head.kernel.shape
+    (3, 2)
 
     Args:
-        path: What `read` takes or returns, or a mapping of arrays such as a `state_dict()`. Those
-            may be tracers, under `jit`, `vmap` and `grad`.
-        like: An NNX module, `(Linen module, *example inputs)`, or any tree of arrays, such as an
-            Equinox model. It may be abstract, or a function of no arguments that makes the model.
-        rules: From Flax paths to torch paths or expressions; or the file that holds them.
-        rename: From torch's module paths to others, before the rules: a function, or (pattern,
-            replacement) pairs that are applied in order. It does not apply to a Flax checkpoint.
-        layouts: By a glob of layers, where a layer's type would mislead: `"conv1d"` for GPT-2's
-            Conv1D, or a rule as for `register`.
-        ignore: Globs of tensors to leave out.
-        keep: Globs of Flax parameters or modules that stay as `like` has them, such as a new head.
-        adapter: A PEFT LoRA folder or hub id. By default, one that lies beside the weights is
-            applied, as transformers does; False leaves that out.
+        path: The weights: a path or hub id, a `Checkpoint`, a `Trace`, or a mapping of arrays such
+            as a `state_dict()`. The arrays may be tracers, so this works under `jit`, `vmap` and
+            `grad`.
+        like: The model: an NNX module, `(linen_module, *example_inputs)`, or any pytree of arrays,
+            such as an Equinox model. It may be abstract, or a function of no arguments that builds
+            the model.
+        rules: A dict from Flax paths to torch paths or expressions, or the path of a rules file. A
+            parameter with no rule is looked up under its own name.
+        rename: Changes torch's module paths before the rules apply. It is a function of a path, or
+            (regular expression, replacement) pairs that are applied in order. It does not apply to
+            a Flax checkpoint.
+        layouts: Overrides the layout of the layers that match a glob pattern, where the layer's
+            type would give the wrong one. Each value is `"conv1d"` for GPT-2's Conv1D, `"linear"`,
+            or a rule as for `register`.
+        ignore: Glob patterns of torch tensors to leave out.
+        keep: Glob patterns of Flax parameters or modules that keep the values they have in `like`,
+            such as a new head.
+        adapter: The folder or hub id of a PEFT LoRA adapter to apply. By default, an adapter in the
+            same folder as the weights is applied, as in transformers. False leaves it out.
         rngs: An `nnx.Rngs` or a seed, from which each of the model's random streams gets its key.
-        mesh: For parameters that are only annotated; by default that of `jax.set_mesh`. Those
-            with no annotation are replicated on it.
-        key, storage_options: As for `read`.
+        mesh: The mesh for parameters that have only a sharding annotation. Those with no annotation
+            are replicated on it. The default is the mesh of `jax.set_mesh`.
+        key: The part of the checkpoint to read, as for `read`.
+        storage_options: Options for fsspec, if a path is a URL.
+
+    Returns:
+        A new model of the same kind as `like`. For Linen, it is the module's variables.
+
+    Raises:
+        DataError: If a tensor is missing, unused or of the wrong shape. The message lists all such
+            problems.
     """
     import jax
 

@@ -1,4 +1,4 @@
-"""What the packages above this one use of its insides. None of it is public."""
+"""The private parts of `checkpoints` that other packages of jaxdata may import."""
 
 from jaxdata.checkpoints._exporting.tensors import torch_match
 from jaxdata.checkpoints._matching.match import Match

@@ -21,9 +21,11 @@ AdapterLike: TypeAlias = PathLike | bool | None
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
+    """A source's tensors, with whatever else is known about where they came from."""
+
     tensors: dict[str, Lazy]
     path: str
-    """For messages."""
+    """The source's name, for messages."""
     layout: str | None = None
     config: dict[str, Any] | None = None
     checkpoint: Checkpoint | None = None
@@ -38,7 +40,7 @@ class Weights:
 def _layout_by_types(source: Mapping[Any, Any], tensors: Mapping[str, Lazy]) -> str | None:
     if any(isinstance(each, TorchTensor) for each in tensors.values()):
         return "torch"
-    nnx = sys.modules.get("flax.nnx")  # Whoever holds a state has imported it.
+    nnx = sys.modules.get("flax.nnx")  # If Flax was never imported, this cannot be an nnx.State.
     return "flax" if nnx and isinstance(source, nnx.State) else None
 
 
@@ -49,7 +51,7 @@ def weights_of(
     adapter: AdapterLike = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Weights:
-    """With `adapter=None`, one that lies beside the weights is taken, as transformers does."""
+    """Opens any source. `adapter=None` applies an adapter that is in the weights' folder."""
     if isinstance(source, Trace):
         weights = Weights(source.tensors, source.path, "torch", trace=source)
     elif isinstance(source, Mapping) and not isinstance(source, Checkpoint):

@@ -32,11 +32,19 @@ def write(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """Writes arrays by name, with nested dicts joined by dots. `dtype` casts only floats.
+    """Writes a mapping of arrays as a checkpoint, in the format that `path` names.
 
-    Quantized weights are dequantized before such a cast. The format follows the name:
-    `.safetensors`; `.pt`, `.pth`, `.bin` or `.ckpt` for `torch.load`; `.npz`; and otherwise an
-    Orbax folder, whose bytes `progress` is told of.
+    Args:
+        tensors: NumPy arrays, JAX arrays or torch tensors by name, or a `Checkpoint`. The keys of
+            nested dicts are joined with dots.
+        path: The destination. `.safetensors` and `.npz` give those formats, and `.pt`, `.pth`,
+            `.bin` and `.ckpt` give a file for `torch.load`. Any other name gives an Orbax folder.
+        dtype: The dtype to cast floats to. Other tensors stay as they are. Quantized weights are
+            dequantized first.
+        overwrite: Whether to replace an earlier result.
+        storage_options: Options for fsspec, if a path is a URL.
+        progress: A function that is called with the bytes done so far and the total. It is called
+            only for an Orbax folder.
     """
     source = tensors if isinstance(tensors, Checkpoint) else None
     lazy = source.tensors if source else as_lazy(tensors)
@@ -102,7 +110,7 @@ def refuse_to_overwrite_source(source: Checkpoint | None, destination: str) -> N
 
 
 def write_file(tensors: Mapping[str, Lazy], path: str, overwrite: bool, access: Access) -> None:
-    """In the format that the suffix names."""
+    """Writes one file, in the format that its suffix names."""
     format = format_named_by(path)
     if format is None or format.write is None:
         raise DataError(

@@ -10,29 +10,51 @@ from jaxdata.cli.output import printable, progress_bar, table
 
 
 def convert(
-    source: Annotated[str, typer.Argument(help="A checkpoint's file, folder, URL or hub id.")],
+    source: Annotated[str, typer.Argument(help="The checkpoint's file, folder, URL or hub id.")],
     destination: Annotated[str, typer.Argument(help="The Orbax folder to write.")],
     like: Annotated[
-        str | None, typer.Option(help=f"Take this model's names and layouts: {shared.MODEL_HELP}")
+        str | None,
+        typer.Option(help=f"The model whose names and layouts to use. Give {shared.MODEL_HELP}"),
     ] = None,
-    dtype: Annotated[str | None, typer.Option(help="Cast floats, as to bfloat16.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Cast floats to this dtype, such as bfloat16.")
+    ] = None,
     rules: shared.RulesFile = None,
     rename: shared.Rename = None,
     layouts: shared.Layouts = None,
     ignore: shared.Ignore = None,
     keep: shared.Keep = None,
-    adapter: Annotated[str | None, typer.Option(help="A PEFT LoRA folder to apply.")] = None,
+    adapter: Annotated[
+        str | None, typer.Option(help="The folder or hub id of a PEFT LoRA adapter to apply.")
+    ] = None,
     step: Annotated[
-        int | None, typer.Option(min=0, help="Write this step, for Orbax's CheckpointManager.")
+        int | None,
+        typer.Option(
+            min=0, help="Write the result as this step of a run, for Orbax's CheckpointManager."
+        ),
     ] = None,
     key: Key = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List what becomes of each tensor; write nothing.")
+        bool,
+        typer.Option("--dry-run", help="List what would happen to each tensor, and write nothing."),
     ] = False,
-    verify: Annotated[bool, typer.Option("--verify", help="Read back and compare.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read the result back, and compare it with the source.")
+    ] = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Convert a torch checkpoint to Orbax, at any size."""
+    """Convert a torch checkpoint of any size to an Orbax folder.
+
+    By default the tensors keep torch's names and layouts. With --like they get those of your Flax
+    model, and --rules says which tensor each parameter comes from. Use --dry-run first to see what
+    would happen to each tensor.
+
+    \b
+    Examples:
+      jaxdata convert model.pt out --dtype bfloat16 --verify
+      jaxdata convert model.pt out --like my_net:make --rules rules.json
+      jaxdata convert HuggingFaceTB/SmolLM2-135M out --like auto
+    """
     from jaxdata import checkpoints
 
     options = shared.mapping(rules, rename, layouts, ignore, keep)

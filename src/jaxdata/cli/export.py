@@ -10,27 +10,45 @@ from jaxdata.cli.output import printable
 
 
 def export(
-    source: Annotated[str, typer.Argument(help="An Orbax checkpoint.")],
-    destination: Annotated[str, typer.Argument(help="A folder, or a .safetensors or .pt file.")],
+    source: Annotated[str, typer.Argument(help="The Orbax checkpoint to export.")],
+    destination: Annotated[
+        str, typer.Argument(help="The folder, or the .safetensors or .pt file, to write.")
+    ],
     like: Annotated[
         str | None,
-        typer.Option(help="The original checkpoint, for names, dtypes, ties and the files beside."),
+        typer.Option(
+            help="The original torch checkpoint. It supplies the names, dtypes and tied weights, "
+            "and the configuration and tokenizer files."
+        ),
     ] = None,
     model: Annotated[
-        str, typer.Option(help=f"The model that the weights are of: {shared.MODEL_HELP}")
+        str, typer.Option(help=f"The model that the weights belong to. Give {shared.MODEL_HELP}")
     ] = "auto",
     dtype: Annotated[
-        str | None, typer.Option(help="Of the floats, such as float32; by default the original's.")
+        str | None,
+        typer.Option(help="The dtype for floats, such as float32. The default is the original's."),
     ] = None,
     rules: shared.RulesFile = None,
     rename: shared.Rename = None,
     layouts: shared.Layouts = None,
     ignore: shared.Ignore = None,
     keep: shared.Keep = None,
-    key: Annotated[str | None, typer.Option(help="The part of SOURCE with the weights.")] = None,
+    key: Annotated[
+        str | None, typer.Option(help="The part of SOURCE that holds the weights, such as params.")
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write an Orbax checkpoint back in torch's names and layouts."""
+    """Write an Orbax checkpoint back with torch's names and layouts.
+
+    A destination that ends in .safetensors or .pt becomes one state dict. Any other becomes a
+    folder for transformers, with the configuration and tokenizer of --like. Give the same --rules
+    and other options as when you converted the model.
+
+    \b
+    Examples:
+      jaxdata export out back --like HuggingFaceTB/SmolLM2-135M
+      jaxdata export out tuned.pt --like model.pt --model my_net:make --rules rules.json
+    """
     from jaxdata import checkpoints
     from jaxdata._tensors.formats import format_named_by
 

@@ -11,21 +11,40 @@ from jaxdata.errors import DataError
 
 Rename = Annotated[
     list[str] | None,
-    typer.Option(metavar="PATTERN=NEW", help="A regular expression for torch's module paths."),
+    typer.Option(
+        metavar="PATTERN=NEW",
+        help="Replace a regular expression in torch's module paths, before the rules apply. Can be "
+        "repeated.",
+    ),
 ]
 Layouts = Annotated[
     list[str] | None,
-    typer.Option("--layout", metavar="GLOB=RULE", help="conv1d or linear, for these layers."),
+    typer.Option(
+        "--layout",
+        metavar="GLOB=RULE",
+        help="Set the layout of the layers that match GLOB. RULE is conv1d for GPT-2's (in, out) "
+        "weights, or linear for (out, in). Can be repeated.",
+    ),
 ]
-Ignore = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Tensors to leave out.")]
+Ignore = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="GLOB", help="Torch tensors that the model does not use. Can be repeated."
+    ),
+]
 Keep = Annotated[
-    list[str] | None, typer.Option(metavar="GLOB", help="Parameters that the checkpoint lacks.")
+    list[str] | None,
+    typer.Option(
+        metavar="GLOB",
+        help="Flax parameters that the checkpoint lacks, such as a new head. Can be repeated.",
+    ),
 ]
 RulesFile = Annotated[
-    str | None, typer.Option(metavar="FILE", help="JSON that maps Flax paths to torch's.")
+    str | None,
+    typer.Option(metavar="FILE", help="A JSON file that maps Flax paths to torch paths."),
 ]
-FUNCTION_HELP = "MODULE:FUNCTION, which returns your model."
-MODEL_HELP = f"auto for the reference decoder; or {FUNCTION_HELP}"
+FUNCTION_HELP = "MODULE:FUNCTION, naming a function of no arguments that returns your model."
+MODEL_HELP = f"auto for the reference decoder, or {FUNCTION_HELP}"
 
 
 def mapping(
@@ -58,7 +77,7 @@ def model_named(name: str, checkpoint: Any) -> Any:
 
 
 def function_named(name: str, advice: str = FUNCTION_HELP) -> Any:
-    """The function that makes a model. The library only traces it, so no weight takes memory."""
+    """Imports the function that builds a model. It is only traced, and never run in full."""
     sys.path.append("")
     try:
         make = pkgutil.resolve_name(name)

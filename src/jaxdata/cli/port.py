@@ -11,25 +11,33 @@ from jaxdata.cli.output import printable, progress_bar
 
 
 def port(
-    trace: Annotated[
-        str, typer.Argument(help="The file that checkpoints.record(...).save(...) wrote.")
-    ],
-    like: Annotated[str, typer.Option(help=f"The model: {shared.FUNCTION_HELP}")],
+    trace: Annotated[str, typer.Argument(help="The file that the trace was saved to.")],
+    like: Annotated[str, typer.Option(help=f"The Flax model. Give {shared.FUNCTION_HELP}")],
     output: Annotated[
-        Path, typer.Option(file_okay=False, help="The folder for rules.json and checkpoint.")
+        Path,
+        typer.Option(
+            file_okay=False, help="The folder in which to write rules.json and checkpoint."
+        ),
     ] = Path("ported"),
     rules: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Prove these rules, and look for no others.")
+        str | None,
+        typer.Option(
+            metavar="FILE", help="Check the rules in this file, instead of searching for rules."
+        ),
     ] = None,
     keep: shared.Keep = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Find a model's rules, prove them against torch's trace, and write an Orbax checkpoint.
+    """Find a model's rules, check them against a torch trace, and write an Orbax checkpoint.
 
-    The model is called on the trace's inputs. If it differs from torch's, only the rules so far
-    are written, as rules.draft.json, and the exit status is 1.
+    First record the trace where torch runs, with checkpoints.record(model, *inputs).save(path).
+    This command calls your model on the same inputs and compares every layer. If the models differ,
+    it writes only the rules found so far, as rules.draft.json, and exits with status 1.
 
-    Example: jaxdata port trace.safetensors --like my_net:make
+    \b
+    Examples:
+      jaxdata port trace.safetensors --like my_net:make
+      jaxdata port trace.safetensors --like my_net:make --rules ported/rules.draft.json
     """
     from jaxdata import checkpoints
 

@@ -1,4 +1,4 @@
-"""One small Flax NNX decoder: for the demo, and to prove conversions."""
+"""One small Flax NNX language model, which loads the weights of common transformers models."""
 
 from jaxdata.models._config import DecoderConfig
 from jaxdata.models._decoder import Decoder

@@ -1,4 +1,4 @@
-"""The choices in which decoders differ."""
+"""`DecoderConfig`, which holds the sizes and design choices of a decoder."""
 
 import dataclasses
 import numbers
@@ -15,46 +15,68 @@ _OPTIONAL_SIZES = ("num_layers", "num_kv_heads", "head_size", "mlp_width", "lear
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DecoderConfig:
-    """The sizes and the design of a `Decoder`."""
+    """The sizes and the design of a `Decoder`.
+
+    Args:
+        vocab_size: The number of token ids.
+        width: The size of the hidden state.
+        num_layers: The number of transformer layers.
+        num_heads: The number of query heads.
+        num_kv_heads: The number of key and value heads. The default is `num_heads`, and fewer need
+            `qkv="apart"`.
+        head_size: The size of each head. The default is `width / num_heads`.
+        mlp_width: The MLP's hidden size. The default is four times `width`.
+        qkv: How queries, keys and values are projected. `"joined"` is one projection in the order
+            q, k, v, `"by_head"` is one that is ordered head by head, and `"apart"` is three.
+        activation: One of `"gelu"`, `"gelu_tanh"`, `"relu"` and `"silu"`.
+        gated_mlp: Whether the MLP has a gate, as in Llama.
+        norm: `"rms"` for RMSNorm, or `"layer"` for LayerNorm.
+        norm_epsilon: The epsilon of every norm.
+        attention_bias: Whether attention's projections have biases.
+        out_bias: Whether attention's output projection has a bias. The default is `attention_bias`.
+        mlp_bias: Whether the MLP's layers have biases.
+        qk_norm: Whether to normalize each head's query and key before the rotary embedding.
+        sliding_window: How many tokens each token attends to, including itself. By default it
+            attends to all earlier tokens.
+        sliding_layers: The numbers of the layers that use the window. The default is all layers.
+        parallel_residual: Whether attention and the MLP run in parallel, as in GPT-NeoX.
+        tied_embeddings: Whether the output head shares the embedding's weights.
+        learned_positions: The number of learned position embeddings, or 0 for none.
+        rotary_share: The fraction of each head that gets rotary embeddings, or 0 for none.
+        rotary_base: The base of the rotary frequencies, which transformers calls `rope_theta`.
+        rotary_scaling: Llama 3's rotary scaling: its factor, its low and high frequency factors,
+            and the original context length.
+        family: The `model_type` in transformers whose checkpoints fit this design, if any.
+        dtype: The dtype of parameters and activations. Norms, rotary angles and the softmax are
+            always computed in float32.
+    """
 
     vocab_size: int
     width: int = 64
     num_layers: int = 2
     num_heads: int = 4
     num_kv_heads: int | None = None
-    """As many as `num_heads` by default."""
     head_size: int | None = None
-    """`width / num_heads` by default."""
     mlp_width: int | None = None
-    """Four times `width` by default."""
     qkv: str = "joined"
-    """One projection, `joined` as (q, k, v) or `by_head`; or three that stand `apart`."""
     activation: str = "gelu_tanh"
     gated_mlp: bool = False
     norm: str = "rms"
     norm_epsilon: float = 1e-5
     attention_bias: bool = False
     out_bias: bool | None = None
-    """Of the attention's last projection; as `attention_bias` by default."""
     mlp_bias: bool = False
     qk_norm: bool = False
-    """Normalizes each head's query and key, before they are rotated."""
     sliding_window: int | None = None
-    """How many tokens a token sees, itself included."""
     sliding_layers: tuple[int, ...] | None = None
-    """The numbers of the layers that have the window; all by default."""
     parallel_residual: bool = False
     tied_embeddings: bool = True
     learned_positions: int = 0
     rotary_share: float = 1.0
-    """The part of each head that is rotated."""
     rotary_base: float = 10_000.0
     rotary_scaling: tuple[float, float, float, float] | None = None
-    """Llama 3's factor, low and high frequency factors, and original context length."""
     family: str | None = None
-    """The `model_type` in transformers whose checkpoints fit, if any."""
     dtype: DTypeLike = "float32"
-    """Of parameters and activations. Norms, rotary angles and softmax are computed in float32."""
 
     def __post_init__(self) -> None:
         check_choice("qkv", self.qkv, ("joined", "by_head", "apart"))

@@ -24,13 +24,20 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 class Decoder(nnx.Module):
-    """Maps `input_ids` `[B, T]` to logits `[B, T, vocab_size]`.
+    """A pre-norm transformer language model. It has no dropout and no key-value cache.
 
-    With `segment_ids`, each document in a row is processed as if it were alone.
+    >>> model = Decoder(DecoderConfig(vocab_size=50, num_layers=1), rngs=nnx.Rngs(0))
+    >>> model(np.array([[1, 2, 3]])).shape
+    (1, 3, 50)
+
+    Args:
+        config: The model's sizes and design.
+        rngs: The random streams for the initial weights.
     """
 
     def __init__(self, config: DecoderConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
+        """The `DecoderConfig` that the model was built from."""
         embed = functools.partial(nnx.Embed, param_dtype=jnp.dtype(config.dtype), rngs=rngs)
         self.embed = embed(config.vocab_size, config.width)
         if config.learned_positions:
@@ -51,6 +58,17 @@ class Decoder(nnx.Module):
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
     ) -> jax.Array:
+        """Computes the logits for the next token at each position.
+
+        Args:
+            input_ids: The token ids, of shape `[B, T]`.
+            segment_ids: For packed rows, which document each token belongs to. Each document is
+                then processed as if it were alone. By default a row is one document.
+            positions: Each token's position. By default, positions count from 0 in each document.
+
+        Returns:
+            Logits of shape `[B, T, vocab_size]`.
+        """
         input_ids = jnp.asarray(input_ids)
         segment_ids = jnp.ones_like(input_ids) if segment_ids is None else segment_ids
         positions = tokens.positions(segment_ids) if positions is None else positions
@@ -161,7 +179,7 @@ def _rotate(x: jax.Array, positions: jax.Array, config: DecoderConfig) -> jax.Ar
     if not (size := config.rotary_size):
         return x
     frequencies = config.rotary_base ** -(np.arange(0, size, 2) / size)
-    if config.rotary_scaling:  # Slows the waves that are long against the original context.
+    if config.rotary_scaling:  # Llama 3 lowers the frequencies that have long wavelengths.
         factor, low, high, context = config.rotary_scaling
         turns = context * frequencies / (2 * np.pi)
         kept = np.clip((turns - low) / max(high - low, 1e-9), 0, 1)

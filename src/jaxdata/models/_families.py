@@ -17,11 +17,13 @@ LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_po
 
 @dataclasses.dataclass(frozen=True)
 class Family:
+    """One `model_type` of transformers, and how its `config.json` maps to a `DecoderConfig`."""
+
     architecture: str
     design: dict[str, Any]
     """The fields of `DecoderConfig` that no key changes, where they are not the default."""
     keys: dict[str, tuple[str, Any]]
-    """For each other field, its key and what transformers takes when that key is absent."""
+    """For each other field, its key in `config.json` and transformers' default for it."""
     context: int
     """The default of `max_position_embeddings`."""
 
@@ -126,13 +128,13 @@ _REPLACE_THE_MODEL = {"AutoConfig", "AutoModel", "AutoModelForCausalLM"}
 
 
 def decoder_config(stored: Mapping[str, Any] | None, path: str) -> DecoderConfig:
-    """From a `config.json`. A key that the family ignores in transformers is ignored here too."""
+    """Reads a `config.json`. Keys that transformers ignores are ignored here too."""
     name = (stored or {}).get("model_type")
     if stored is None or not isinstance(name, str) or name not in FAMILIES:
         found = "no config.json beside it" if stored is None else f"the model_type {name!r}"
         raise DataError(
-            f"{path} has {found}, and the reference decoder is {', '.join(FAMILIES)}. For "
-            "another, write the Flax model and name that in place of auto."
+            f"{path} has {found}, and the reference decoder supports only {', '.join(FAMILIES)}. "
+            "For another model, write it in Flax and name that in place of auto."
         )
     try:
         return read_keys(stored, name)
@@ -168,7 +170,7 @@ def _refuse_other_models(stored: Mapping[str, Any], name: str) -> None:
             _refuse(stored, key)
     if _REPLACE_THE_MODEL.intersection(_value(stored, "auto_map", {})):
         raise ValueError("auto_map replaces the model with code of its own, which is never run")
-    # A model that was saved without its head is whole if that is tied. Early files say LLaMA.
+    # A model saved without its head is complete if the head is tied. Early files spell it LLaMA.
     relatives = ("mistral", "ministral") if name in ("mistral", "ministral") else (name,)
     causal = {FAMILIES[each].architecture.lower() for each in relatives}
     causal |= {f"{each.replace('_', '')}model" for each in relatives}
@@ -233,7 +235,10 @@ def _windows(stored: Mapping[str, Any], name: str, num_layers: int) -> dict[str,
 
 
 def _value(stored: Mapping[str, Any], key: str, default: Any) -> Any:
-    """Of the default's type. A null is not an absent key: `sliding_window: null` is no window."""
+    """Reads a key, which must have the type of its default.
+
+    A null is not the same as a missing key: `sliding_window: null` means that there is no window.
+    """
     value, kind = stored.get(key, default), int if default is None else type(default)
     if value is None and kind in (dict, list):
         return default
@@ -245,4 +250,4 @@ def _value(stored: Mapping[str, Any], key: str, default: Any) -> Any:
 
 
 def _refuse(stored: Mapping[str, Any], key: str) -> NoReturn:
-    raise ValueError(f"{key} is {stored[key]!r:.80}, which makes it another model")
+    raise ValueError(f"{key} is {stored[key]!r:.80}, which the decoder cannot reproduce")

@@ -67,9 +67,9 @@ def conventions(config: DecoderConfig) -> Conventions:
     if config.family not in NAMES:
         return Conventions()
     names = NAMES[config.family]
-    # Files spell these paths in several ways. `rename` reads what the table itself does not.
+    # Files spell these paths in several ways, so `rename` covers the spellings that NAMES lacks.
     rename = [(_pattern(theirs), ours.replace("{i}", r"\1")) for ours, theirs in names.items()]
-    rename.append(("^lm_head$", "head"))  # GPT-NeoX's has this name in memory.
+    rename.append(("^lm_head$", "head"))  # In memory, GPT-NeoX's head has this name too.
     if config.tied_embeddings:
         # A file may keep only the head. A whole tensor's name is tried last, so the embedding wins.
         rename.append((rf"^(lm_head|{names['head']})\.weight$", "embed.weight"))
@@ -78,7 +78,7 @@ def conventions(config: DecoderConfig) -> Conventions:
 
 
 def _written(config: DecoderConfig, original: dict[str, Any] | None) -> dict[str, Any]:
-    """The original's `config.json` stays, unless the decoder was given other settings."""
+    """The `config.json` to export: the original's, unless the decoder has other settings."""
     if original is None:
         return transformers_config(config)
     before = decoder_config(original, "The original")
@@ -94,6 +94,6 @@ def _written(config: DecoderConfig, original: dict[str, Any] | None) -> dict[str
 
 
 def _pattern(path: str) -> str:
-    """A model that was saved without its head, as GPT-2 was, lacks the first key of each path."""
+    """A regular expression for the path. Models saved without a head lack its first name."""
     *first, rest = (re.escape(each).replace(r"\{i\}", r"(\d+)") for each in path.split(".", 1))
     return rf"^(?:{first[0]}\.)?{rest}$" if first else f"^{rest}$"

@@ -22,7 +22,16 @@ def abstract(
     dtype: DTypeLike = "float32",
     storage_options: Mapping[str, Any] | None = None,
 ) -> Decoder:
-    """The decoder that a checkpoint's `config.json` describes, with shapes but no weights."""
+    """Builds the decoder that a checkpoint's `config.json` describes, without its weights.
+
+    Args:
+        name: A model's folder or hub id, a folder that `convert` wrote, or a `Checkpoint`.
+        dtype: The dtype of the parameters and activations.
+        storage_options: Options for fsspec, if a path is a URL.
+
+    Returns:
+        A decoder that has only shapes, for use as `like` in `checkpoints.restore`.
+    """
     checkpoint = _opened(name, storage_options)
     config = dataclasses.replace(decoder_config(checkpoint.config, checkpoint.path), dtype=dtype)
     return nnx.eval_shape(lambda: Decoder(config, rngs=nnx.Rngs(0)))
@@ -36,12 +45,19 @@ def from_pretrained(
     adapter: PathLike | bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Decoder:
-    """A GPT-2, GPT-NeoX, Llama, Mistral or Qwen from a folder, a hub id, or what `convert` wrote.
+    """Loads a GPT-2, GPT-NeoX, Llama, Mistral or Qwen model as a `Decoder`.
 
-    `dtype` is that of its parameters and activations, whatever the checkpoint holds.
-    With a `mesh`, each matrix is split over all its devices along its longest axis that they
-    divide, as in FSDP. For another layout, give `checkpoints.restore` a sharded `abstract(name)`.
-    `adapter` and `storage_options` are as for `checkpoints.restore`.
+    Args:
+        name: A model's folder or hub id, a folder that `convert` wrote, or a `Checkpoint`.
+        mesh: A mesh to shard the weights over, as in FSDP. Each matrix is split over all devices
+            along its longest axis that their number divides. For another layout, shard
+            `abstract(name)` yourself and pass it to `checkpoints.restore`.
+        dtype: The dtype of the parameters and activations, whatever the checkpoint holds.
+        adapter: A PEFT LoRA adapter to merge into the weights, as for `checkpoints.restore`.
+        storage_options: Options for fsspec, if a path is a URL.
+
+    Returns:
+        The decoder with the checkpoint's weights.
     """
     like = abstract(checkpoint := _opened(name, storage_options), dtype=dtype)
     if mesh is not None:

@@ -1,4 +1,4 @@
-"""Writes the `config.json` from which transformers builds a decoder's function."""
+"""Writes the `config.json` from which transformers builds the same model as a decoder."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ def transformers_config(config: DecoderConfig) -> dict[str, Any]:
         "model_type": config.family,
         "architectures": [family.architecture],
         "dtype": config.dtype,
-        # The family's defaults are ids in another vocabulary.
+        # Otherwise transformers would use its default ids, which belong to another vocabulary.
         "bos_token_id": None,
         "eos_token_id": None,
         **{key: named[field] for field, (key, _) in family.keys.items()},
@@ -43,7 +43,7 @@ def transformers_config(config: DecoderConfig) -> dict[str, Any]:
 
 
 def _spelled_out(config: DecoderConfig) -> dict[str, Any]:
-    """The fields, in one spelling for all configs of the same function."""
+    """The fields with all defaults filled in, so that equivalent configs compare equal."""
     sliding = tuple(i for i, window in enumerate(config.windows) if window)
     return dataclasses.asdict(config) | {
         "num_kv_heads": config.num_kv_heads or config.num_heads,
@@ -57,7 +57,7 @@ def _spelled_out(config: DecoderConfig) -> dict[str, Any]:
 
 
 def _rotary(config: DecoderConfig) -> dict[str, Any]:
-    """In the older keys, since an older transformers would silently ignore `rope_parameters`."""
+    """Uses the older keys, since an older transformers silently ignores `rope_parameters`."""
     if config.family == "gpt2":
         return {}
     keys: dict[str, Any] = {"rope_theta": config.rotary_base}

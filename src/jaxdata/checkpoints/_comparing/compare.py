@@ -1,4 +1,4 @@
-"""`compare`."""
+"""The public `compare` function."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,20 +24,28 @@ def compare(
     variables: Any = None,
     tolerance: float | None = None,
 ) -> Comparison:
-    """Runs a model layer by layer against torch's trace, and names the first that differs.
+    """Checks a JAX model against a torch trace, layer by layer.
 
-    Each layer is judged on torch's own input, at the highest matmul precision. For the first
-    that differs, the usual causes are tried, and the one that explains it is the report's hint.
+    Each layer is run on the input that torch's module had, at the highest matmul precision. For the
+    first layer that differs, common causes are tried, and one that explains the difference becomes
+    the report's hint.
 
     Args:
-        trace: What `record` returned, or the file that it was saved to.
-        model: An NNX or Equinox model. For Linen, `(module, variables)`, a bound module, or the
-            module with `variables`.
-        inputs: The model's own. By default they are the trace's, with channels last if they do
-            not fit otherwise.
-        rules, rename, layouts: As for `restore`. They pair the layers.
-        variables: Linen's.
-        tolerance: The largest error of a layer, if it is to be more than its dtype's rounding.
+        trace: A `Trace` from `record`, or the file that it was saved to.
+        model: An NNX or Equinox model. For Linen, give `(module, variables)`, a bound module, or
+            the module together with `variables`.
+        *inputs: The inputs to call the model with. The default is the trace's inputs, with their
+            channels moved last if the model needs that.
+        rules: The rules with which the model was restored. They say which layer corresponds to
+            which torch module.
+        rename: Changes torch's module paths before the rules apply, as for `restore`.
+        layouts: Overrides the layout of the layers that match a glob pattern, as for `restore`.
+        variables: The variables of a Linen module.
+        tolerance: The largest relative error that a layer may have. The default allows for rounding
+            in the model's dtype.
+
+    Returns:
+        A report that prints as a table, and is true if the models agree.
     """
     from jaxdata.checkpoints._comparing.running import compare_program
     from jaxdata.checkpoints._matching.match import try_to_match

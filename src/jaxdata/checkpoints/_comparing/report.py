@@ -7,7 +7,7 @@ _MOST_ROWS = 40
 
 @dataclasses.dataclass
 class LayerResult:
-    """Errors are the norm of the difference over the norm of torch's values, or None if unknown."""
+    """The result for one call of a layer. An error is None if it could not be measured."""
 
     path: str
     torch_path: str
@@ -18,16 +18,20 @@ class LayerResult:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Comparison:
-    """It prints as a table, and is true if the models agree.
+    """The report that `compare` returns. It prints as a table, and is true if the models agree.
+
+    Each error is the norm of the difference divided by the norm of torch's values.
 
     Attributes:
-        first: The Flax path of the first layer that differs, or None. Where code between layers
-            is at fault, it is the layer after that code, or `(output)`.
-        hint: The cause, or where to look for it. It is empty if the models agree.
-        layers: For each call of a layer: `path`, `torch_path`, `input_error`, `output_error`, `ok`.
-        error: That of the outputs, when the model runs on its own from start to end. If they
-            all come from a new head, it is that of the layer before.
-        unpaired: Parameters and outputs that torch does not have, such as a new head's.
+        first: The Flax path of the first layer that differs, or None. If the mistake is in the code
+            between layers, it is the layer after that code, or `(output)`.
+        hint: The cause of the difference, or where to look for it. It is empty if the models agree.
+        layers: A result for each call of a layer, with the attributes `path`, `torch_path`,
+            `input_error`, `output_error` and `ok`.
+        error: The error of the outputs when the model runs from start to end on its own
+            activations. If all outputs come from a new head, it is the error of the layer before
+            that.
+        unpaired: Parameters and outputs that torch does not have, such as those of a new head.
     """
 
     first: str | None
@@ -38,6 +42,7 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
+        """Whether all layers and the outputs agree."""
         return self.first is None
 
     def __bool__(self) -> bool:

@@ -43,29 +43,34 @@ def export(
 ) -> None:
     """Writes a model's weights for `load_state_dict(strict=True)`, transformers or PEFT.
 
-    Args:
-        model: An NNX module, `(Linen module, *example inputs)`, or any tree of arrays.
-        destination: A `.safetensors`, `.pt` or `.pth` file; a `.ckpt`, which is Lightning's if
-            `like` is; or a folder, which also gets the configuration and tokenizer beside `like`.
-        like: The original checkpoint or state dict. It supplies names, dtypes, ties and ignored
-            buffers.
-        rules, rename, layouts, ignore: The same as on the way in. `rename` needs `like`.
-        keep: The same too. Such layers are written in their own shapes, in place of the original's.
-            Constants that the original lacks are not.
-        adapter: True writes the model's LoRA layers as a PEFT adapter, and the folder of the
-            original adapter does so with its settings. By default they are merged into the weights.
-        dtype: Of the model's floats, instead of the original's. Rounding to those warns if it
-            changes a weight, as when a bfloat16 model has been trained in float32.
-        variables: Linen's variables or Equinox's `State`; or a checkpoint of the model, under the
-            model's own names, which is then streamed.
-        vocab_size: The rows of the embeddings and the head. By default it is the original's,
-            unless the model has more and they are not just padding.
-        config: Entries to set in the folder's `config.json`.
-        chat_template: The text of the template to put in the folder.
-        overwrite: Replaces an earlier export.
-        storage_options: For fsspec, where a path is a URL.
+    On several hosts, call it on all of them. The weights are gathered, and the first host writes.
 
-    On many hosts, call it on all: the weights are gathered, and the first host writes.
+    Args:
+        model: An NNX module, `(linen_module, *example_inputs)`, or any pytree of arrays.
+        destination: A `.safetensors`, `.pt`, `.pth` or `.ckpt` file, or a folder. A `.ckpt` is a
+            Lightning checkpoint if `like` is one. A folder also gets the configuration and
+            tokenizer files that are beside `like`.
+        like: The original torch checkpoint or state dict. It supplies the names, the dtypes, which
+            weights are tied, and the tensors in `ignore`.
+        rules: The same rules as for restoring the model.
+        rename: The same as for restoring the model. It needs `like`.
+        layouts: The same as for restoring the model.
+        ignore: Glob patterns of tensors that the model does not use. They are copied from `like`.
+        keep: Glob patterns of new layers, as for restoring the model. They are written in their own
+            shapes, and replace the original's. Constants that the original lacks are not written.
+        adapter: True writes the model's LoRA layers as a PEFT adapter. The folder of an existing
+            adapter does the same with that adapter's settings. By default, LoRA layers are merged
+            into the weights.
+        dtype: The dtype for the model's floats. The default is the original's, with a warning if
+            that rounds a weight, as when a bfloat16 model was trained in float32.
+        variables: The values, if `model` does not hold them: Linen's variables, Equinox's `State`,
+            or a saved checkpoint of the model, which is then streamed.
+        vocab_size: The number of rows to write for the embeddings and the head. The default is the
+            original's, unless the model has more rows and they are not just padding.
+        config: Entries to set in the folder's `config.json`.
+        chat_template: The text of a chat template to put in the folder.
+        overwrite: Whether to replace an earlier export.
+        storage_options: Options for fsspec, if a path is a URL.
     """
     import jax
 
@@ -77,8 +82,9 @@ def export(
     is_folder = format_named_by(path) is None
     if (adapter and not is_folder) or ((config or chat_template) and (adapter or not is_folder)):
         raise DataError(
-            "adapter writes a PEFT folder, and config and chat_template go into a model's folder. "
-            f"{path} cannot be all that is asked for. Give a folder, and one or the other."
+            "adapter writes a PEFT folder, and config and chat_template go into a model's "
+            f"folder, so they cannot be used as given for {path}. Give a folder as the "
+            "destination, and either adapter or the other two."
         )
     conventions = Conventions(rename, layouts, ignore, rules, keep)
     original = None if like is None else weights_of(like, storage_options=storage_options)

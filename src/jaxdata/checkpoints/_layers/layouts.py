@@ -1,4 +1,4 @@
-"""How a type of layer keeps one of torch's tensors. One description serves both directions."""
+"""Layouts, which say how a type of layer stores a torch tensor, for restoring and exporting."""
 
 import dataclasses
 import math
@@ -15,15 +15,18 @@ from jaxdata.errors import DataError
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """The steps from a torch tensor to a Flax parameter, in the order of the attributes.
+    """Describes how a torch tensor becomes one parameter of a layer. See `register`.
 
-    Attributes:
+    The steps are applied in the order of the arguments below.
+
+    Args:
         source: The tensor's name within the torch module, such as `"weight"`.
-        plus: A second tensor to add to it.
+        plus: The name of a second tensor to add to it.
         part: `(i, n)` takes the i-th of n equal parts of the first axis.
-        flip: Axes to reverse.
-        axes: As for `np.transpose`.
-        reshape_from: The shape at this point, if it is then reshaped to the parameter's.
+        flip: The axes to reverse.
+        axes: The new order of the axes, as for `np.transpose`.
+        reshape_from: If the result is then reshaped to the parameter's shape, its shape before
+            that.
     """
 
     source: str
@@ -48,7 +51,7 @@ class Layout:
         return (before[0] * self.part[1], *before[1:]) if before else ()
 
     def recipe(self, inputs: list[Recipe], stacks: Shape, shape: Shape) -> Recipe:
-        """From the sources to the parameter. All have the axes `stacks` in front."""
+        """Builds the steps from `inputs` to the parameter. `stacks` is their leading axes."""
         first = len(stacks)
         if self.part[1] > 1:
             rows = inputs[0].shape[first] // self.part[1]
@@ -76,7 +79,7 @@ class Layout:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitLayout(Layout):
-    """The source has the shape `stored`, whose axes are split as `split` before they move."""
+    """A tensor of shape `stored` that is reshaped to `split` before its axes are moved."""
 
     stored: Shape
     split: Shape
@@ -99,7 +102,7 @@ class BiasLayout(Layout):
 
 @dataclasses.dataclass(frozen=True)
 class ConstantLayout(Layout):
-    """A parameter that torch's layer lacks, and on whose value no output depends."""
+    """A parameter that torch's layer lacks, and that does not affect the outputs."""
 
     value: float = 0
 
@@ -113,10 +116,10 @@ class ConstantLayout(Layout):
 
 @dataclasses.dataclass(frozen=True)
 class GruBiasLayout(Layout):
-    """The biases of a GRU's gates r and z add. The reset gate multiplies n's hidden bias."""
+    """Adds a GRU's two biases for the gates r and z. Those of n must stay separate."""
 
     refusal: str | None = None
-    """For a layer that has no place for that one, the error if it is not zero."""
+    """For a layer with no hidden bias for n: the error if torch's is not zero."""
 
     def recipe(self, inputs: list[Recipe], stacks: Shape, shape: Shape) -> Recipe:
         axis, size = len(stacks), shape[0] // 3

@@ -12,13 +12,26 @@ _registered: dict[type, LayerRule] = {}
 
 
 def register(layer_type: type, rule: LayerRule) -> None:
-    """Says how an NNX, Linen or Equinox layer of your own, and its subclasses, map to torch.
+    """Declares how a layer class of your own, and its subclasses, map to torch's tensors.
+
+    It works for NNX, Linen and Equinox, and applies to both restoring and exporting.
+
+    >>> import numpy as np
+    >>> from flax import nnx
+    >>> from jaxdata import checkpoints
+    >>> class Matmul(nnx.Module):
+    ...     def __init__(self):
+    ...         self.matrix = nnx.Param(np.zeros((3, 2), "float32"))
+    >>> register(Matmul, {"matrix": checkpoints.Layout("weight", axes=(1, 0))})
+    >>> checkpoints.restore({"weight": np.ones((2, 3))}, Matmul()).matrix.shape
+    (3, 2)
 
     Args:
         layer_type: The module's class.
-        rule: A dict from each parameter's dotted name in the layer to its `Layout`; or a function
-            of (layer, the parameters' shapes by name) that returns one. Parameters that it leaves
-            out follow their own layer's rule, or else keep their name and layout.
+        rule: A dict from the dotted name of each parameter within the layer to its `Layout`. It may
+            also be a function that returns such a dict, given the layer and a dict of its
+            parameters' shapes. A parameter that is left out follows the rule of its own sublayer,
+            or else keeps its name and layout.
     """
     if not isinstance(layer_type, type):
         raise DataError(f"register takes a class, not {layer_type!r}.")
@@ -34,13 +47,13 @@ def is_registered(layer: object) -> bool:
 
 
 def is_embedding(layer: object) -> bool:
-    """Whether it is Flax's or Equinox's table of vectors."""
+    """Whether the layer is Flax's `Embed` or Equinox's `Embedding`."""
     kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(layer).__mro__}
     return not kinds.isdisjoint({("flax", "Embed"), ("equinox", "Embedding")})
 
 
 def stacked_axes(layer: object, shapes: Shapes) -> int | None:
-    """How many more axes its parameters have than those of one such layer, if its type tells."""
+    """How many leading axes of the parameters come from stacking, or None if unknown."""
     ranks = _by_type(layer, _stock("equinox" in sys.modules)[1])
     known = ranks(layer).items() if ranks else ()
     return next((max(len(shapes[name]) - rank, 0) for name, rank in known if name in shapes), None)

@@ -19,7 +19,7 @@ from jaxdata.checkpoints._layers.registry import is_registered, rule_for, stacke
 from jaxdata.checkpoints._matching.offer import Offer
 from jaxdata.checkpoints._matching.target import Place, Target
 from jaxdata.checkpoints._rules import names, patterns
-from jaxdata.checkpoints._rules.expressions import paths_in, turns_in
+from jaxdata.checkpoints._rules.expression_base import paths_in, turns_in
 from jaxdata.checkpoints._rules.table import Applied
 from jaxdata.errors import DataError, check_choice
 

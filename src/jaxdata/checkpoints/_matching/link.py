@@ -13,7 +13,7 @@ from jaxdata.checkpoints._matching.choices import Choice, with_stack_first
 from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules import patterns, recipes
-from jaxdata.checkpoints._rules.expressions import (
+from jaxdata.checkpoints._rules.expression_base import (
     Demand,
     Expression,
     Source,

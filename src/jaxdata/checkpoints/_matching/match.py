@@ -19,7 +19,7 @@ from jaxdata.checkpoints._published.refusals import has_scale, refuse_codes
 from jaxdata.checkpoints._read import layout_by_names, was_converted_for_a_model
 from jaxdata.checkpoints._rules import names
 from jaxdata.checkpoints._rules.conventions import Conventions, conventions_of
-from jaxdata.checkpoints._rules.expressions import expressions_in
+from jaxdata.checkpoints._rules.expression_base import expressions_in
 from jaxdata.checkpoints._rules.recipes import Affine, Call, Recipe, Share, Take
 from jaxdata.checkpoints._weights import Weights
 from jaxdata.errors import DataError, warn

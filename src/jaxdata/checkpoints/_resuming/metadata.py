@@ -14,17 +14,19 @@ _DROPPED = object()
 
 
 def metadata(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """What a checkpoint holds beside tensors, as plain values. Nothing in the files is ever run.
+    """Reads everything in a checkpoint except its tensors. No code in the files is ever run.
 
-    These keys are always there, and are None if the checkpoint does not have them: `step`,
-    `epoch`, `learning_rate` (of the first group), `param_groups` (without their parameters),
-    `scheduler` (its state dict, or a list of several) and `arguments`. All else that was saved
-    keeps its own key.
+    The result always has the keys `step`, `epoch`, `learning_rate` (of the first group),
+    `param_groups` (without their parameters), `scheduler` (its state dict, or a list of several)
+    and `arguments`. Each is None if the checkpoint lacks it. All other values keep their own keys.
 
     Args:
         path: A torch or Lightning file, a Trainer's checkpoint folder, or a
             `torch.distributed.checkpoint` folder.
-        storage_options: As for `read`.
+        storage_options: Options for fsspec, if a path is a URL.
+
+    Returns:
+        A dict of plain values.
     """
     run = open_run(path, storage_options)
     optimizers = [torch_optimizer(each, run.path) for each in run.optimizers.values()]

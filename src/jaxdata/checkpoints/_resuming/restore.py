@@ -1,4 +1,4 @@
-"""Fills an Optax state from a torch optimizer's, each device's slice straight from the files."""
+"""`restore_optimizer`, which fills an Optax state from that of a torch optimizer."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -38,24 +38,36 @@ def restore_optimizer(
     key: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """A new `nnx.Optimizer` or Optax state, with the moments and step of Adam, AdamW or SGD.
+    """Loads the moments and the step of torch's Adam, AdamW or SGD into Optax.
 
-    Moments follow the rules of their weights. They take the optimizer's dtypes, and its shardings
-    or else the model's. A host reads only the slices that its devices hold.
+    Each moment is rearranged by the same rule as its weight. Moments get the dtypes of the
+    optimizer's state, and its shardings or else the model's. Each host reads only the slices that
+    its devices hold. You get a warning if the optimizer's settings differ from torch's.
 
     Args:
         path: A torch or Lightning file, a Trainer's checkpoint folder, or a
             `torch.distributed.checkpoint` folder.
-        optimizer: An `nnx.Optimizer` or an Optax state, real or abstract; or an Optax
-            transformation, for which the result is its state for the model's parameters.
-        model: What `restore` takes as `like`.
-        names: torch's names of the optimizer's parameters in its order: one list, or a list for
-            each group. Needed if the file has none, and its order leaves any doubt.
-        step: The count from which schedules continue. By default it is the checkpoint's.
-        weights: What `restore` takes as `path`, if the weights are not beside the optimizer.
-        optimizer_key: Chooses among several optimizers, such as `"optimizer_states.1"`.
-        keep: Globs of parameters or modules whose moments start at zero, such as a new head.
-        rules, rename, layouts, ignore, mesh, key, storage_options: As for `restore`.
+        optimizer: An `nnx.Optimizer` or an Optax state, real or abstract, or an Optax
+            transformation.
+        model: The model, in any form that `restore` takes as `like`.
+        rules: The same rules as for restoring the weights.
+        names: torch's names for the optimizer's parameters, in the optimizer's order. Give one
+            list, or a list for each group. You need it if the file has no names and the shapes
+            leave any doubt.
+        step: The count from which schedules continue. The default is the checkpoint's.
+        weights: The model's torch checkpoint or state dict, if it was not saved with the optimizer.
+        optimizer_key: Which optimizer to load if there are several, such as `"optimizer_states.1"`.
+        rename: Changes torch's module paths before the rules apply, as for `restore`.
+        layouts: Overrides the layout of the layers that match a glob pattern, as for `restore`.
+        ignore: Glob patterns of torch tensors to leave out.
+        keep: Glob patterns of parameters or modules whose moments start at zero, such as a new
+            head.
+        mesh: The mesh for parameters that have only a sharding annotation, as for `restore`.
+        key: The part of the checkpoint that holds the weights, as for `read`.
+        storage_options: Options for fsspec, if a path is a URL.
+
+    Returns:
+        A new `nnx.Optimizer` if `optimizer` is one, and otherwise a new Optax state.
     """
     from jaxdata.checkpoints._matching.models import target_of
     from jaxdata.checkpoints._resuming import settings

@@ -1,4 +1,4 @@
-"""All the ways in which a model differs from its torch twin, as one value."""
+"""All the options that map a model to torch's, as one value."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +11,19 @@ from jaxdata.checkpoints._rules.table import GivenRules, as_rules, globs
 
 @dataclasses.dataclass(frozen=True)
 class Conventions:
-    """How a model differs from its torch twin. One may carry this as `torch_conventions`.
+    """The options that map a model to its torch version, bundled as one value.
 
-    The attributes are the options of the same names on `restore` and `export`. Only `config`
-    differs: it turns the original's `config.json`, or None, into the one that `export` writes.
+    Set one as a model's `torch_conventions` attribute, and `restore`, `convert` and `export` use it
+    without being told.
+
+    Args:
+        rename: Changes torch's module paths before the rules apply, as for `restore`.
+        layouts: Overrides the layout of the layers that match a glob pattern, as for `restore`.
+        ignore: Glob patterns of torch tensors to leave out.
+        rules: A dict from Flax paths to torch paths or expressions, or the path of a rules file.
+        keep: Glob patterns of Flax parameters or modules that the checkpoint does not have.
+        config: A function that is given the original's `config.json` as a dict, or None, and
+            returns the one that `export` writes.
     """
 
     rename: Rename | None = None

@@ -2,132 +2,27 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxdata._tensors.lazy import Shape, replaced
 from jaxdata.checkpoints._rules import recipes
+from jaxdata.checkpoints._rules.expression_base import (
+    Builder,
+    Demand,
+    Expression,
+    Source,
+    as_literal,
+    expression,
+)
 from jaxdata.checkpoints._rules.recipes import Misfit, Recipe
 from jaxdata.errors import DataError, whole_number
 
-P = ParamSpec("P")
-Builder: TypeAlias = Callable[["Demand"], Recipe]
-EXPRESSIONS: dict[str, Callable[..., "Expression"]] = {}
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Expression:
-    """What `concat`, `part` and the others return. It prints as the call that made it."""
-
-    name: str
-    arguments: tuple[Any, ...]
-    options: tuple[tuple[str, Any], ...]
-    sources: tuple["Source", ...]
-    build: Builder = dataclasses.field(compare=False)
-
-    def __repr__(self) -> str:
-        texts = [*map(repr, self.arguments), *(f"{key}={value!r}" for key, value in self.options)]
-        return f"{self.name}({', '.join(texts)})"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial(EXPRESSIONS[self.name], **dict(self.options)), self.arguments
-
-
-Source: TypeAlias = str | Expression
-"""A torch path, or an expression of such."""
-
-
-def paths_in(source: Source) -> list[str]:
-    return [source] if isinstance(source, str) else [p for s in source.sources for p in paths_in(s)]
-
-
-def expressions_in(source: Source) -> Iterator[Expression]:
-    if not isinstance(source, str):
-        yield source
-        for each in source.sources:
-            yield from expressions_in(each)
-
-
-def turns_in(source: Source) -> int:
-    """The most transpositions that one of its tensors goes through."""
-    if isinstance(source, str):
-        return 0
-    return (source.name == "transpose") + max(map(turns_in, source.sources), default=0)
-
-
-@dataclasses.dataclass(frozen=True)
-class Demand:
-    """One tensor that is wanted of an expression."""
-
-    load: Callable[[str, Shape | None], Recipe]
-    """The tensor at a path. Exporting with no original makes it up, in the shape that is given."""
-    shape: Shape | None
-    """What the result should be, as far as that is known."""
-    bias_axes: tuple[int | None, ...] | None = None
-    """For a module's bias: its own axis along each of the weight's, or None where it has none."""
-
-    def get(self, source: Source, shape: Shape | None) -> Recipe:
-        if isinstance(source, str):
-            return self.load(source, shape)
-        return source.build(dataclasses.replace(self, shape=shape))
-
-    def misses(self, axis: int) -> bool:
-        """Whether this is a bias that does not run along that axis of its weight."""
-        return self.bias_axes is not None and self.bias_axes[_axis(axis, self.bias_axes)] is None
-
-    def axis(self, axis: int, shape: Shape) -> int:
-        own = self.bias_axes[_axis(axis, self.bias_axes)] if self.bias_axes else axis
-        return _axis(own or 0, shape)
-
-    def shape_with(self, axis: int, size: Callable[[int], int]) -> Shape | None:
-        """The wanted shape, with one size changed."""
-        if not self.shape or (
-            not self.bias_axes and not -len(self.shape) <= axis < len(self.shape)
-        ):
-            return None
-        own = self.axis(axis, self.shape)
-        return replaced(self.shape, own, size(self.shape[own]))
-
-
-def _axis(axis: int, shape: Sequence[Any]) -> int:
-    if not -len(shape) <= axis < len(shape):
-        raise Misfit(f"a tensor with {len(shape)} axes has no axis {axis}")
-    return axis % len(shape)
-
-
-def _expression(function: Callable[P, Builder]) -> Callable[P, Expression]:
-    """Keeps the arguments beside the builder, so that an expression prints, compares and saves."""
-    signature, name = inspect.signature(function), function.__name__
-
-    @functools.wraps(function)
-    def make(*arguments: P.args, **options: P.kwargs) -> Expression:
-        given = signature.bind(*arguments, **options).arguments
-        sources = given.get("paths", given.get("path", ()))
-        if "path" in given and name != "apply" and isinstance(sources, tuple | list):
-            raise DataError(f"{name} takes one path, not {sources!r}. To fuse several, use concat.")
-        sources = tuple(sources) if isinstance(sources, tuple | list) else (sources,)
-        if not all(isinstance(each, str | Expression) for each in sources):
-            raise DataError(f"{name} takes torch paths or expressions, not {sources!r}.")
-        if not isinstance(given.get("axis", 0), numbers.Integral):
-            raise DataError(f"The axis of {name} must be a whole number, not {given['axis']!r}.")
-        named = tuple((key, _plain(value)) for key, value in options.items())
-        return Expression(name, _plain(arguments), named, sources, function(*arguments, **options))
-
-    EXPRESSIONS[name] = make
-    return make
-
-
-def _plain(value: Any) -> Any:
-    """Lists become tuples and NumPy's numbers Python's, which hash and print as literals."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return tuple(map(_plain, value)) if isinstance(value, list | tuple) else value
-
 
 def _sizes(name: str, sizes: Any) -> Shape:
-    if not isinstance(sizes := _plain(sizes), tuple) or not sizes:
+    if not isinstance(sizes := as_literal(sizes), tuple) or not sizes:
         raise DataError(f"Give {name} as a list of numbers, not {sizes!r}.")
     return tuple(whole_number(f"Each number in {name}", size) for size in sizes)
 
@@ -156,15 +51,22 @@ def _swapped(recipe: Recipe, axis: int) -> Recipe:
     )
 
 
-@_expression
+@expression
 def concat(
     *paths: Source, axis: int = 0, sizes: Sequence[int] | None = None, groups: int = 1
 ) -> Builder:
-    """Fuses tensors along an axis. Joined along a weight's input axis, the biases add.
+    """Returns an expression that fuses tensors along an axis.
+
+    If modules are joined along their weights' input axis, their biases are added.
+
+    >>> concat("mlp.gate", "mlp.up")
+    concat('mlp.gate', 'mlp.up')
 
     Args:
-        sizes: Of the parts. Only an export with no original needs them, and only if they differ.
-        groups: Alternates the parts this many times, as in a qkv that is ordered by head.
+        *paths: Torch paths or other expressions.
+        axis: The axis of torch's tensors along which to join them.
+        sizes: The size of each part. You need it only to export unequal parts without `like`.
+        groups: How many times the parts alternate, as in a qkv that is ordered head by head.
     """
     given = None if sizes is None else _sizes("sizes", sizes)
     if not paths or len(given or paths) != len(paths):
@@ -192,13 +94,18 @@ def concat(
     return build
 
 
-@_expression
+@expression
 def part(
     path: Source, i: int, sizes: int | Sequence[int], axis: int = 0, *, groups: int = 1
 ) -> Builder:
-    """Takes the i-th part of a fused tensor. `sizes` is a count of equal parts, or their sizes.
+    """Returns an expression that takes one part of a fused tensor.
 
-    With `groups`, the parts alternate that many times, as in GPT-NeoX's qkv with its heads.
+    Args:
+        path: A torch path, or another expression.
+        i: Which part to take, counting from 0.
+        sizes: The number of equal parts, or the size of each part.
+        axis: The axis of torch's tensor along which to split it.
+        groups: How many times the parts alternate. For GPT-NeoX's qkv, it is the number of heads.
     """
     is_count = isinstance(sizes, numbers.Integral)
     shares = (1,) * whole_number("sizes", sizes) if is_count else _sizes("sizes", sizes)
@@ -223,11 +130,16 @@ def part(
     return build
 
 
-@_expression
+@expression
 def transpose(path: Source, axes: Sequence[int] | None = None) -> Builder:
-    """Permutes axes: by default the last two, as for GPT-2's Conv1D. A vector stays as it is."""
+    """Returns an expression that permutes a tensor's axes. A vector stays as it is.
+
+    Args:
+        path: A torch path, or another expression.
+        axes: The new order of the axes. By default the last two swap, as GPT-2's Conv1D needs.
+    """
     if axes is not None and (
-        not isinstance(axes := _plain(axes), tuple)
+        not isinstance(axes := as_literal(axes), tuple)
         or not all(type(each) is int for each in axes)
         or sorted(axes) != list(range(len(axes)))
     ):
@@ -262,12 +174,17 @@ def transpose(path: Source, axes: Sequence[int] | None = None) -> Builder:
     return build
 
 
-@_expression
+@expression
 def flattened(path: Source, shape: Sequence[int], axis: int = 1) -> Builder:
-    """For a Linear after a flatten: torch flattened `shape`, (C, H, W), and Flax puts C last.
+    """Returns an expression for a Linear after a flatten, where Flax has channels last.
 
-    It also turns a convolution over patches into a Linear. For a norm after the flatten, or a
-    Linear whose output is reshaped to an image, give `axis=0`.
+    It also turns a convolution over patches into a Linear.
+
+    Args:
+        path: A torch path, or another expression.
+        shape: The shape that torch flattened, such as `(C, H, W)`.
+        axis: The axis to reorder. Give 0 for a norm after the flatten, or for a Linear whose output
+            is reshaped to an image.
     """
     channels, *spatial = sizes = _sizes("the shape of flattened", shape)
 
@@ -283,11 +200,15 @@ def flattened(path: Source, shape: Sequence[int], axis: int = 1) -> Builder:
     return build
 
 
-@_expression
+@expression
 def interleaved(path: Source, heads: int, axis: int = 0, *, inverse: bool = False) -> Builder:
-    """Turns each head's two rotary halves, as in transformers, into pairs of neighbours.
+    """Returns an expression that reorders each head's rotary halves into adjacent pairs.
 
-    With `inverse`, pairs become halves.
+    Args:
+        path: A torch path, or another expression.
+        heads: The number of heads in this projection.
+        axis: The axis of torch's tensor that holds the heads.
+        inverse: Whether to go the other way, from pairs to the halves that transformers uses.
     """
     sizes = (whole_number("heads", heads), *((-1, 2) if inverse else (2, -1)))
 
@@ -301,9 +222,14 @@ def interleaved(path: Source, heads: int, axis: int = 0, *, inverse: bool = Fals
     return build
 
 
-@_expression
+@expression
 def reshaped(path: Source, shape: Sequence[int]) -> Builder:
-    """Gives a tensor another shape, in C order. A module's bias stays as it is."""
+    """Returns an expression that reshapes a tensor. A module's bias stays as it is.
+
+    Args:
+        path: A torch path, or another expression.
+        shape: The new shape. Values are taken in C order.
+    """
     sizes = _sizes("the shape of reshaped", shape)
 
     def build(wanted: Demand) -> Recipe:
@@ -330,21 +256,37 @@ def _affine(path: Source, factor: float, offset: float) -> Builder:
     return build
 
 
-@_expression
+@expression
 def shifted(path: Source, by: float = 1.0) -> Builder:
-    """Adds a number, as for Gemma's norms, which multiply by `1 + w`."""
+    """Returns an expression that adds a number, as Gemma's `1 + w` norms need.
+
+    Args:
+        path: A torch path, or another expression.
+        by: The number to add.
+    """
     return _affine(path, 1, by)
 
 
-@_expression
+@expression
 def scaled(path: Source, factor: float) -> Builder:
-    """Multiplies by a number, as for a query that has the attention's scale folded in."""
+    """Returns an expression that multiplies by a number, such as attention's scale.
+
+    Args:
+        path: A torch path, or another expression.
+        factor: The number to multiply by. It must not be zero.
+    """
     return _affine(path, factor, 0)
 
 
-@_expression
+@expression
 def resized(path: Source, size: int | None = None, axis: int = 0) -> Builder:
-    """Pads an axis with zeros, or cuts it, as for a vocabulary: by default to the parameter's."""
+    """Returns an expression that pads an axis with zeros or cuts it, as for a vocabulary.
+
+    Args:
+        path: A torch path, or another expression.
+        size: The new size. The default is the size of the Flax parameter.
+        axis: The axis of torch's tensor to resize.
+    """
     if size is not None:
         whole_number("size", size)
 
@@ -361,9 +303,15 @@ def resized(path: Source, size: int | None = None, axis: int = 0) -> Builder:
     return build
 
 
-@_expression
+@expression
 def tied(path: Source) -> Builder:
-    """Takes a tensor that another parameter takes too. Embeddings may be shared without it."""
+    """Returns an expression that lets a parameter use the same tensor as another parameter.
+
+    An embedding may be shared without it.
+
+    Args:
+        path: A torch path, or another expression.
+    """
 
     def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)
@@ -372,9 +320,12 @@ def tied(path: Source) -> Builder:
     return build
 
 
-@_expression
+@expression
 def zeros() -> Builder:
-    """Stands for a bias that torch's layer lacks. `export` refuses once it is no longer zero."""
+    """Returns an expression that fills a bias which torch's layer lacks with zeros.
+
+    `export` raises an error if training has changed that bias.
+    """
 
     def build(wanted: Demand) -> Recipe:
         if wanted.shape is None:
@@ -384,9 +335,16 @@ def zeros() -> Builder:
     return build
 
 
-@_expression
+@expression
 def stacked(path: Source, axis: int) -> Builder:
-    """Stacks the first `{name}` along this axis of the parameter, and not the leading one."""
+    """Returns an expression that stacks layers along another axis than the first.
+
+    It must be the outermost expression of its rule.
+
+    Args:
+        path: A torch path with a placeholder such as `{i}`, or another expression.
+        axis: The axis of the Flax parameter along which the first placeholder is stacked.
+    """
     whole_number("The axis of stacked", axis, 0)
 
     def build(wanted: Demand) -> Recipe:
@@ -395,15 +353,18 @@ def stacked(path: Source, axis: int) -> Builder:
     return build
 
 
-@_expression
+@expression
 def apply(
     path: Source | Sequence[Source],
     forward: Callable[..., Any],
     backward: Callable[..., Any] | None = None,
 ) -> Builder:
-    """Calls your own function on whole arrays, in torch's axes. `export` needs `backward`.
+    """Returns an expression that runs your own function on whole arrays, in torch's axes.
 
-    With a list of paths, `forward` takes an array for each, and `backward` returns one for each.
+    Args:
+        path: A torch path or another expression, or a list of them.
+        forward: A function that takes an array for each path, and returns one array.
+        backward: Its inverse, which `export` needs. For several paths it returns an array for each.
     """
     if not callable(forward) or not (backward is None or callable(backward)):
         raise DataError("apply takes a path, a function, and perhaps that function's inverse.")

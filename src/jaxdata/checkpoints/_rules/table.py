@@ -15,7 +15,7 @@ from jaxdata._files.find import find_file
 from jaxdata._files.paths import PathLike, as_path
 from jaxdata._util.parsing import check_version, expect, parsing, validated
 from jaxdata.checkpoints._rules import patterns
-from jaxdata.checkpoints._rules.expressions import (
+from jaxdata.checkpoints._rules.expression_base import (
     EXPRESSIONS,
     Expression,
     Source,
@@ -30,11 +30,20 @@ GivenRules: TypeAlias = Mapping[str, Source] | PathLike
 
 
 class Rules(dict[str, Source]):
-    """A dict of rules that also says what to leave out. It prints as Python.
+    """A dict of rules that also holds the `ignore` and `keep` patterns, and can be saved.
 
-    Attributes:
-        ignore: Globs of tensors that the model has no use for.
-        keep: Globs of parameters that the checkpoint does not have.
+    It prints as Python code. Use `|` to add or replace rules.
+
+    >>> Rules({"head": "fc"}, ignore=["pooler.*"]) | {"tok": "embeddings"}
+    Rules({
+        'head': 'fc',
+        'tok': 'embeddings',
+    }, ignore=['pooler.*'])
+
+    Args:
+        rules: A mapping from Flax paths to torch paths or expressions.
+        ignore: Glob patterns of torch tensors that the model does not use.
+        keep: Glob patterns of Flax parameters that the checkpoint does not have.
     """
 
     def __init__(
@@ -45,7 +54,10 @@ class Rules(dict[str, Source]):
         keep: Sequence[str] = (),
     ) -> None:
         super().__init__(rules or {})
-        self.ignore, self.keep = globs("ignore", ignore), globs("keep", keep)
+        self.ignore = globs("ignore", ignore)
+        """Glob patterns of torch tensors that the model does not use."""
+        self.keep = globs("keep", keep)
+        """Glob patterns of Flax parameters that the checkpoint does not have."""
 
     def __or__(self, other: Any) -> "Rules":  # type: ignore[override]
         more = as_rules(other)
@@ -70,7 +82,7 @@ class Rules(dict[str, Source]):
         return f"Rules({{\n{lines}}}{lists})" if self else f"Rules({{}}{lists})"
 
     def to_json(self) -> str:
-        """The text of a rules file. An expression is stored as the call that makes it."""
+        """Returns the text of a rules file. Rules that use `apply` cannot be stored."""
         texts = {key: str(source) for key, source in self.items()}
         for key, source in self.items():
             if any(each.name == "apply" for each in expressions_in(source)):
@@ -78,7 +90,11 @@ class Rules(dict[str, Source]):
         return json.dumps({"version": VERSION, "rules": texts, **self._lists()}, indent=2) + "\n"
 
     def save(self, path: PathLike) -> None:
-        """Writes the file that `load_rules`, `rules=` and `--rules` read."""
+        """Writes a rules file, which `load_rules`, `rules=` and `--rules` can read.
+
+        Args:
+            path: The file to write. An existing file is replaced.
+        """
         text = self.to_json()
         with new_file(as_path(path), overwrite=True, access=DEFAULT_ACCESS) as stream:
             stream.write(text.encode())
@@ -89,7 +105,7 @@ class Rules(dict[str, Source]):
 
 
 def globs(name: str, given: Iterable[str]) -> tuple[str, ...]:
-    """One string is one glob, and not one for each of its letters."""
+    """Returns a tuple of glob patterns. A single string counts as one pattern."""
     listed = (
         tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     )
@@ -115,7 +131,14 @@ def as_rules(given: GivenRules | None) -> Rules:
 
 
 def load_rules(path: PathLike) -> Rules:
-    """Reads a rules file: JSON as `Rules.save` writes it, or just the object of rules."""
+    """Reads a rules file. No code in it is run.
+
+    Args:
+        path: A JSON file that `Rules.save` wrote, or one that holds just the object of rules.
+
+    Returns:
+        The rules, with their `ignore` and `keep` patterns.
+    """
     if (file := find_file(path := as_path(path))) is None:
         raise DataError(f"{path} does not exist. Give a rules file, or a dict of rules.")
     with parsing(path, "a rules file in JSON"):
@@ -135,7 +158,7 @@ def load_rules(path: PathLike) -> Rules:
 
 
 def _parsed(key: str, text: object) -> Source:
-    """Only our own expressions are called, and only with literals."""
+    """Parses a rule's text. It may call only our expressions, with literal arguments."""
 
     def value(node: ast.expr) -> Any:
         if not isinstance(node, ast.Call):
@@ -163,7 +186,7 @@ def _parsed(key: str, text: object) -> Source:
 
 @dataclasses.dataclass(frozen=True)
 class Applied:
-    """A rule at one place in a model."""
+    """A rule, with the values that its placeholders have at one place in the model."""
 
     key: str
     source: Source
@@ -177,7 +200,7 @@ class Applied:
 
     @functools.cached_property
     def stacks(self) -> list[str]:
-        """The fields that are on torch's side alone."""
+        """The placeholders that appear only on torch's side, and so stack layers."""
         return [
             each for each in patterns.fields(*paths_in(self.source)) if each not in self.numbers
         ]

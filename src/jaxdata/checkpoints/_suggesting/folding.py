@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules import names
-from jaxdata.checkpoints._rules.expressions import EXPRESSIONS, Source, paths_in
+from jaxdata.checkpoints._rules.expression_base import EXPRESSIONS, Source, paths_in
 from jaxdata.checkpoints._rules.patterns import FIELD_NAMES, fields, numbers_in, opened, with_fields
 from jaxdata.checkpoints._suggesting.by_names import Decision
 from jaxdata.checkpoints._suggesting.families import field_text

@@ -14,7 +14,7 @@ from jaxdata.checkpoints._matching.offer import Offer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._rules import expressions as x
 from jaxdata.checkpoints._rules.conventions import Conventions
-from jaxdata.checkpoints._rules.expressions import Source
+from jaxdata.checkpoints._rules.expression_base import Source
 from jaxdata.checkpoints._rules.names import join
 from jaxdata.checkpoints._rules.patterns import opened
 from jaxdata.checkpoints._suggesting.families import Families, TensorFamily

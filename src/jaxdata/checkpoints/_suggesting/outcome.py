@@ -11,11 +11,12 @@ _CLOSE = 1e-4
 
 
 class UndecidedError(DataError):
-    """`suggest` could not decide, or the model differs from torch's under the best rules found.
+    """Raised when `suggest` cannot decide, or the models differ under its best rules.
 
     Attributes:
-        rules: Those found so far.
-        comparison: What `compare` says of them, if they are complete and there is a trace.
+        rules: The rules found so far, which you can finish by hand.
+        comparison: The report of `compare` for those rules, if they are complete and there is a
+            trace. Otherwise it is None.
     """
 
     rules: Rules
@@ -33,7 +34,7 @@ class Outcome:
 
     @property
     def is_close(self) -> bool:
-        """The model agrees, or a known small cause such as an epsilon is all that differs."""
+        """Whether the models agree, or differ only slightly, as with another epsilon."""
         if (report := self.comparison) is None:
             return False
         return report.ok or (report.error is not None and report.error < _CLOSE)

@@ -1,4 +1,4 @@
-"""`port`."""
+"""The public `port` function, which is what `jaxdata port` runs."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -25,17 +25,26 @@ def port(
     show: Callable[[str], object] | None = None,
     progress: Progress | None = None,
 ) -> Rules:
-    """`jaxdata port`: finds and proves the rules, and writes `rules.json` and `checkpoint`.
+    """Finds a model's rules, checks them against a trace, and converts the weights to Orbax.
 
-    If the model differs from torch's, it writes only `rules.draft.json`, and raises `DataError`.
+    This is what `jaxdata port` runs.
 
     Args:
         trace: The file that a trace was saved to.
-        like, keep: As for `suggest`.
-        output: A local folder.
-        rules: A rules file to prove, in place of looking for rules.
-        show: Is given the rules and the comparison, as text. It may be `print`.
-        overwrite, progress: As for `convert`.
+        like: The model, as for `restore`.
+        output: A local folder, which gets `rules.json` and the Orbax folder `checkpoint`.
+        rules: A rules file to check, instead of searching for rules.
+        keep: Glob patterns of parameters that torch does not have, such as a new head.
+        overwrite: Whether to replace earlier results in `output`.
+        show: A function, such as `print`, that is given the rules and the comparison as text.
+        progress: A function that is called with the bytes done so far and the total.
+
+    Returns:
+        The rules.
+
+    Raises:
+        DataError: If the model differs from torch's. No checkpoint is written then, and any rules
+            that were found go to `rules.draft.json`.
     """
     from jaxdata.checkpoints._suggesting.deciding import porter_for
 
@@ -65,6 +74,6 @@ def port(
     found = outcome.rules
     convert(recorded, checkpoint, like=like, rules=found, overwrite=overwrite, progress=progress)
     found.save(rules_file)
-    if rules is None:  # A draft that the user has edited is theirs.
+    if rules is None:  # Otherwise the user may have edited the draft, so it stays.
         draft.unlink(missing_ok=True)
     return found

@@ -1,4 +1,4 @@
-"""`suggest`."""
+"""The public `suggest` function."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,18 +10,24 @@ from jaxdata.checkpoints._weights import WeightsLike, weights_of
 def suggest(
     source: WeightsLike, like: Any, *inputs: Any, keep: Sequence[str] = (), key: str | None = None
 ) -> Rules:
-    """Writes the rules for a model that need share no name with its torch twin.
+    """Finds the rules that load a torch model into yours, even if no names are alike.
 
-    With a trace, candidates are tried against the recorded activations, and the result is proved
-    as by `compare`. With only a checkpoint, shapes and names decide, and a warning lists the
-    choices that rest on names alone. Where it cannot decide, it raises `UndecidedError`.
+    With a trace, candidate rules are tested against the recorded activations, and the result is
+    checked as by `compare`. With only a checkpoint, shapes and names decide, and a warning lists
+    the choices that rest on names alone.
 
     Args:
-        source: A trace or its file; or a checkpoint, as for `restore`.
-        like: The model, as for `restore`. Its own weights are not used.
-        inputs: The model's own, as for `compare`.
-        keep: Globs of parameters that torch does not have.
-        key: As for `read`.
+        source: A `Trace` or its file, or a checkpoint as for `restore`.
+        like: The model, as for `restore`. Its own weights are not used, except those in `keep`.
+        *inputs: The inputs to call the model with. The default is the trace's, as for `compare`.
+        keep: Glob patterns of parameters that torch does not have, such as a new head.
+        key: The part of the checkpoint to read, as for `read`.
+
+    Returns:
+        The rules. Their `ignore` lists the tensors that the model does not use.
+
+    Raises:
+        UndecidedError: If it cannot decide, or if the models differ under the best rules.
     """
     from jaxdata.checkpoints._suggesting.deciding import porter_for
 

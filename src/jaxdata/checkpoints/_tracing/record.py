@@ -1,4 +1,4 @@
-"""Records one call of a torch module. torch is reached only because the user has imported it."""
+"""`record`, which traces one call of a torch module. It never imports torch itself."""
 
 import contextlib
 import inspect
@@ -18,19 +18,23 @@ _LONGEST_SETTING = 64
 
 
 def record(module: Any, /, *args: Any, **kwargs: Any) -> Trace:
-    """Calls a torch module once, and keeps its weights and every layer's inputs and outputs.
+    """Calls a torch module once, and records its weights and every layer's inputs and outputs.
 
-    The module runs without gradients and in the mode that it is in, so call `.eval()` first. It is
-    left as it was, and so are the inputs and torch's random state, even if the call raises.
-    `torch.compile` and `DataParallel` wrappers are taken off, and add nothing to the names.
+    The module runs without gradients, in whichever mode it is in, so call `.eval()` first. The
+    module, the inputs and torch's random state are left as they were, even if the call raises.
+    `torch.compile` and `DataParallel` wrappers are removed, so they add nothing to the names.
 
-    A trace is a copy of the weights and of each distinct activation. The first 256 MiB stay in
-    memory. The rest go to a temporary file, in `TMPDIR`, that is deleted with the trace.
+    The trace holds a copy of the weights and of each distinct activation. The first 256 MiB stay in
+    memory. The rest go to a temporary file in `TMPDIR`, which is deleted with the trace.
 
     Args:
         module: A `torch.nn.Module`, on any device.
-        *args: Its inputs, which may nest. NumPy and JAX arrays become tensors of the same dtype.
-        **kwargs: Its keyword inputs, likewise.
+        *args: Its inputs, which may be nested. NumPy and JAX arrays become tensors of the same
+            dtype.
+        **kwargs: Its keyword inputs, which are treated in the same way.
+
+    Returns:
+        The trace, for `suggest`, `compare` and `restore`.
     """
     root, copies = _unwrapped(module), Copies()
     _check_weights(root)
@@ -83,7 +87,10 @@ def _check_weights(root: Any) -> None:
 
 @contextlib.contextmanager
 def _layer_by_layer(root: Any) -> Iterator[None]:
-    """Turns off compiling, fusing and replicas. The caller undoes the changes to the module."""
+    """Turns off compiling, fused kernels and replicas, so that every hook runs.
+
+    The caller must undo the changes to the module.
+    """
     torch = sys.modules["torch"]
     for module in list(root.modules()):
         if isinstance(module, torch.nn.DataParallel):

@@ -52,15 +52,16 @@ class ModuleCall:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Trace:
-    """A torch module's weights and inputs, and what each of its layers was given and returned.
+    """A record of one call of a torch module: its weights, its inputs and its activations.
 
     Attributes:
-        tensors: The state dict before the call. Each has `shape`, `dtype` and `read()`.
-        args: The positional inputs, with NumPy arrays for tensors.
-        kwargs: The keyword inputs, likewise.
-        calls: In the order in which they began, so the first is the root's. Activations with the
-            same values are one object.
-        path: The file, or `The trace` if it came from none.
+        tensors: The state dict before the call. Each tensor has `shape`, `dtype` and `read()`.
+        args: The positional inputs, with NumPy arrays in place of tensors.
+        kwargs: The keyword inputs, with NumPy arrays in place of tensors.
+        calls: Each call of a module, in the order in which they began, so the first is the whole
+            model's. Each has the module's `path`, `kind` (its class name) and `settings`, and dicts
+            of its `inputs` and `outputs`. Activations with equal values are one object.
+        path: The file that it was loaded from, or `The trace` if there is none.
     """
 
     tensors: dict[str, Lazy]
@@ -76,7 +77,7 @@ class Trace:
 
     @property
     def nbytes(self) -> int:
-        """The size of the weights and activations, with each distinct one counted once."""
+        """The bytes of the weights and activations, with each distinct one counted once."""
         tensors = list(self.tensors.values())
         for call in self.calls:
             tensors += [*call.inputs.values(), *call.outputs.values()]
@@ -87,7 +88,12 @@ class Trace:
         return f"Trace({self.calls[0].kind}, {counts})"
 
     def save(self, path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> None:
-        """Writes one safetensors file for `load_trace`, atomically. It replaces any that exists."""
+        """Writes the trace to one safetensors file, which `load_trace` reads.
+
+        Args:
+            path: The file to write. An existing file is replaced atomically.
+            storage_options: Options for fsspec, if a path is a URL.
+        """
         stored: dict[str, Lazy] = {}
         names: dict[Hashable, str] = {}
 
@@ -163,7 +169,15 @@ def is_trace(file: File) -> bool:
 
 
 def load_trace(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> Trace:
-    """Opens a file that `Trace.save` wrote. Reads only the inputs yet, and needs no torch."""
+    """Opens a saved trace. It does not need torch.
+
+    Args:
+        path: A file that `Trace.save` wrote.
+        storage_options: Options for fsspec, if a path is a URL.
+
+    Returns:
+        The trace. Its weights and activations are read only when they are used.
+    """
     if (file := find_file(as_path(path), access_with(storage_options))) is None:
         raise DataError(f"{path} does not exist, or is no file. Give one that Trace.save wrote.")
     stored, notes = safetensors.read_with_notes(file, "a trace")
