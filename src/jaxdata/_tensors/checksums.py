@@ -11,7 +11,7 @@ from jaxdata._util.threads import reply_to, result_from, started
 
 @contextlib.contextmanager
 def checking(checks: Iterable[Callable[[], None]]) -> Iterator[None]:
-    """Runs the checks in a thread, and ends only when all have passed."""
+    """Runs the checks in a background thread. Leaving the block waits for them to pass."""
     stop = threading.Event()
     reply: SimpleQueue = SimpleQueue()
 

@@ -28,7 +28,7 @@ from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError
 
 PARTS = re.compile(r"__\d+\.metadata|shard-\d+-model-\d+-of-\d+\.safetensors")
-"""Where there is no `.metadata`, the files that describe one rank's shards."""
+"""The names of the files that describe one rank's shards, in a folder with no `.metadata`."""
 _KIND = "a torch.distributed.checkpoint"
 
 
@@ -66,7 +66,7 @@ class _Offsets(TypedDict):
 
 
 _Values: TypeAlias = dict[tuple[str | int, ...], tuple[File, _Place]]
-"""Where each value that is no tensor lies, by its path in the tree."""
+"""Where each value that is not a tensor is stored, by its path in the tree."""
 
 
 def _state_of(pickled: object, schema: Any) -> Any:
@@ -77,7 +77,7 @@ def _state_of(pickled: object, schema: Any) -> Any:
 
 @dataclasses.dataclass
 class _Sharded:
-    """A tensor's shards so far, by their first corner. Of those that ranks repeat, one is kept."""
+    """A tensor's shards found so far, by their offsets. Replicated shards are kept once."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -97,7 +97,7 @@ class _Sharded:
 
 
 def read(start: File, *, with_values: bool = False) -> Saved:
-    """The saved tree. Values that are no tensors cost a read each, so they must be asked for."""
+    """Reads the saved tree. Non-tensor values cost a read each, so they need `with_values`."""
     refuse_lfs_pointer(start)
     tensors: dict[str, _Sharded] = {}
     values: _Values = {}
@@ -122,7 +122,7 @@ def read(start: File, *, with_values: bool = False) -> Saved:
 
 
 def _metadata_files(start: File) -> Iterator[File]:
-    """Saved with `use_collectives=False`, each rank describes its own shards."""
+    """Yields `.metadata`, or each rank's own file after `use_collectives=False`."""
     if start.name == ".metadata":
         yield start
         return
@@ -186,7 +186,7 @@ def _dtype(pickled: object) -> np.dtype:
 
 
 def _add_safetensors(file: File, tensors: dict[str, _Sharded]) -> None:
-    """No file has the shape of a whole tensor. As for torch, it is as far as the shards reach."""
+    """Adds one rank's shards. As in torch, a tensor ends where its last shard ends."""
     shards, notes = safetensors.read_with_notes(file, _KIND)
     places = parse_json(validated(notes.get("DCP_SHARDING_INFO"), str), dict[str, _Offsets])
     for name, shard in shards.items():
@@ -231,7 +231,7 @@ def _piece(
     shape: tuple[int, ...],
     dtype: np.dtype,
 ) -> Lazy:
-    """A torch file within `file`; or a tensor of the safetensors file with which that ends."""
+    """Opens one shard: a torch file embedded in `file`, or a tensor of a safetensors file."""
     with parsing(file.path, _KIND):
         _refuse_extensions(place)
         if place["length"] == math.prod(shape) * dtype.itemsize:  # A torch file would be longer.
@@ -244,7 +244,7 @@ def _piece(
 
 
 def _value(stored: tuple[File, _Place]) -> object:
-    """Each is a small torch file of its own."""
+    """Reads a value that is not a tensor. Each is stored as a small torch file."""
     file, place = stored
     with parsing(file.path, _KIND):
         _refuse_extensions(place)

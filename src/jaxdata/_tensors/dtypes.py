@@ -30,7 +30,7 @@ DTYPES: dict[str, np.dtype] = {
     name: np.dtype(getattr(ml_dtypes, name, name))
     for name in (*STORAGE_DTYPES.values(), *_NEWER_DTYPES)
 }
-"""By torch's name."""
+"""The NumPy dtype for each of torch's dtype names."""
 
 
 def is_float(dtype: np.dtype) -> bool:

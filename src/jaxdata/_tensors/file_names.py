@@ -13,7 +13,7 @@ TRANSFORMERS_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-"""In transformers' order. Saving whole over shards leaves their index behind, so it is second."""
+"""In transformers' order. A single file comes first, as an old index may remain beside it."""
 _DIFFUSERS_NAMES = (
     "diffusion_pytorch_model.safetensors.index.json",
     "diffusion_pytorch_model.safetensors",
@@ -28,25 +28,26 @@ _SHARD = re.compile(r"-\d+-of-(?!0*1\b)\d+\b")
 _BESIDE_WEIGHTS = re.compile(
     r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.(bin|pth?)"
 )
-"""What transformers' Trainer also saves with torch."""
+"""The torch files of transformers' Trainer that hold no weights."""
 
 
 def is_index(name: str) -> bool:
-    """Also of a variant, such as `model.safetensors.index.fp16.json`."""
+    """Whether it is an index of shards, also a variant like `model.safetensors.index.fp16.json`."""
     return bool(_INDEX.search(name))
 
 
 def is_shard(name: str) -> bool:
-    """One of several files that an index should list."""
+    """Whether it is one of several files that an index should list."""
     return bool(_SHARD.search(name)) and not format_of_parts(name)
 
 
 def is_of_a_run(name: str) -> bool:
+    """Whether it holds training state, such as an optimizer, and not the weights."""
     return bool(_BESIDE_WEIGHTS.fullmatch(name) or ZERO_FILE.fullmatch(name))
 
 
 def weights_among(names: Sequence[str]) -> list[str]:
-    """The file at which each checkpoint starts, less those that a better one goes before.
+    """The first file of each checkpoint. Of equivalent files, only the preferred one is kept.
 
     >>> weights_among(["model.fp16.safetensors", "pytorch_model.fp16.bin", "training_args.bin"])
     ['model.fp16.safetensors']

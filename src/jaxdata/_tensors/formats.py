@@ -21,21 +21,21 @@ class CheckpointFormat:
     """A format is a folder with a `marker`, or else a single file."""
 
     name: str
-    """As `Checkpoint.format` gives it."""
+    """The name that `Checkpoint.format` reports."""
     read: Callable[[File], Saved]
     marker: str | None = None
     """The file that a folder of this format always has, and at which reading starts."""
     parts: re.Pattern[str] | None = None
-    """In a folder with no marker, the names of files from which all of it is read."""
+    """Matches the files at which reading can start, in a folder with no marker."""
     suffixes: tuple[str, ...] = ()
-    """By which its files are found in a folder, and the format of a new file is chosen."""
+    """Used to find its files in a folder, and to choose the format of a new file."""
     recognizes: Callable[[File], bool] = lambda _: False
     """Whether a file has this format, whatever its name."""
     write: Callable[[Mapping[str, Lazy], BinaryIO], None] | None = None
     is_shared: bool = False
-    """Whether data sets have this suffix too, so that the name alone shows no checkpoint."""
+    """Whether data sets use this suffix too, so that a name does not prove it is a checkpoint."""
     hub_globs: tuple[str, ...] = ()
-    """The files to prefer if a repository has several, and none of a usual name."""
+    """The files to prefer if a hub repository has several, and none has a standard name."""
 
 
 FORMATS = (
@@ -80,7 +80,7 @@ FORMATS = (
         is_shared=True,
     ),
 )
-"""In the order in which they are asked about a file that its name does not explain."""
+"""If a file's suffix does not settle its format, these are tried in this order."""
 
 FILE_SUFFIXES = tuple(suffix for each in FORMATS if not each.is_shared for suffix in each.suffixes)
 SHARED_SUFFIXES = tuple(suffix for each in FORMATS if each.is_shared for suffix in each.suffixes)
@@ -97,7 +97,7 @@ _OTHER_FORMATS: dict[bytes | str, str] = {
     ".onnx": "an ONNX model",
     ".tflite": "a TensorFlow Lite model",
 }
-"""By their first bytes or their suffix, so that an error can name them."""
+"""Formats that we do not read, by first bytes or suffix, so that an error can name them."""
 
 
 def format_of(file: File) -> CheckpointFormat:

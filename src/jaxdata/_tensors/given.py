@@ -12,7 +12,7 @@ from jaxdata.errors import DataError
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")  # Whoever holds a tensor has imported it.
+    torch = sys.modules.get("torch")  # If torch was never imported, this is not a tensor.
     return torch is not None and isinstance(value, torch.Tensor)
 
 
@@ -28,14 +28,14 @@ def from_torch(tensor: Any) -> np.ndarray:
 
 
 class Borrowed(InMemory):
-    """A NumPy array. Boxes are copies, since JAX would share memory that its owner may change."""
+    """A user's NumPy array. Reads return copies, or JAX would share memory that may change."""
 
     def read_box(self, box: Box) -> np.ndarray:
         return super().read_box(box).copy(order="K")
 
 
 class TorchTensor(Lazy):
-    """On any device. Boxes are copies, as for `Borrowed`."""
+    """A user's torch tensor, on any device. Reads return copies, as for `Borrowed`."""
 
     def __init__(self, tensor: Any, dtype: np.dtype) -> None:
         self.shape, self.dtype = tuple(tensor.shape), dtype

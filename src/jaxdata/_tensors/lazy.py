@@ -22,20 +22,23 @@ _STRIP, _TILE = 64, 256
 
 
 class Lazy(abc.ABC):
+    """A tensor whose values are read only on request, a box at a time."""
+
     shape: tuple[int, ...]
     dtype: np.dtype
     is_joined = False
+    """Whether it is made of several tensors, so that `read_into` saves a copy."""
 
     @abc.abstractmethod
     def read_box(self, box: Box) -> np.ndarray:
-        """For a box that is not empty. The result may be a view with any strides."""
+        """Reads a box, which must not be empty. The result may be a view with any strides."""
 
     def read(self, index: Sequence[slice] | None = None) -> np.ndarray:
         box = self._box(index)
         return self.read_box(box) if all(shape_of(box)) else np.empty(shape_of(box), self.dtype)
 
     def read_into(self, box: Box, result: np.ndarray) -> None:
-        """Fills an array of any strides. Joined pieces then go straight to their places."""
+        """Reads a box into `result`, which may have any strides."""
         _copy(self.read_box(box), result)
 
     def read_in_order(self, index: Sequence[slice] | None = None) -> np.ndarray:
@@ -56,7 +59,7 @@ class Lazy(abc.ABC):
 
     @property
     def slow_axes(self) -> Sequence[int]:
-        """The axes, from the one that is cheapest to cut along."""
+        """The axes, starting with the one along which it is cheapest to read in pieces."""
         return range(len(self.shape))
 
     @property
@@ -65,7 +68,7 @@ class Lazy(abc.ABC):
         return id(self)
 
     def extent(self) -> Extent | None:
-        """Where the values lie in a file, if they lie there plainly and in order."""
+        """Where the values are in a file, if they are stored uncompressed and in C order."""
         return None
 
     def checks(self) -> list[Callable[[], None]]:
@@ -136,7 +139,7 @@ def _copy(values: np.ndarray, result: np.ndarray) -> None:
 
 
 def raw_bytes(values: np.ndarray) -> memoryview:
-    """In C order, for any dtype."""
+    """The array's bytes in C order, for any dtype."""
     return in_c_order(values).reshape(-1).view(np.uint8).data
 
 
@@ -160,7 +163,7 @@ def read_strided(
     offset += sum(each.start * step for each, step in zip(box, steps, strict=True))
     axes = sorted((axis for axis in range(len(shape)) if steps[axis]), key=lambda a: -steps[a])
 
-    # The outer axes are walked with one read each; the inner ones are read gaps and all.
+    # Each index of the outer axes costs one read, which spans the inner axes and any gaps in them.
     def span(outer: int) -> int:
         return dtype.itemsize + sum((shape[axis] - 1) * steps[axis] for axis in axes[outer:])
 
@@ -215,7 +218,7 @@ class InMemory(Lazy):
 
 
 class Pieced(Lazy):
-    """Boxes that cover a tensor, each opened when it is needed."""
+    """A tensor made of boxes, each of which is opened only when it is needed."""
 
     def __init__(
         self, shape: Sequence[int], dtype: np.dtype, pieces: list[tuple[Box, Callable[[], Lazy]]]
@@ -232,7 +235,7 @@ class Pieced(Lazy):
                 needed.append((piece(), _within(shared, place), _within(shared, box)))
         if len(needed) == 1 and shape_of(needed[0][1]) == shape_of(box):
             return needed[0][0].read_box(needed[0][1])
-        # Only now, since opening the pieces has shown that there is so much to read.
+        # Allocated only after the pieces have opened, so that a false shape cannot fill the memory.
         values = np.empty(shape_of(box), self.dtype)
         for tensor, source, target in needed:
             values[target] = tensor.read_box(source)

@@ -35,7 +35,7 @@ class Float4(Lazy):
 
 
 class Unreadable(Lazy):
-    """Is listed, so that it is never missed silently, and does not hold up the other tensors."""
+    """A tensor of an unsupported dtype. It is listed like any other, but reading it raises."""
 
     def __init__(self, path: str, shape: Sequence[int], stored_as: str) -> None:
         self.shape, self.dtype = tuple(shape), np.dtype("V1")

@@ -22,7 +22,7 @@ class NpyHeader(NamedTuple):
 
 
 def npy_header(file: File) -> NpyHeader:
-    """For use inside `parsing`."""
+    """Reads the header. Call it inside `parsing`."""
     stream, npy = io.BytesIO(file.read(0, limits.LARGEST_NPY_HEADER)), np.lib.format
     # The header is Python source, whose parser raises even a MemoryError for deep nesting.
     source_errors = SyntaxError, tokenize.TokenError, RecursionError, MemoryError
@@ -37,7 +37,7 @@ def npy_header(file: File) -> NpyHeader:
 
 
 def read_npy(file: File) -> np.ndarray:
-    """All of an array of numbers."""
+    """Reads a whole `.npy` file of numbers."""
     refuse_lfs_pointer(file)
     with parsing(file.path, "a NumPy file"):
         shape, fortran_order, dtype, start = npy_header(file)

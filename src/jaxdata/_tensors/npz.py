@@ -45,7 +45,7 @@ def open_archive(stream: IO[bytes]) -> tuple[zipfile.ZipFile, dict[str, zipfile.
 
 
 def member_header(head: File, size: int, name: str) -> NpyHeader:
-    """The header of an entry of `size` bytes, from its first ones."""
+    """Reads the header of a zip entry of `size` bytes. `head` holds its first bytes."""
     shape, _, dtype, start = header = npy_header(head)
     fits = start + math.prod(shape) * dtype.itemsize == size
     expect(fits or dtype.hasobject, f"{name!r} has the wrong size")
@@ -53,7 +53,7 @@ def member_header(head: File, size: int, name: str) -> NpyHeader:
 
 
 def recognizes(file: File) -> bool:
-    """By the name of the first entry, since torch's files are zip archives too."""
+    """Goes by the name of the first entry, since torch's files are zip archives too."""
     head = file.head(1024)
     first = head[30 : 30 + int.from_bytes(head[26:28], "little")]
     return head.startswith(b"PK\x03\x04") and first.endswith(b".npy")
@@ -77,7 +77,7 @@ def read(file: File) -> Saved:
 
 
 def _tensor(storage: Storage, header: NpyHeader) -> Lazy | None:
-    """NumPy saves the dtypes of ml_dtypes as bare bytes. Only bfloat16 has two of them."""
+    """NumPy saves ml_dtypes arrays as raw bytes. A width of two bytes can only be bfloat16."""
     dtype = header.dtype
     if dtype.kind in "biufc":
         return _NpzArray(storage, header)
@@ -115,9 +115,9 @@ class _NpzArray(Lazy):
 
 
 def write(tensors: Mapping[str, Lazy], stream: BinaryIO) -> None:
-    """As `np.savez` would."""
+    """Writes the file that `np.savez` would."""
     for name, tensor in tensors.items():
-        if tensor.dtype.isbuiltin == 2 and tensor.dtype != _BFLOAT16:  # Of ml_dtypes.
+        if tensor.dtype.isbuiltin == 2 and tensor.dtype != _BFLOAT16:  # From ml_dtypes.
             raise DataError(f".npz cannot hold {name!r} as {tensor.dtype}. Write a .pt.")
     with zipfile.ZipFile(stream, "w") as archive:
         for name, tensor in tensors.items():

@@ -67,7 +67,7 @@ class _PayloadFile(File):
 
 @dataclasses.dataclass(frozen=True)
 class _Text:
-    """A long string, which is how protocol 2 spells bytes."""
+    """A long string that was skipped. Pickle protocol 2 stores bytes as such strings."""
 
     encoded: _Payload
 

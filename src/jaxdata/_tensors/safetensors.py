@@ -31,7 +31,7 @@ _CODES = {
 }
 _NARROW_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _ORDER_NOTE = "jaxdata.order"
-"""Says that the header has the order of the tensors, and that their bytes were moved."""
+"""Marks a file whose bytes we reordered for alignment. Its header has the original order."""
 
 
 class _TensorHeader(TypedDict):

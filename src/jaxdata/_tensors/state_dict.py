@@ -39,7 +39,7 @@ def state_dict_in(saved: object, path: str, key: str | None) -> dict[str, Lazy]:
 
 
 def find_state_dict(saved: object, path: str, key: str | None) -> tuple[str, dict[str, Lazy]]:
-    """Also gives the key that they are under."""
+    """Like `state_dict_in`, but also returns the key that the tensors are under."""
     with parsing(path, "a checkpoint"):
         return _find_state_dict(saved, path, key)
 
@@ -89,7 +89,7 @@ def _as_tensor(value: object) -> Lazy | None:
 
 
 def _is_weight(keys: tuple[str, ...], value: object) -> bool:
-    """Not a loss, a random state, or the moments of an optimizer."""
+    """Whether it looks like a weight, and not a loss, a random state or an optimizer's moment."""
     tensor = _as_tensor(value)
     is_other = isinstance(value, Placeholder) and _OTHER_TENSOR.match(value.name)
     suspect = keys[:-1] if "." in "".join(keys[-1:]) else keys  # A layer may have any name.

@@ -1,4 +1,4 @@
-"""The bytes of a torch or .npz file's tensors: where they lie, and whether they are whole."""
+"""The storages of torch and .npz files: where their bytes are, and whether they are intact."""
 
 import dataclasses
 import functools
@@ -72,7 +72,7 @@ class Storage:
                     pass
 
     def plain(self) -> tuple[File, int]:
-        """Where the bytes can be read at random: for a compressed entry, in a temporary file."""
+        """A file and offset for random access. A compressed entry is first unpacked to disk."""
         if not self.is_compressed:
             return self.file, self.offset
         with _inflating:

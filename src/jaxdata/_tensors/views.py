@@ -130,8 +130,8 @@ class Elementwise(_OfSeveral):
         return _namespace(values).asarray(self._function(*values), dtype=self.dtype)
 
 
-class OfWholes(_OfSeveral):
-    """A function of whole tensors. Its result is kept until that much has been read from it."""
+class WholeArrayFunction(_OfSeveral):
+    """A function of whole tensors. The result is cached until all of it has been read once."""
 
     def __init__(
         self, function: Callable[..., Any], shape: Sequence[int], dtype: np.dtype, *bases: Lazy
@@ -157,7 +157,11 @@ class OfWholes(_OfSeveral):
 
 
 class Reshaped(View):
-    """Axes go in groups of equal size on both sides. A group is read in runs of its values."""
+    """A reshaped view.
+
+    The old and new axes are divided into groups with the same number of values, such as (12,) and
+    (3, 4). Each group is read in contiguous runs.
+    """
 
     def __init__(self, base: Lazy, shape: Sequence[int]) -> None:
         super().__init__(base, shape)
@@ -165,7 +169,7 @@ class Reshaped(View):
         self.is_joined = base.is_joined
 
     def read_into(self, box: Box, result: np.ndarray) -> None:
-        """Goes straight to the base where the box is one of the base too, as whole heads are."""
+        """Skips a copy if the box is also a box of the base, as a range of whole heads is."""
         inner: list[slice] = []
         for old, new, first in self._groups:
             own = box[first : first + len(new)]
@@ -229,7 +233,7 @@ class Reshaped(View):
 
 
 def _cover(shape: tuple[int, ...], start: int, stop: int) -> tuple[Box, int]:
-    """The least run of rows that holds these values of the flattened shape, and where it starts."""
+    """The smallest box that holds a range of the flattened values, and its flat offset."""
     if not shape:
         return (), 0
     step = math.prod(shape[1:])
@@ -255,10 +259,10 @@ def _groups(
 
 
 class Cast(View):
-    """Rounds, but refuses to turn a number into another or into infinity."""
+    """A cast that may round floats, but raises if a value overflows or an integer changes."""
 
     def __init__(self, base: Lazy, dtype: np.dtype, name: str, rounded: set[str] | None) -> None:
-        """`rounded` gains the name once a value has changed."""
+        """`name` is added to `rounded` as soon as a read has rounded a value."""
         super().__init__(base, base.shape)
         self._rounded = rounded
         self.dtype = dtype

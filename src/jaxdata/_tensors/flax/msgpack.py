@@ -57,7 +57,7 @@ _TAGS: dict[int, tuple[str, int | str]] = {
 
 
 def recognizes(file: File) -> bool:
-    """`flax.training.checkpoints` gave its files no suffix. They start with a map and a key."""
+    """Goes by the suffix, or by the first bytes, since `flax.training.checkpoints` wrote none."""
     if "." in file.name:
         return file.name.endswith(".msgpack")
     return [_TAGS.get(byte, "?")[0] for byte in file.head(2)] == ["map", "text"]
@@ -65,7 +65,7 @@ def recognizes(file: File) -> bool:
 
 def read(file: File) -> Saved:
     refuse_lfs_pointer(file)
-    # A part of a file reads less far ahead, here into arrays that are skipped.
+    # `file.part` has a smaller read-ahead, so less is wasted on the arrays that are skipped.
     with parsing(file.path, "a Flax msgpack file"), file.part(0, file.size).stream() as stream:
         tree = _MsgpackParser(file, stream).item(0)
         expect(stream.tell() == file.size, "more follows its tree")

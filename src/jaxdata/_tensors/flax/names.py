@@ -7,7 +7,9 @@ from jaxdata._util.parsing import expect
 
 
 def dotted_names(paths: Sequence[tuple[str, ...]]) -> list[str]:
-    """Flax keeps the array of an `nnx.Variable`, or of one of Linen's boxes, alone under `value`.
+    """Joins each path with dots, dropping a last key `value` that has no siblings.
+
+    Flax stores the array of an `nnx.Variable`, or of one of Linen's boxes, under that key.
 
     >>> dotted_names([("kernel", "value"), ("value", "kernel"), ("a", "value"), ("a", "key")])
     ['kernel', 'value.kernel', 'a.value', 'a.key']

@@ -37,7 +37,7 @@ VERSION = 1
 MARKER = "_METADATA"
 STEP_MARKER = "_CHECKPOINT_METADATA"
 UNFINISHED = ".orbax-checkpoint-tmp"
-"""In the name of a save that is running, or was killed."""
+"""Orbax puts this in the folder's name while it saves, and it stays if the save is killed."""
 _KIND = "an Orbax checkpoint"
 _FEW_CHUNKS = 256
 _DTYPES = DTYPES | {dtype.str: dtype for dtype in DTYPES.values() if dtype.isbuiltin == 1}
@@ -83,7 +83,7 @@ class _Zarray(TypedDict):
 
 
 def read(metadata: File) -> Saved:
-    """The arrays by dotted name. From a step's own metadata, those of each item under its name."""
+    """Lists the arrays by dotted name. For a whole step, each item's names start with its own."""
     if metadata.name != STEP_MARKER:
         return _read_item(metadata)
     folder, items = os.path.dirname(metadata.path), {}
@@ -116,7 +116,7 @@ def _read_item(metadata: File) -> Saved:
         stored = [".".join(path) for path in paths]
         expect(len(set(stored)) == len(stored), "two leaves have one name")
         with damage_on(UnicodeEncodeError):
-            "".join(stored).encode()  # Half a character cannot be in a file's name.
+            "".join(stored).encode()  # A lone surrogate cannot be in a file's name.
         expect(not any(".." in name.split("/") for name in stored), "a leaf is outside the folder")
         places = {
             name: place
@@ -126,7 +126,7 @@ def _read_item(metadata: File) -> Saved:
             if leaf["value_metadata"]["value_type"] in ("np.ndarray", "jax.Array", "scalar")
         }
         folder, access = os.path.dirname(metadata.path), metadata.access
-        # A database's other files never change, so its manifest stands for them all.
+        # In an OCDBT database only the manifest ever changes, so it is enough to watch that.
         manifest = None if ours else find_sidecar(metadata, f"{folder}/manifest.ocdbt")
         witnesses = [manifest] if manifest else _witnesses(metadata)
         version = FolderVersion(folder, access, witnesses, listed=not manifest)
@@ -141,7 +141,10 @@ def _read_item(metadata: File) -> Saved:
 
 
 def _witnesses(metadata: File) -> list[File]:
-    """Two saves may have the same `_METADATA`. The step's marker, here or above, has times."""
+    """The files whose change shows that the checkpoint was saved again.
+
+    Two saves may have the same `_METADATA`, so this adds the step's marker, which has timestamps.
+    """
     folder = os.path.dirname(metadata.path)
     step = find_sidecar(metadata, f"{folder}/{STEP_MARKER}")
     if step is None and metadata.is_remote and (above := os.path.dirname(folder)).count("/") > 1:
@@ -198,7 +201,7 @@ class _Stored(Lazy):
         try:
             values = self._wait_for(lambda: self._array()[box].read())
         except DataError:
-            self._version.check_array(self._name)  # A new version explains the failure best.
+            self._version.check_array(self._name)  # If it was rewritten, report that instead.
             raise
         self._version.check_array(self._name)
         return values

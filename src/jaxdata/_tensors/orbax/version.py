@@ -1,4 +1,4 @@
-"""Keeps a reader to one version of a checkpoint, which is many files that are read at any time."""
+"""Detects that a checkpoint's folder was rewritten while its files were being read."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,8 @@ class FolderVersion:
     """The files of a folder, as they were when it was opened.
 
     Args:
-        witnesses: Files that every save rewrites. They stand for the rest where there is no list.
+        witnesses: Files that every save rewrites. If the folder cannot be listed, a change in these
+            shows that the others have changed too.
         listed: Whether to list the folder.
     """
 
@@ -43,7 +44,7 @@ class FolderVersion:
             file.read(0, 1)  # A file refuses to be read once it has changed.
 
     def check_array(self, name: str) -> None:
-        """For after another library has read the files of an array."""
+        """Raises if the array's files have changed. Call it after TensorStore has read them."""
         if self._files is None:
             self.check_witnesses()
             return
@@ -56,5 +57,5 @@ class FolderVersion:
         if now.keys() != then.keys() or any(now[each].stamp != then[each].stamp for each in now):
             raise rewritten(self.folder)
         for path, file in then.items():
-            if now[path].inode != file.inode:  # The time is the same, so the file decides.
+            if now[path].inode != file.inode:  # Same time but a new inode: a read checks it.
                 file.read(0, 1)

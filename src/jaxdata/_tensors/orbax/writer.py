@@ -34,7 +34,7 @@ _THREADS = 6
 
 
 def _check_names(names: Mapping[str, object]) -> None:
-    """Each name becomes a folder, and a path in one tree."""
+    """Refuses names that cannot be both a folder's name and a path in one tree."""
     for name in names:
         keys = name.split(".")
         plain = all(keys) and name.isprintable() and not {"/", "\\"} & set(name)

@@ -24,7 +24,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
     b"\xfd7zXZ": _lzma,
     b"\x5d\0\0": _lzma,
 }
-"""By their first bytes, since joblib's files have no suffix for their compression."""
+"""Keyed by a file's first bytes, since joblib's suffixes do not show the compression."""
 _LZ4 = b"\x04\x22\x4d\x18"
 
 

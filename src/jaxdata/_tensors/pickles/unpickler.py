@@ -23,7 +23,7 @@ _STOCK_ERRORS = (
 
 
 def _is_ours(error: Exception) -> bool:
-    """Whether our code raised it, and not a stock instruction. Then the file is not at fault."""
+    """Whether our code raised the error, and not `pickle`. If so, it is a bug and not damage."""
     modules = [
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
     ]
@@ -37,7 +37,7 @@ def _unknown(_: object) -> None:
 
 
 def _hashing(code: bytes, keys: slice) -> Callable[[Any], None]:
-    """The stock instruction, after a check of the keys on the stack that it will hash."""
+    """Wraps one of `pickle`'s instructions with a check of the keys that it will hash."""
     stock = pickle._Unpickler.dispatch[code[0]]
 
     def instruction(unpickler: Any) -> None:

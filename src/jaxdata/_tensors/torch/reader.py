@@ -51,7 +51,7 @@ _ZIP_ERRORS = zipfile.BadZipFile, NotImplementedError, OSError, UnicodeDecodeErr
 
 @dataclasses.dataclass(frozen=True)
 class Tensor(Lazy, LazyArray):
-    """`first` and `strides` count elements."""
+    """A strided view of a storage. `first` and `strides` count elements, not bytes."""
 
     storage: Storage
     dtype: np.dtype
@@ -137,7 +137,7 @@ def _tensor_with_dtype(
 
 
 def _odd_dtype(dtype: object) -> str:
-    """The name of a dtype that NumPy has no equal of, or else nothing."""
+    """The dtype's name if NumPy has no equivalent, and otherwise an empty string."""
     return dtype.name if isinstance(dtype, type) and issubclass(dtype, Placeholder) else ""
 
 
@@ -154,7 +154,7 @@ def _tensor_of_subclass(rebuild: Any, _kind: Any, arguments: Any, _state: Any) -
 
 
 def _tensor_of_device(data: Any, dtype: Any, *_: Any) -> Lazy:
-    """torch_xla's tensors are saved as a copy on the CPU. Older ones are NumPy's, maybe wider."""
+    """torch_xla saves a CPU copy. Older versions save a NumPy array, maybe of a wider dtype."""
     if isinstance(data, LazyArray) and not isinstance(data, Lazy):
         data = data.array()
     if isinstance(data, np.ndarray) and data.dtype.name in DTYPES:

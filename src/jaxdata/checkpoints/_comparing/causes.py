@@ -1,4 +1,4 @@
-"""The usual causes of a difference. Each is a change to the model, which is tried."""
+"""The common causes of a difference. Each is a change to the model that can be tried out."""
 
 import dataclasses
 import functools
@@ -38,9 +38,9 @@ class Cause:
     operations: dict[Operation, Callable[..., Sequence[Any]]] = dataclasses.field(
         default_factory=dict
     )
-    """Functions to run in place of these."""
+    """Functions to run in place of these operations."""
     layer: str | None = None
-    """The layer at fault, if that is another than the one at which the fault shows."""
+    """The layer at fault, if it is not the one where the difference shows."""
 
 
 class Suspects:
@@ -87,7 +87,7 @@ class Suspects:
         )
 
     def small_causes(self) -> Iterator[Cause]:
-        """Those whose effect may be within what rounding is allowed."""
+        """The causes whose effect may be small enough to pass the tolerance."""
         return itertools.chain(self._epsilons(guess=False), self._activations())
 
     def causes(self) -> Iterator[Cause]:
@@ -116,7 +116,7 @@ class Suspects:
         return {value: np.full(types[value].shape, number, types[value].dtype) for value in values}
 
     def _epsilons(self, guess: bool) -> Iterator[Cause]:
-        settings = self._check.twin.settings if self._check.side == "output" else {}
+        settings = self._check.torch_call.settings if self._check.side == "output" else {}
         stated = [x for key, x in settings.items() if "eps" in key and isinstance(x, float)]
         is_norm = self.uses("rsqrt", "sqrt", "pow")
         for ours, values in self._scalars(1e-20, 2e-2).items() if is_norm else ():
@@ -126,7 +126,7 @@ class Suspects:
                     yield Cause(hint, self._with_scalar(values, theirs))
 
     def _activations(self) -> Iterator[Cause]:
-        """An activation is found by its values, so that it may be written in any way."""
+        """Recognizes an activation function by its values, however the model writes it."""
         if not self.uses("tanh", "erf", "erfc", "logistic", "max"):
             return
         values = self._run(self._near, Cause(""))
@@ -155,7 +155,7 @@ class Suspects:
                         yield Cause(hint, {}, {operation: replaced})
 
     def _paddings(self) -> Iterator[Cause]:
-        stated = self._check.twin.settings.get("padding")
+        stated = self._check.torch_call.settings.get("padding")
         for operation in self._near:
             options = operation.equation.params
             if operation.name == "conv_general_dilated":
@@ -195,7 +195,7 @@ class Suspects:
                 image = (old[-1], *old[len(new) - 1 : -1])
                 hint = (
                     f"The flatten order differs: torch flattens {image} with channels first. Give "
-                    f"the layer the rule flattened({self._check.twin.path!r}, {image})."
+                    f"the layer the rule flattened({self._check.torch_call.path!r}, {image})."
                 )
                 yield Cause(hint, {}, {operation: functools.partial(_channels_first, new)})
 
@@ -262,7 +262,7 @@ class Suspects:
             yield Cause(hint, {value: turned}, layer=layer)
 
     def _axis_orders(self) -> Iterator[Cause]:
-        """An input agrees in any order of its axes, so two of one size may still be swapped."""
+        """Inputs are matched in any order of axes, so two of equal size may be swapped."""
         call, known = self._check.call, self._judge.known
         for value in call.inputs[:1] if call and self._check.side == "output" else ():
             shape = self._judge.program.types[value].shape

@@ -20,22 +20,25 @@ RESULT = "(output)"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Check:
+    """One input or output of a layer, and the torch values that it should equal."""
+
     layer: str
     """The Flax path, with `[n]` for the n-th call of a stacked layer, or of one that is reused."""
     side: Literal["input", "output"]
     value: Value
     theirs: list[Lazy]
-    """It should equal one of these."""
-    twin: ModuleCall
+    """torch's values. Ours should equal one of them."""
+    torch_call: ModuleCall
+    """The call of the torch module that corresponds to this layer."""
     call: LayerCall | None = None
-    is_binding: bool = True
-    """False where it is not known that torch has this value, so that a difference means nothing."""
+    must_agree: bool = True
+    """False if torch may not have this value at all, so that a difference is not a fault."""
     pair: ResultPair | None = None
-    """For an output of the whole model."""
+    """Set if this is an output of the whole model."""
 
 
 def checks_for(program: Program, target: Target, matched: Match, trace: Trace) -> list[Check]:
-    """In the order in which the model computes them."""
+    """Lists the checks in the order in which the model computes their values."""
     calls: dict[tuple[str, ...], list[LayerCall]] = collections.defaultdict(list)
     holders = {id(outer) for call in program.calls if call.leaves for outer in _outer(call)}
     for call in program.calls:
@@ -43,7 +46,7 @@ def checks_for(program: Program, target: Target, matched: Match, trace: Trace) -
             keys = zip(*(target.leaves[name].place[:-1] for name in call.leaves), strict=False)
             shared = itertools.takewhile(lambda each: len(set(each)) == 1, keys)
             calls[tuple(each[0] for each in shared)].append(call)
-    twins, recipes = _Twins(trace), matched.recipes
+    twins, recipes = _TorchCalls(trace), matched.recipes
     checks = {}
     for place, each in calls.items():
         own = [recipes[name] for name in target.inside[place].values() if name in recipes]
@@ -57,7 +60,7 @@ def checks_for(program: Program, target: Target, matched: Match, trace: Trace) -
         for key, x in paired_results(program, trace, matched.kept).items()
     ]
     if not results and after_new_head(program, matched.kept):  # The model ends with its body.
-        body = [each for each in ordered if each.is_binding and each.theirs]
+        body = [each for each in ordered if each.must_agree and each.theirs]
         results = [dataclasses.replace(each, layer=RESULT, call=None) for each in body[-1:]]
     return ordered + results
 
@@ -67,7 +70,9 @@ def _outer(call: LayerCall) -> Iterator[LayerCall]:
         yield (call := call.outer)
 
 
-class _Twins:
+class _TorchCalls:
+    """Finds the torch calls that correspond to a Flax layer, from the tensors that it loads."""
+
     def __init__(self, trace: Trace) -> None:
         self._tensors = trace.tensors
         self._calls = collections.defaultdict(list)
@@ -107,8 +112,8 @@ class _Twins:
                 kind = is_float(program.types[value].dtype)
                 stored = (x for each in own for x in getattr(each, f"{side}s").values())
                 theirs = [each for each in stored if is_float(each.dtype) == kind]
-                is_binding = is_paired and is_whole and (is_same or side == "input")
-                found.append(Check(layer, side, value, theirs, own[0], call, is_binding))  # type: ignore[arg-type]
+                must_agree = is_paired and is_whole and (is_same or side == "input")
+                found.append(Check(layer, side, value, theirs, own[0], call, must_agree))  # type: ignore[arg-type]
             yield found
 
 

@@ -14,8 +14,8 @@ from jaxdata.checkpoints._tracing.alignment import relative_error
 from jaxdata.checkpoints._tracing.trace import ModuleCall
 
 RETURN_THE_SAME = (
-    "So they cannot be compared. Have both return the same thing. For a part of torch's model, "
-    "record only that module."
+    "So they cannot be compared. Have both return the same thing. If you ported only a part of "
+    "torch's model, record only that module."
 )
 
 
@@ -42,8 +42,10 @@ def explain(
         index = layer[layer.index("[") :] if "[" in layer else ""
         return cause.layer + index, cause.hint
     if check.side == "output" and layer != RESULT:
-        twin = check.twin.path or "torch"
-        where = f"{layer or 'The model'} has torch's input, and gives another output than {twin}."
+        twin = check.torch_call.path or "torch"
+        where = (
+            f"{layer or 'The model'} gets the same input as {twin}, but gives a different output."
+        )
     else:
         before = ", ".join(dict.fromkeys(each.layer for each in suspects.feeding)) or "the input"
         after = "the output" if layer == RESULT else layer
@@ -69,7 +71,7 @@ def _training_mode(judge: Judge, check: Check, suspects: Suspects, target: Targe
         ]
         if check.side == "output" and set(statistics) - set(suspects.parameters):
             return "BatchNorm is in training mode. Call model.eval(), or set use_running_average."
-    for call in [check.twin, *_between(judge, check, suspects.feeding)]:
+    for call in [check.torch_call, *_between(judge, check, suspects.feeding)]:
         is_random = "Dropout" in call.kind and call.settings.get("p")
         if call.settings.get("training") and (is_random or "BatchNorm" in call.kind):
             return f"torch's {call.path} was in training mode. Call eval() there, and record again."
@@ -86,8 +88,8 @@ def _other_output(judge: Judge, check: Check) -> str | None:
         pair = dataclasses.replace(check.pair, tensor=tensor)
         if judge.agrees(dataclasses.replace(check, pair=pair), ours):
             return (
-                f"In the place of torch's output {check.pair.key!r} it returns {key!r}. Return "
-                "them in torch's order, or in a dict with torch's keys."
+                f"In the place of torch's output {check.pair.key!r}, the model returns {key!r}. "
+                "Return the outputs in torch's order, or in a dict with torch's keys."
             )
     if judge.agrees(dataclasses.replace(check, pair=None), ours):
         return "The output has torch's values in another order."
@@ -107,11 +109,11 @@ def _other_weights(judge: Judge, suspects: Suspects, matched: Match) -> str | No
 
 
 def _between(judge: Judge, check: Check, feeding: Sequence[Check]) -> list[ModuleCall]:
-    """torch's innermost calls after those that feed a check, and before its own."""
+    """The innermost torch calls that ran between the `feeding` checks and this one."""
     calls = judge.trace.calls
     places = {id(call): at for at, call in enumerate(calls)}
-    start = max((places[id(each.twin)] for each in feeding), default=0) + 1
-    stop = len(calls) if check.layer == RESULT else places[id(check.twin)]
+    start = max((places[id(each.torch_call)] for each in feeding), default=0) + 1
+    stop = len(calls) if check.layer == RESULT else places[id(check.torch_call)]
     paths = [*(call.path for call in calls[1:]), ""]
     return [
         calls[at] for at in range(start, stop) if not paths[at].startswith(f"{calls[at].path}.")
@@ -121,15 +123,15 @@ def _between(judge: Judge, check: Check, feeding: Sequence[Check]) -> list[Modul
 def _where_to_look(judge: Judge, check: Check, suspects: Suspects) -> str:
     if suspects.uses("sin", "cos"):
         return (
-            "Look at its sines and cosines, as in a rotary embedding: their base, their positions, "
-            "and halves against pairs."
+            "Look at its sines and cosines, as in a rotary embedding: check their base, their "
+            "positions, and whether it rotates two halves or adjacent pairs."
         )
     if check.side == "output" and check.layer != RESULT:
         settings = ", ".join(
-            f"{k}={v!r}" for k, v in check.twin.settings.items() if k != "training"
+            f"{k}={v!r}" for k, v in check.torch_call.settings.items() if k != "training"
         )
-        said = f"torch's is {check.twin.kind}({settings:.300})."
-        if "Norm" in check.twin.kind and suspects.uses("max"):
+        said = f"torch's is {check.torch_call.kind}({settings:.300})."
+        if "Norm" in check.torch_call.kind and suspects.uses("max"):
             said += " Flax's norms lose precision on a large mean, unless use_fast_variance=False."
         return said
     kinds = [call.kind for call in _between(judge, check, suspects.feeding)]

@@ -13,12 +13,14 @@ from jaxdata.checkpoints._tracing.alignment import Aligned, align, real_tokens, 
 from jaxdata.checkpoints._tracing.program import Program, Value
 from jaxdata.checkpoints._tracing.trace import Trace
 
-_ANOTHER_FORM = 1e-2  # Values that differ by less are not the same ones in another order or scale.
+_ANOTHER_FORM = 1e-2  # A smaller error cannot come from another order or scale of the values.
 _LOOK_AHEAD = 12
 
 
 @dataclasses.dataclass
 class Judge:
+    """Holds the values checked so far, and measures the next ones against torch's."""
+
     program: Program
     trace: Trace
     known: dict[Value, Any]
@@ -27,7 +29,7 @@ class Judge:
 
     @functools.cached_property
     def least_tolerance(self) -> float:
-        """That of the coarsest dtype that the model computes in."""
+        """The tolerance of the least precise dtype that the model computes in."""
         kinds = {each.dtype for each in self.program.types if isinstance(each.dtype, np.dtype)}
         return self.given_tolerance or tolerance_of(*kinds)
 
@@ -48,7 +50,7 @@ class Judge:
         return found is not None and found.error <= self.tolerance(check)
 
     def accept(self, check: Check, ours: Any, found: Aligned | None) -> None:
-        """From here on the model goes on with torch's values, if there are any."""
+        """Continues from torch's value if there is one, and otherwise from ours."""
         dtype = self.program.types[check.value].dtype
         self.known[check.value] = ours if found is None else jnp.asarray(found.values, dtype)
 
@@ -73,7 +75,7 @@ class Judge:
                     known[value] = program.compute(value, known)
                     if any(self.agrees(each, known[value]) for each in ahead[value]):
                         continue
-                    misses += any(each.is_binding for each in ahead[value])
+                    misses += any(each.must_agree for each in ahead[value])
                 affected.add(value)
             affected = {value for value in affected if program.last_use.get(value, -1) > at}
             if not affected or misses > _LOOK_AHEAD:

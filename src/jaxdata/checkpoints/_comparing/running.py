@@ -38,11 +38,11 @@ def compare_program(
     for number, check in enumerate(checks):
         ours = program.compute(check.value, judge.known)
         found, limit = judge.nearest(check, ours), judge.tolerance(check)
-        twin = check.pair.key if check.pair else check.twin.path
+        twin = check.pair.key if check.pair else check.torch_call.path
         row = rows.setdefault(check.call or check, LayerResult(check.layer, twin))
         differs = found is None or found.error > limit
         # An output of another size is a fault only if the input was torch's.
-        means_nothing = not check.is_binding or (
+        means_nothing = not check.must_agree or (
             found is None and row.input_error is None and not check.pair
         )
         if differs and (

@@ -1,1 +1,1 @@
-"""The way back: a model's weights under torch's names and layouts."""
+"""Writes a model's weights back with torch's names and layouts."""

@@ -23,7 +23,7 @@ _TASKS = {
     "ForTokenClassification": "TOKEN_CLS",
     "ForQuestionAnswering": "QUESTION_ANS",
 }
-"""By the end of the name of transformers' class."""
+"""PEFT's task type, by the end of the name of transformers' class."""
 _HEADS = {
     "SEQ_CLS": ("classifier", "pre_classifier", "score"),
     "TOKEN_CLS": ("classifier", "score"),
@@ -34,7 +34,7 @@ _OUTPUT = "lm_head.weight"
 
 
 def _layers(result: TorchForm) -> dict[str, LowRank]:
-    """By the torch module's path. Factors that the original has too are plain tensors."""
+    """The model's LoRA layers by torch path, except those that the original also has."""
     tensors, layers = result.tensors, {}
     links = (result.match.links | result.match.kept).values()
     turns = {n: _transpositions(x.recipe) % 2 for x in links if x.recipe for n in x.recipe.names}
@@ -80,7 +80,7 @@ def _task_of(config: dict[str, Any]) -> str | None:
 
 
 def _tied_head(result: TorchForm, changed: set[str], path: str) -> dict[str, Lazy]:
-    """PEFT gives a saved embedding a module of its own, so the head would keep the old one."""
+    """The tied head, to save with a changed embedding. PEFT would leave it unchanged."""
     config, stored = result.original.config or {}, result.original.tensors
     found = [n for n, x in stored.items() if x.shape[:-1] == (config.get("vocab_size"),)]
     found = [name for name in found if size_keys(name) == VOCABULARY]
@@ -109,7 +109,7 @@ def write(
     overwrite: bool,
     access: Access,
 ) -> None:
-    """Besides the factors, it saves each module that is no longer as the original has it."""
+    """Writes the LoRA factors, and every other module that differs from the original."""
     if not (layers := _layers(result)) or not result.original.tensors:
         raise DataError(
             "An adapter is made of nnx.LoRALinear layers, and needs the base model as like. To "
@@ -125,7 +125,7 @@ def write(
     plain |= (head := _tied_head(result, changed, path))
     changed.update(map(_module, head))
     known = [*like.layers, *map(_module, like.replaced)] if like else []
-    # The file of a bare model lacks the first name, such as `transformer`. PEFT's names have it.
+    # A model saved without its head lacks a prefix such as `transformer`, which PEFT's names have.
     prefixes = [name.partition(".")[0] for name in known if name.partition(".")[2] in layers]
     short = without_wrappers([*plain, *result.original.tensors, *layers])
     inside = {short[name].partition(".")[0] for name in result.original.tensors} - {"lm_head"}
@@ -163,6 +163,6 @@ def write(
         warn(
             f"{path}: the base weights of {len(trained):,} LoRA layers, such as {trained[0]!r}, "
             f"differ from those in {result.original.path}, so the factors alone do not give this "
-            "model. The weights are saved too. PEFT loads them over the base's for good, and other "
-            "loaders may skip them. To write the whole model, leave adapter out."
+            "model. The weights are saved too. PEFT overwrites the base model's weights with "
+            "them, and other loaders may skip them. To write the whole model, leave adapter out."
         )

@@ -16,7 +16,7 @@ _CLASSIFIER = re.compile(
 
 
 def size_keys(name: str) -> tuple[str, ...]:
-    """The entries that may count a tensor's rows. A model may have as many positions as tokens."""
+    """The keys that may state this tensor's number of rows, judging by the tensor's name."""
     if re.search(r"(?<![a-z])(wpe|pos(?!t))", name):
         return _POSITIONS + _POSITIONS_OF_SPEECH
     return ("type_vocab_size",) if "token_type" in name else VOCABULARY
@@ -64,7 +64,7 @@ def labels(
     after: Mapping[str, Lazy],
     given: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """The entries for a new head of another size. transformers leaves out those of two labels."""
+    """The label entries for a resized head. A config with no such entries means two labels."""
     count = len(config.get("id2label") or ()) or config.get("num_labels") or 2
     sizes = {
         new for name, old, new in _changes(before, after) if old == count and "embed" not in name

@@ -69,7 +69,7 @@ def write_model_folder(
     copied = {name: file for name, file in _beside(original) if name not in replaced}
     is_diffusers = original is not None and original.file.name.startswith(_DIFFUSERS)
     weights = f"{_DIFFUSERS if is_diffusers else 'model'}.safetensors"
-    # Nothing is lost that is not written again.
+    # An existing folder may be replaced only if we write all of its files again.
     is_result = {weights, *written, *(name.partition("/")[0] for name in copied)}.issuperset
     with new_folder(path, overwrite=overwrite, is_result=is_result, access=access) as folder:
         for name, data in written.items():

@@ -22,7 +22,7 @@ class Size(NamedTuple):
 
 
 def for_model(original: Weights, sizes: Mapping[str, Size]) -> Weights:
-    """As if the original had always had the model's sizes."""
+    """Returns the original with its tensors and config resized to the model's sizes."""
     new = _resized(original.tensors, {name: (x.axis, x.in_model) for name, x in sizes.items()})
     config = original.config and configs.with_sizes(original.config, original.tensors, new)
     return dataclasses.replace(original, tensors=original.tensors | new, config=config)
@@ -92,10 +92,10 @@ def new_sizes(
 def _without_rule(
     original: Weights, matched: Match, pads: set[Resize]
 ) -> dict[str, tuple[int, int]]:
-    """Tensors that differ only in their rows, where the configuration states that number.
+    """Finds tensors whose number of rows changed with no rule, and is stated in the config.
 
-    A kept one also counts if it grows from a size that is padded, or is tied. One that shrinks
-    may be a head for something else.
+    A kept tensor counts only if it has grown, since a smaller one may be a head for another task.
+    It then also counts if it is tied, or if another tensor of its old size is padded.
     """
     padded, axes = {pad.inputs[0].shape[pad.axis] for pad in pads}, {}
     uses = collections.Counter(tensor.identity for tensor in original.tensors.values())

@@ -1,4 +1,4 @@
-"""What an export has made, and how it is stored beside what the original had."""
+"""The exported tensors, and how they are combined with the original's for writing."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -31,9 +31,9 @@ class TorchForm:
     def stored(
         self, plain: Mapping[str, Lazy], floats: np.dtype | None, rounded: set[str]
     ) -> dict[str, Lazy]:
-        """Everything to write, in the original's order, forms and dtypes.
+        """All tensors to write, with the original's order, stored forms and dtypes.
 
-        `rounded` gains the names of the tensors that those dtypes change, as they are read.
+        As the tensors are read, the names of those that the cast rounds are added to `rounded`.
         """
         tensors, new = dict(self.original.tensors), dict(plain)
         dtypes = {name: tensor.dtype for name, tensor in tensors.items()}

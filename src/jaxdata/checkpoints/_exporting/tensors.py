@@ -11,7 +11,7 @@ from jaxdata._tensors import views
 from jaxdata._tensors.lazy import InMemory, Lazy, same_bits
 from jaxdata.checkpoints._exporting import growth
 from jaxdata.checkpoints._exporting.result import TorchForm
-from jaxdata.checkpoints._matching.inverse import tied_but_different, unmake
+from jaxdata.checkpoints._matching.inverse import tied_but_different, to_torch_tensors
 from jaxdata.checkpoints._matching.link import Link
 from jaxdata.checkpoints._matching.match import Match, checked, try_to_match
 from jaxdata.checkpoints._matching.models import learned_leaves
@@ -43,7 +43,7 @@ def in_torch_form(
         original = growth.for_model(original, sizes)
         matched = try_to_match(original, target, given, ExportOffer)
     checked(matched, original, target)
-    new = unmake(matched.recipes, values, matched.offer.tensors)
+    new = to_torch_tensors(matched.recipes, values, matched.offer.tensors)
     own = _kept_layers(target, values, given, matched)
     for name in own.keys() & new.keys():
         if not _are_equal(new[name], own[name], name):
@@ -64,7 +64,7 @@ def _displaced(matched: Match) -> set[str]:
 
 
 def _twins(matched: Match) -> dict[str, str]:
-    """Tensors that the model has no parameter for, and those of its own that they are tied to."""
+    """Maps each tensor that has no parameter to the exported tensor that it is tied to."""
     tensors, displaced = matched.offer.tensors, _displaced(matched)
     taken = displaced.union(*(link.found for link in matched.links.values()))
     kept = {tensors[name].identity: name for name in sorted(displaced & tensors.keys())}
@@ -73,7 +73,7 @@ def _twins(matched: Match) -> dict[str, str]:
 
 
 def _check_ties(tensors: Mapping[str, Lazy], matched: Match) -> None:
-    """Of tied tensors, torch would silently keep the last. A head of another shape is not tied."""
+    """Refuses tied tensors that now differ, since torch would silently load only the last."""
     first: dict[Any, str] = {}
     for name, tensor in tensors.items():
         if name in matched.offer.tensors:
@@ -92,7 +92,7 @@ def _users(matched: Match, *names: str) -> list[str]:
 
 
 def _learned(target: Target, matched: Match) -> list[str]:
-    """The kept parameters that are no constants."""
+    """The kept arrays that are trained, as opposed to constants."""
     names = learned_leaves(target)
     return [name for name, link in matched.kept.items() if link.choice.is_typed or name in names]
 
@@ -100,7 +100,7 @@ def _learned(target: Target, matched: Match) -> list[str]:
 def _kept_layers(
     target: Target, values: Mapping[str, Lazy], given: Conventions, matched: Match
 ) -> dict[str, Lazy]:
-    """A new head is written. A constant that torch never stored is not."""
+    """The kept layers to write. Constants that torch never stored are left out."""
     learned = set(_learned(target, matched))
     if not (names := [n for n, link in matched.kept.items() if link.found or n in learned]):
         return {}
@@ -110,7 +110,7 @@ def _kept_layers(
         for name in names
         for own, theirs in zip(links[name].found, matched.kept[name].found, strict=False)
     }
-    tensors = unmake(_recipes({name: links[name] for name in names}), values, {})
+    tensors = to_torch_tensors(_recipes({name: links[name] for name in names}), values, {})
     return {real.get(name, name): tensor for name, tensor in tensors.items()}
 
 
@@ -148,7 +148,7 @@ def _without_original(
         raise DataError("vocab_size needs the original checkpoint. Give it as like.")
     matched = torch_match(target, given, None)
     links = matched.links | {name: matched.kept[name] for name in _learned(target, matched)}
-    new = unmake(_recipes(links), values, {})
+    new = to_torch_tensors(_recipes(links), values, {})
     unrolled = {
         tensor
         for link in links.values()

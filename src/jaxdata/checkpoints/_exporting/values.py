@@ -29,7 +29,7 @@ def values_of(target: Target, variables: Any, given: Conventions) -> dict[str, L
 
 
 def _stored_values(target: Target, stored: Weights, given: Conventions) -> dict[str, Lazy]:
-    """The rules lead to torch's names, so they say nothing of the model's own checkpoint."""
+    """Reads a saved checkpoint. The rules apply only if it has torch's layout."""
     if stored.layout != "torch":
         ignore = [g for g in given.ignore if not any(matches(n, [g]) for n in target.leaves)]
         own = dataclasses.replace(stored, layout="flax")
@@ -57,7 +57,7 @@ def with_state(model: Any, variables: Any) -> tuple[Any, Any]:
             raise DataError("variables is the state of another model. Give this one's.") from None
 
     def debiased(norm: Any) -> Any:
-        """In this mode the layer divides its averages as it runs, and torch's does not."""
+        """Applies the bias correction that Equinox does at run time, and torch does not."""
         steps = norm.batch_counter.init
         scale = jax.numpy.where(steps == 0, 1, 1 - norm.momentum**steps)[..., None]
         return eqx.tree_at(

@@ -1,1 +1,1 @@
-"""How each type of layer keeps the tensors of its torch twin."""
+"""How each type of layer stores the tensors of the corresponding torch layer."""

@@ -19,8 +19,8 @@ from jaxdata.checkpoints._layers.registry import is_registered, rule_for, stacke
 from jaxdata.checkpoints._matching.offer import Offer
 from jaxdata.checkpoints._matching.target import Place, Target
 from jaxdata.checkpoints._rules import names, patterns
-from jaxdata.checkpoints._rules.expression_base import paths_in, turns_in
-from jaxdata.checkpoints._rules.table import Applied
+from jaxdata.checkpoints._rules.expression_base import paths_in, transposes_in
+from jaxdata.checkpoints._rules.table import AppliedRule
 from jaxdata.errors import DataError, check_choice
 
 _BIAS_NAMES = {"b", "bias", "beta", "offset", "shift"}
@@ -29,23 +29,24 @@ _BIAS_NAMES = {"b", "bias", "beta", "offset", "shift"}
 @dataclasses.dataclass(frozen=True)
 class Choice:
     layer: Place
-    """The module whose torch twin holds the layout's sources."""
+    """The module whose torch counterpart holds the tensors that the layout names."""
     layout: Layout
     stacked: int = 0
-    """How many of the parameter's leading axes are of stacked layers."""
+    """How many of the parameter's leading axes come from stacking layers."""
     is_typed: bool = False
+    """Whether the layout comes from a layer's rule, and not just from the parameter's name."""
     is_given: bool = False
-    """It comes from `layouts`."""
+    """Whether it comes from the user's `layouts`."""
 
 
-def with_stack_first(shape: Shape, rule: Applied | None) -> Shape:
+def with_stack_first(shape: Shape, rule: AppliedRule | None) -> Shape:
     axis = rule.axis if rule and rule.axis < len(shape) else 0
     return (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :])
 
 
 class Choices:
     def __init__(self, target: Target, offer: Offer, layouts: Mapping[str, Any] | None) -> None:
-        """With `layouts` None, the checkpoint is in Flax's layout, and types say nothing."""
+        """`layouts=None` means a Flax checkpoint, for which no layout is converted."""
         self._target, self._offer, self._layouts = target, offer, layouts
         self._known: dict[Any, dict[str, list[Choice]]] = {}
         self.unmatched = dict.fromkeys(layouts or ())
@@ -54,7 +55,7 @@ class Choices:
             n.rpartition(".")[0]: offer.short[s].rpartition(".")[0] for n, s in paths
         }
 
-    def __call__(self, name: str, rule: Applied | None) -> list[Choice]:
+    def __call__(self, name: str, rule: AppliedRule | None) -> list[Choice]:
         """In order of preference: outer layers first, and then the parameter's own name."""
         leaf, depth = self._target.leaves[name], rule.depth if rule else 0
         typed: list[Choice] = []
@@ -79,11 +80,13 @@ class Choices:
             )
         # A vector has no layout to get wrong, and LoRA's factors may be stored as NNX has them.
         is_safe = len(leaf.shape) - below[0].stacked < 2 or "lora_" in leaf.place[-1]
-        # torch has no einsum layer, so one that is named as Flax's mirrors it.
+        # torch has no einsum layer, so a tensor with Flax's name will have Flax's layout too.
         is_safe |= isinstance(self._target.layers.get(own.layer), nnx.Einsum | linen.Einsum)
         return [*below, *[own] * is_safe, *constants]
 
-    def _of_layer(self, path: Place, rule: Applied | None, strict: bool) -> dict[str, list[Choice]]:
+    def _of_layer(
+        self, path: Place, rule: AppliedRule | None, strict: bool
+    ) -> dict[str, list[Choice]]:
         layer = self._target.layers.get(path)
         if not self._layouts and rule_for(layer) is None:
             return {}
@@ -98,7 +101,7 @@ class Choices:
         ):
             if not each:
                 continue
-            # torch may have stacked the layers itself, and a user's layouts may be for all of it.
+            # If torch stores the layers already stacked, a user's layout may cover the whole stack.
             is_users = not isinstance(each, str) and (is_given or is_registered(layer))
             is_whole = is_users and not (rule and rule.stacks)
             if isinstance(each, str):
@@ -124,7 +127,7 @@ class Choices:
         self._known[key] = found
         return found
 
-    def _globs(self, path: Place, rule: Applied | None) -> list[str]:
+    def _globs(self, path: Place, rule: AppliedRule | None) -> list[str]:
         """Those of `layouts` that match the layer's path, in Flax or in torch."""
         if not self._layouts:
             return []
@@ -153,8 +156,8 @@ class Choices:
             else own
         )
 
-    def _untyped(self, own: Choice, rule: Applied | None) -> Iterator[Choice]:
-        """A module's one weight and its bias may have other names than torch's."""
+    def _untyped(self, own: Choice, rule: AppliedRule | None) -> Iterator[Choice]:
+        """The choices in an unknown layer, where any names may mean `weight` and `bias`."""
         leaves, name = self._target.leaves, own.layout.source
         inside = self._target.inside[own.layer]
         weights = [each for each in inside if each not in _BIAS_NAMES] if len(inside) < 3 else []
@@ -162,7 +165,7 @@ class Choices:
             yield own
             return
         shape = with_stack_first(leaves[inside[weights[0]]].shape, rule)[own.stacked :]
-        turns = turns_in(rule.source) if rule else 0
+        turns = transposes_in(rule.source) if rule else 0
         if name in _BIAS_NAMES:
             along = (0, None)[:: (-1) ** turns]
             for source in name, "bias":
@@ -176,7 +179,7 @@ class Choices:
 
 
 def _of_one_tensor(layout: Layout) -> Layout:
-    """For a rule that names the very tensor: the layer's type only arranges its axes."""
+    """For a rule that names a tensor and not a module, keeps only the moves of axes."""
     if isinstance(layout, SplitLayout):
         return layout
     return Layout(

@@ -10,7 +10,7 @@ from jaxdata.checkpoints._rules.recipes import Constant, Load, Recipe, box_text
 
 
 def uneven_uses(recipes: Mapping[str, Recipe], sharing: Collection[str]) -> Iterator[str]:
-    """Says which parts are unused, or used twice. The parameters in `sharing` may do the latter."""
+    """Describes each part that is unused or used twice. Those in `sharing` may reuse parts."""
     uses: dict[Recipe, list[tuple[Box, str]]] = {}
     followed: set[tuple[Recipe, bool]] = set()
 

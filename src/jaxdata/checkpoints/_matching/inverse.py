@@ -19,7 +19,7 @@ class _Known(NamedTuple):
     parameter: str
 
 
-def unmake(
+def to_torch_tensors(
     recipes: Mapping[str, Recipe], values: Mapping[str, Lazy], original: Mapping[str, Lazy]
 ) -> dict[str, Lazy]:
     """The tensors from which the recipes would make these values."""
@@ -33,7 +33,7 @@ def undo(
     original: Mapping[str, Lazy],
     is_wanted: Callable[[Recipe], bool],
 ) -> dict[Recipe, Lazy]:
-    """The values at the wanted steps. Nothing before those is undone."""
+    """Runs recipes backwards as far as the wanted steps, and returns the values there."""
     known: dict[Recipe, list[_Known]] = {}
 
     def learn(recipe: Recipe, value: Lazy, parameter: str) -> None:
@@ -48,7 +48,7 @@ def undo(
 
     for name, recipe in recipes.items():
         learn(recipe, values[name], name)
-    # Each step comes after its inputs, so backwards, all that takes from a step comes before it.
+    # Steps are listed after their inputs, so in reverse each is reached after all of its users.
     steps = list(dict.fromkeys(step for recipe in recipes.values() for step in recipe.steps()))
     tensors = {}
     for step in reversed(steps):

@@ -19,15 +19,15 @@ from jaxdata.checkpoints._rules.expression_base import (
     Source,
     expressions_in,
     paths_in,
-    turns_in,
+    transposes_in,
 )
 from jaxdata.checkpoints._rules.names import join
 from jaxdata.checkpoints._rules.recipes import Load, Misfit, Recipe
-from jaxdata.checkpoints._rules.table import Applied
+from jaxdata.checkpoints._rules.table import AppliedRule
 
 FACTORS_DO_NOT_FOLLOW = (
-    "LoRA's factors follow no expression but transpose. Use nnx.Linear, into which an adapter is "
-    "merged"
+    "LoRA's factors follow no expression but transpose. Use nnx.Linear instead, so that the "
+    "adapter is merged into the weight"
 )
 _OF_VOCABULARY = re.compile(
     r"(emb|embed|embedding|embeddings|embedder|embed_\w+|wte|wpe|head|logits|unembed)"
@@ -40,7 +40,7 @@ class Link:
     """A parameter's recipe, or else why it has none."""
 
     choice: Choice
-    rule: Applied | None
+    rule: AppliedRule | None
     recipe: Recipe | None = None
     found: list[str] = dataclasses.field(default_factory=list)
     """The tensors that it takes, or would take."""
@@ -49,17 +49,17 @@ class Link:
     needs: dict[str, Shape] = dataclasses.field(default_factory=dict)
     """The shape that a tensor should have had."""
     is_tied_head: bool = False
-    """It takes the embedding, because the config ties the two."""
+    """Whether it loads the embedding, because `config.json` ties the two."""
 
 
 class Attempt:
     """One rule and one layout, tried on one parameter."""
 
     def __init__(
-        self, target: Target, offer: Offer, name: str, rule: Applied | None, choice: Choice
+        self, target: Target, offer: Offer, name: str, rule: AppliedRule | None, choice: Choice
     ) -> None:
         self._target, self._offer, self._name = target, offer, name
-        self._rule, self._choice = rule or Applied("", "", 0, {}, is_torch_path=False), choice
+        self._rule, self._choice = rule or AppliedRule("", "", 0, {}, is_torch_path=False), choice
         self._link = Link(choice, rule)
         self._fields = self._rule.stacks
         self._is_exact = self._rule.depth > len(choice.layer)
@@ -194,7 +194,10 @@ class Attempt:
         return (*range(carried), *(a if a is None else a + carried for a in layout.along))
 
     def _fitted(self, recipe: Recipe, shape: Shape) -> Recipe:
-        """Axes of size 1 may come and go. Axes are split into heads only where a rule points."""
+        """Reshapes to `shape`, if that only adds or drops axes of size 1, or splits heads.
+
+        Heads are split only for a layer that has a rule or a layout of its own.
+        """
         if recipe.shape == shape:
             return recipe
         rule, choice = self._link.rule, self._choice
@@ -206,7 +209,7 @@ class Attempt:
             and not (
                 choice.is_typed
                 or self._is_exact
-                or turns_in(self._rule.source)
+                or transposes_in(self._rule.source)
                 or isinstance(self._offer, FlaxOffer)
             )
         )
@@ -226,7 +229,7 @@ class Attempt:
             return fix * (rank != wanted)
         if len(has) == 2 and recipes.only_splits(has[::-1], needs):
             if has[0] != has[1]:
-                return f"; perhaps with{'out' * (turns_in(self._rule.source) % 2)} transpose"
+                return f"; perhaps with{'out' * (transposes_in(self._rule.source) % 2)} transpose"
             if not self._choice.is_typed:
                 return "; use transpose for (in, out), or name the tensor itself to keep its axes"
             return "; to split it into heads, give the layer a rule"

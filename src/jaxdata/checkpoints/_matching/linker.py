@@ -11,7 +11,7 @@ from jaxdata.checkpoints._matching.target import Place, Target
 from jaxdata.checkpoints._rules import patterns
 from jaxdata.checkpoints._rules.conventions import Conventions
 from jaxdata.checkpoints._rules.names import join
-from jaxdata.checkpoints._rules.table import Applied, RuleFinder, as_rules
+from jaxdata.checkpoints._rules.table import AppliedRule, RuleFinder, as_rules
 
 
 class Linker:
@@ -22,10 +22,10 @@ class Linker:
         layouts = dict(given.layouts or {})
         layouts |= {glob: rule for glob, rule in (own.layouts or {}).items() if glob not in layouts}
         self.choices = Choices(target, offer, None if isinstance(offer, FlaxOffer) else layouts)
-        self._stack_rules: dict[tuple[Place, str | None], Applied | None] = {}
+        self._stack_rules: dict[tuple[Place, str | None], AppliedRule | None] = {}
 
     def link(self, name: str) -> Link:
-        """By the first rule whose tensors exist, in its first layout that fits."""
+        """Uses the first rule whose tensors exist, with the first of its layouts that fits."""
         first = None
         for rule in self._rules_for(self._target.leaves[name].place):
             failed = None
@@ -44,16 +44,20 @@ class Linker:
         assert first is not None
         return first.finish()
 
-    def _rules_for(self, place: Place) -> Iterator[Applied | None]:
-        """A model's own rules give way to its own names, which `rename` may have led to."""
+    def _rules_for(self, place: Place) -> Iterator[AppliedRule | None]:
+        """The rules to try, in order.
+
+        The model's own rule, from `torch_conventions`, is followed by the user's rule or by none,
+        because `rename` may already have produced the model's own names.
+        """
         given, own = self.rules(place), self._own_rules(place)
         for rule in [own, given] if own and (not given or own.depth > given.depth) else [given]:
             for length in range(rule.depth if rule else 0, len(place)):
                 rule = self._with_stack(place[:length], rule)
             yield rule
 
-    def _with_stack(self, path: Place, rule: Applied | None) -> Applied | None:
-        """A module of stacked layers that keeps torch's name needs no `{i}`: one is added."""
+    def _with_stack(self, path: Place, rule: AppliedRule | None) -> AppliedRule | None:
+        """Adds a placeholder to the rule if this module is a stack of torch's layers."""
         if (key := (path, rule.key if rule else None)) not in self._stack_rules:
             self._stack_rules[key] = rule
             source = "" if rule is None else rule.source
@@ -62,7 +66,7 @@ class Linker:
                 if self._is_stack(path, source, rule):
                     count = len(rule.stacks) if rule else 0
                     source, numbers = join(source, f"{{_{count}}}"), rule.numbers if rule else {}
-                    self._stack_rules[key] = Applied(
+                    self._stack_rules[key] = AppliedRule(
                         f"{join(*path)}#{count}",
                         source,
                         len(path),
@@ -72,7 +76,7 @@ class Linker:
                     )
         return self._stack_rules[key]
 
-    def _is_stack(self, path: Place, source: str, rule: Applied | None) -> bool:
+    def _is_stack(self, path: Place, source: str, rule: AppliedRule | None) -> bool:
         target, stacks = self._target, rule.stacks if rule else []
         if isinstance(
             self._offer, OpenOffer

@@ -1,4 +1,4 @@
-"""Gives each parameter of a model its recipe, or says all that is wrong."""
+"""Gives each parameter of a model its recipe, or reports everything that does not fit."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -31,9 +31,9 @@ _OUTPUT_HEADS = ("lm_head.weight", "embed_out.weight")
 class Match:
     offer: Offer
     links: dict[str, Link]
-    """By the name of the model's parameter."""
+    """The link of each parameter that is loaded, by its name in the model."""
     kept: dict[str, Link]
-    """The same for parameters that stay as the model has them."""
+    """The link of each parameter in `keep`."""
     twins: dict[str, str]
     """Tensors that no parameter takes, and the ones that they are tied to."""
     mismatch: Mismatch
@@ -58,17 +58,18 @@ def is_in_flax_layout(weights: Weights, target: Target) -> bool:
 def checked(
     matched: Match, weights: Weights, target: Target, likely_rules: Sequence[str] = ()
 ) -> Match:
+    """Returns the match, after raising or warning about anything that is wrong with it."""
     if matched.mismatch:
         refuse_other_schemes(weights.tensors, weights.config, weights.path)
         raise DataError(matched.mismatch.report(weights.path, likely_rules))
     _refuse_codes_as_weights(matched, weights, target)
     _warn_of_shifted_biases(matched)
-    _warn_of_unturned_kernels(matched, target)
+    _warn_of_untransposed_kernels(matched, target)
     return matched
 
 
 def _refuse_codes_as_weights(matched: Match, weights: Weights, target: Target) -> None:
-    """Codes go into a float parameter only if the model takes their scales too."""
+    """Refuses to load quantized values as floats, unless the model loads their scales too."""
     offer, tensors = matched.offer, weights.tensors
     taken = {n: tensors[n] for each in matched.recipes.values() for n in each.names if n in tensors}
     plain = set(offer.derived).union(*(parts for parts in offer.undone if parts <= taken.keys()))
@@ -95,11 +96,11 @@ def try_to_match(
     kind: type[Offer] = Offer,
     keeps: bool = True,
 ) -> Match:
-    """Without `keeps`, even the parameters in `keep` must be in the checkpoint."""
+    """Matches without raising on a mismatch. With `keeps=False`, `keep` is ignored."""
     own = conventions_of(target.model)
     kept = kept_by(target, given.keep, own.keep) if keeps else set()
     if kind is Offer and is_in_flax_layout(weights, target):
-        return _match_flax(weights, target, given, own, kept, is_the_models=not keeps)
+        return _match_flax(weights, target, given, own, kept, is_saved_from_model=not keeps)
     matched = _match(kind(weights, given, own), target, given, own, kept)
     if direct := _taken_as_stored(matched, target):
         return _match(kind(weights, given, own, direct), target, given, own, kept)
@@ -112,19 +113,20 @@ def _match_flax(
     given: Conventions,
     own: Conventions,
     kept: set[str],
-    is_the_models: bool,
+    is_saved_from_model: bool,
 ) -> Match:
     """The rules may be meant for this checkpoint, or for the torch one that it came from."""
     wanted = [*target.leaves, *(".".join(leaf.place) for leaf in target.leaves.values())]
     offer = FlaxOffer(weights, given, own, wanted)
     plain = _match(offer, target, Conventions(), Conventions(), kept)
     if not (given.rules or given.rename) or (
-        not plain.mismatch and (is_the_models or was_converted_for_a_model(weights.checkpoint))
+        not plain.mismatch
+        and (is_saved_from_model or was_converted_for_a_model(weights.checkpoint))
     ):
         return plain
     ruled = _match(offer, target, given, Conventions(), kept) if given.rules else plain
     start = f"{weights.path} is in Flax's layout"
-    if given.rename and not is_the_models:
+    if given.rename and not is_saved_from_model:
         said = f"{start}, and rename applies only to torch's. Map its names with rules."
         if plain.mismatch and ruled.mismatch:
             raise DataError(f"{said}\n{ruled.mismatch.report(weights.path)}")
@@ -219,7 +221,7 @@ def _may_share(link: Link, target: Target) -> bool:
 
 
 def _taken_as_stored(matched: Match, target: Target) -> set[str]:
-    """What the model takes, if that includes codes, scales or other parts of a derived weight."""
+    """The tensors to load unchanged, if the model itself holds a derived weight's parts."""
     derived, direct, taken = matched.offer.derived, set[str](), set[str]()
     for name, link in matched.links.items():
         # An fp8 parameter can hold weights, so only a scale beside it shows that it holds codes.
@@ -232,7 +234,10 @@ def _taken_as_stored(matched: Match, target: Target) -> set[str]:
 
 
 def _twins(offer: Offer, used: set[str]) -> dict[str, str]:
-    """Ties are shared memory. A language model's head is also often stored as a copy."""
+    """Maps unused tensors to the used ones that they share memory with, or are an exact copy of.
+
+    Only a language model's head is checked for being a copy.
+    """
     tensors, in_order = offer.tensors, sorted(used & offer.tensors.keys())
     by_identity = {tensors[name].identity: name for name in in_order}
     twins = {}
@@ -259,8 +264,8 @@ def _warn_of_shifted_biases(matched: Match) -> None:
         warn(f"shifted adds to {shifted[0]} too. To shift only the weight, give that its own rule.")
 
 
-def _warn_of_unturned_kernels(matched: Match, target: Target) -> None:
-    """A `kernel` is (in, out) by custom, but in a plain tree no layer's type says so."""
+def _warn_of_untransposed_kernels(matched: Match, target: Target) -> None:
+    """Warns if a square `kernel` in a plain pytree is loaded without a transpose."""
     for name, link in matched.links.items():
         leaf, source = target.leaves[name], link.rule.source if link.rule else ""
         if (

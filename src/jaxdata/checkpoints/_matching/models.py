@@ -108,7 +108,7 @@ def _is_loose(value: Any) -> bool:
 
 
 def _holders(model: nnx.Module) -> list[tuple[Any, str]]:
-    """The attributes with an abstract array outside any variable. NNX takes those for constants."""
+    """The attributes that hold an abstract array outside a variable. NNX treats them as static."""
     return [
         (module, name)
         for _, module in nnx.iter_modules(model)
@@ -118,7 +118,10 @@ def _holders(model: nnx.Module) -> list[tuple[Any, str]]:
 
 
 def _with_loose_arrays_as_data(model: nnx.Module) -> tuple[nnx.Module, dict[int, Any]]:
-    """A model with an empty array in place of each such one, and what each of those stands for."""
+    """Replaces abstract arrays outside variables with empty ones, which NNX treats as data.
+
+    Returns the new model, and the original for the id of each empty array.
+    """
     loose: dict[int, Any] = {}
 
     def stand_in(value: Any) -> Any:
@@ -185,7 +188,7 @@ def _unboxed(variables: Any) -> Any:
 
 
 def _tree_target(tree: Any) -> Target:
-    """Any pytree. Its nodes are its layers, and leaves that are no arrays stay as they are."""
+    """The target for any pytree. Its nodes count as layers, and only arrays as parameters."""
     leaves: dict[str, Leaf] = {}
     layers: dict[Place, Any] = {}
 

@@ -26,14 +26,16 @@ _COLLECTIONS = re.compile(r"^((params|batch_stats)\.)+")
 
 
 class Offer:
-    """Quantized, reparametrized and adapted weights are offered as torch's layer computes them.
+    """A checkpoint's tensors, with plain weights made from quantized or adapted ones.
 
     Attributes:
-        tensors: By the checkpoint's names, with those plain weights among them.
+        tensors: The tensors by the checkpoint's names, including those plain weights.
         derived: The plain weights, and what each is made of.
-        undone: The parts of each such weight that stays as it is stored.
-        factors: Those of the adapter's plain LoRA layers, each with the weight that it adapts.
-        expected: The tensors that must be used, each with the name that it is read as.
+        undone: For each such weight that the model loads in its stored form, the names of its
+            parts.
+        factors: The factors of the adapter's plain LoRA layers, each with the weight that it
+            adapts.
+        expected: The tensors that must be used, each with its name after `rename`.
     """
 
     def __init__(
@@ -111,7 +113,7 @@ class Offer:
         stored = {short: name for name, short in names.without_wrappers(self.tensors).items()}
 
         def base_name(name: str) -> str | None:
-            """A file of a bare model lacks the first name, such as `transformer`."""
+            """Also tries it without a prefix such as `transformer`, which some files lack."""
             return stored.get(name) or stored.get(name.partition(".")[2])
 
         embedding = self._tied_embedding(weights)
@@ -164,7 +166,7 @@ def _parents(paths: Iterable[str]) -> set[str]:
 
 
 def _is_beside_weights(name: str, tensor: Lazy) -> bool:
-    """Attention may have a matrix named `key`, while random keys are tiny or hold raw bits."""
+    """Whether it is training state. Size tells a random key from attention's `key`."""
     is_tiny = math.prod(tensor.shape) <= 2 or tensor.dtype == np.uint32
     return bool(_BESIDE_FLAX_WEIGHTS.search(name) or (is_tiny and _COUNTER_OR_KEY.fullmatch(name)))
 
@@ -192,7 +194,7 @@ class FlaxOffer(Offer):
 
 
 class ExportOffer(Offer):
-    """Also has the LoRA factors of any layer, for a model that has been given some."""
+    """Also offers LoRA factors for any layer, since the model may have gained some."""
 
     def find(self, name: str, by_rule: bool) -> str | None:
         if (found := super().find(name, by_rule)) or not (lora := LORA.fullmatch(name)):
@@ -209,7 +211,7 @@ class ExportOffer(Offer):
 
 
 class OpenOffer(ExportOffer):
-    """Has whatever is asked for. An export with no original learns torch's names from it."""
+    """Claims to have every name, so that an export with no original can collect the names."""
 
     def find(self, name: str, by_rule: bool) -> str:
         return name

@@ -1,4 +1,4 @@
-"""The one error that says all that is wrong, with repeated layers folded into a line."""
+"""The error that lists everything that does not fit, with one line for repeated layers."""
 
 import dataclasses
 import difflib
@@ -18,7 +18,7 @@ _WEIGHT_OR_BIAS = re.compile(r"(weight|bias|running_mean|running_var)(?=$|[ ;])"
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
-    """It is true if anything is wrong."""
+    """What does not fit between a model and a checkpoint. It is true if anything is wrong."""
 
     target: Target
     offer: Offer

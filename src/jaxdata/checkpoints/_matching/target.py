@@ -20,7 +20,7 @@ class Leaf:
     spec: Any = None
     """The `PartitionSpec` of a Linen annotation."""
     is_buffer: bool = False
-    """The model says that it is no trained parameter."""
+    """Whether the model marks it as something other than a trained parameter."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -36,7 +36,7 @@ class Target:
     build: Callable[[dict[str, Any]], Any]
     """Makes the result from an array for each leaf, and for any of `extras`."""
     extras: dict[str, nnx.Variable] = dataclasses.field(default_factory=dict)
-    """What is no weight: random state and caches."""
+    """The variables that are not weights: random state and caches."""
     initialize: Callable[[Any], dict[str, Any]] | None = None
     """Makes all arrays of a new model from a key, if `like` says how."""
     inputs: tuple[Any, ...] = ()
@@ -53,7 +53,7 @@ class Target:
 
     @functools.cached_property
     def collections(self) -> list[str]:
-        """Linen's, such as `params`."""
+        """The names of Linen's variable collections, such as `params`."""
         named = (n for n, leaf in self.leaves.items() if n != ".".join(leaf.place))
         return list(dict.fromkeys(name.partition(".")[0] for name in named))
 

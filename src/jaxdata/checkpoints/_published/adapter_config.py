@@ -1,4 +1,4 @@
-"""PEFT's `adapter_config.json`: what it says about each layer, and how to say it."""
+"""Reads and writes PEFT's `adapter_config.json`."""
 
 import collections
 import math
@@ -28,19 +28,19 @@ class _Followed(TypedDict, total=False):
     init_lora_weights: bool | str | None
 
 
-_OF_TARGETS = {
+_TARGET_OPTIONS = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     "ensure_weight_tying",
 }
-"""The names of the tensors say the same."""
-_OF_FIRST_VALUES = {f"{each}_config" for each in ("loftq", "eva", "corda", "astra", "lora_ga")}
+"""Options that select layers. We ignore them, since the tensors' names show the layers."""
+_INITIALIZER_OPTIONS = {f"{each}_config" for each in ("loftq", "eva", "corda", "astra", "lora_ga")}
 _HARMLESS = {
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "bias"),
     *("inference_mode", "lora_dropout", "runtime_config", "megatron_core", "qalora_group_size"),
 }
-_KNOWN = {*_Followed.__annotations__, *_OF_TARGETS, *_OF_FIRST_VALUES, *_HARMLESS}
+_KNOWN = {*_Followed.__annotations__, *_TARGET_OPTIONS, *_INITIALIZER_OPTIONS, *_HARMLESS}
 """Any other option that is set is refused, those of later versions of PEFT too."""
-_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_PLAIN_INITIALIZERS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 """The other values of `init_lora_weights`, such as PiSSA, change the base model's weights."""
 _LINEAR_HEADS = ("lm_head", "score", "classifier")
 
@@ -55,7 +55,7 @@ def read_config(file: File) -> dict[str, Any]:
         if options := [key for key, value in config.items() if value and key not in _KNOWN]:
             fix = f"If PEFT can merge such an adapter: {MERGE_IN_PEFT}"
             raise Unsupported(f"LoRA with {', '.join(options)}", fix)
-        if (start := str(config.get("init_lora_weights")).lower()) not in _PLAIN_STARTS:
+        if (start := str(config.get("init_lora_weights")).lower()) not in _PLAIN_INITIALIZERS:
             fix = "That changed the base model's weights too. Call merge_and_unload() on the model "
             raise Unsupported(f"LoRA with init_lora_weights={start!r}", fix + "that was trained.")
         for pattern in *(config.get("rank_pattern") or ()), *(config.get("alpha_pattern") or ()):
@@ -74,7 +74,7 @@ def scale_of(config: Mapping[str, Any], module: str, rank: int) -> float:
 
 
 def is_fan_in_fan_out(config: Mapping[str, Any], module: str) -> bool:
-    """PEFT stores one flag, but goes by each layer's type. GPT-2's heads are not Conv1D."""
+    """PEFT stores one flag for all layers, but GPT-2's heads are Linear and not Conv1D."""
     return bool(config.get("fan_in_fan_out")) and module.rpartition(".")[2] not in _LINEAR_HEADS
 
 
@@ -93,7 +93,7 @@ def _divisor(config: Mapping[str, Any], rank: int) -> float:
 def config_for(
     layers: Mapping[str, LowRank], replaced: Collection[str], like: Mapping[str, Any], path: str
 ) -> dict[str, Any]:
-    """The settings with which PEFT builds just these layers, and the rest of those of `like`."""
+    """The config with which PEFT builds exactly these layers. Other settings follow `like`."""
     has_magnitudes = {layer.magnitude is not None for layer in layers.values()}
     if len(has_magnitudes) != 1:
         cause = "DoRA in only some layers" if layers else "no LoRA layers"
@@ -106,7 +106,7 @@ def config_for(
     saved = _modules_to_save(replaced, layers, like.get("modules_to_save") or [])
     has_biases = any(name.endswith("bias") and not _is_in(saved, name) for name in replaced)
     bias = like.get("bias", "none")
-    return {key: like[key] for key in like.keys() - _OF_TARGETS - _OF_FIRST_VALUES} | {
+    return {key: like[key] for key in like.keys() - _TARGET_OPTIONS - _INITIALIZER_OPTIONS} | {
         "peft_type": "LORA",
         "inference_mode": True,
         "init_lora_weights": True,

@@ -20,14 +20,13 @@ class DerivedWeight:
     stored: tuple[str, ...]
     """The checkpoint's tensors that it is made of."""
     how: str
-    """For plans: "dequantized from fp8"."""
+    """A description for `plan`, such as "dequantized from fp8"."""
     store: Callable[[Lazy], dict[str, Lazy]] | None
-    """The tensors, by their stored names, from which torch's layer gets a new value. None for a
-    quantized weight, which is exported plainly."""
+    """Turns a new value back into the stored tensors. It is None for a quantized weight."""
 
 
 class Computed(Lazy):
-    """A function of the box. The first of `sources` has the same axes, and is the largest."""
+    """A tensor computed a box at a time. The first of `sources` must have the same axes."""
 
     def __init__(
         self,
@@ -56,7 +55,7 @@ class Computed(Lazy):
 def elementwise(
     function: Callable[..., Any], *operands: Lazy, dtype: np.dtype | None = None
 ) -> Lazy:
-    """In at least float32. Scalars and axes of size 1 are broadcast to the first operand."""
+    """Applies a function in at least float32, broadcasting to the first operand's shape."""
     working = working_dtype(operands[0])
 
     def compute(box: Box) -> Any:
@@ -67,7 +66,7 @@ def elementwise(
 
 
 def once(compute: Callable[[], Any], sources: Sequence[Lazy], shape: Sequence[int]) -> Lazy:
-    """A small tensor that takes a pass over a large one, and so is kept."""
+    """A small tensor that is computed once and cached, since it needs a pass over a large one."""
     lock, kept = threading.Lock(), list[Any]()
 
     def part(box: Box) -> Any:
@@ -102,7 +101,7 @@ def where(condition: Any, one: Any, other: Any) -> Any:
 
 
 def widened(values: Any) -> Any:
-    """For sums. In float64 the order of the terms, which follows the boxes, does not show."""
+    """Casts up for summing. In float64, the result does not depend on how boxes were cut."""
     return values.astype(np.float64 if is_numpy(values) else working_dtype(values))
 
 

@@ -27,7 +27,7 @@ __all__ = [
 def derived_weights(
     tensors: Mapping[str, Lazy], config: Mapping[str, Any] | None, path: str
 ) -> dict[str, DerivedWeight]:
-    """By the plain name. It reads no values, and passes over the schemes that it does not know."""
+    """Finds the derived weights by plain name. It reads no values, and skips unknown schemes."""
     found = itertools.chain(
         dequantized_weights(tensors, quantization_in(config), path), folded_weights(tensors, path)
     )

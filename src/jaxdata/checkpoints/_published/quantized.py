@@ -20,12 +20,12 @@ _FP4_PAIRS = _FP4[np.stack([np.arange(256) & 15, np.arange(256) >> 4], axis=1)]
 
 _UNREAD_SUFFIXES = ("_g_idx", "_scale_2", "_global_scale", "_offset", "_codebook", "_zero", "_zp")
 _UNREAD_IN_LAYER = ("pre_quant_scale", "input_quantizer._pre_quant_scale", "zero_point", "zeros")
-"""With one of these beside it, a weight is more than its codes times its scales."""
+"""If a layer has one of these, its weight is not simply its codes times its scales."""
 
-_OF_CACHE = ["kv_scale", *(f"{x}_{kind}" for x in "qkv" for kind in ("scale", "zero_point"))]
-_OF_ACTIVATIONS = [
+_CACHE_SCALES = ["kv_scale", *(f"{x}_{kind}" for x in "qkv" for kind in ("scale", "zero_point"))]
+_ACTIVATION_SCALES = [
     *(f"{side}_{kind}" for side in ("input", "output") for kind in ("scale", "zero_point")),
-    *("activation_scale", "input_scale_ub", "qscale_act", *_OF_CACHE),
+    *("activation_scale", "input_scale_ub", "qscale_act", *_CACHE_SCALES),
 ]
 
 
@@ -38,7 +38,7 @@ def dequantized_weights(
 ) -> Iterator[tuple[str, DerivedWeight]]:
     if quantization.unread:  # The same names may mean something else there.
         return
-    unclaimed = {name for name in tensors if name.rpartition(".")[2] in _OF_ACTIVATIONS}
+    unclaimed = {name for name in tensors if name.rpartition(".")[2] in _ACTIVATION_SCALES}
     for name, codes in tensors.items():
         if codes.dtype.itemsize != 1 or len(codes.shape) < 2:
             continue
@@ -136,10 +136,10 @@ def _mxfp4(name: str, tensors: Mapping[str, Lazy]) -> tuple[Lazy, list[str]] | N
 
 
 def _activation_scales(name: str, tensors: Mapping[str, Lazy], unclaimed: set[str]) -> list[str]:
-    """Only quantized kernels need them. Each goes to the first weight that it is beside."""
+    """Claims the activation scales beside a weight, so that they do not count as unused."""
     layer, parent = _layer_of(name), _layer_of(name.rpartition(".")[0])
-    names = [layer + each for each in _OF_ACTIVATIONS]
-    names += [parent + each for each in _OF_CACHE if layer]
+    names = [layer + each for each in _ACTIVATION_SCALES]
+    names += [parent + each for each in _CACHE_SCALES if layer]
     # One value for each channel would be a trained parameter that has the same name.
     found = [x for x in names if x in unclaimed and tensors[x].shape[-1:] in ((), (1,))]
     unclaimed.difference_update(found)
@@ -148,5 +148,5 @@ def _activation_scales(name: str, tensors: Mapping[str, Lazy], unclaimed: set[st
 
 
 def _layer_of(name: str) -> str:
-    """With its last dot, if it has one."""
+    """The path of the tensor's layer, including the final dot."""
     return name[: name.rfind(".") + 1]

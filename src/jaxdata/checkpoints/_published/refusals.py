@@ -11,7 +11,7 @@ from jaxdata.checkpoints._published.scales import spread
 from jaxdata.checkpoints._published.schemes import Quantization, quantization_in, scheme_by_names
 from jaxdata.errors import DataError
 
-_WAY_OUT = (
+_FIX = (
     "jaxdata dequantizes fp8, int8 with scales, and mxfp4. Use the model's unquantized release, or "
     "dequantize it with the library that made it (in transformers, model.dequantize()) and save it "
     "again."
@@ -28,7 +28,7 @@ _LORA = re.compile(r"(.*\.|)lora_(?:embedding_)?A(\..+)?")
 def refuse_codes(
     name: str, tensors: Mapping[str, Lazy], config: Mapping[str, Any] | None, path: str
 ) -> None:
-    """For a stored tensor that is about to be taken for floats. `tensors` is all of the file."""
+    """Raises if a tensor that is about to be cast to floats holds quantized codes."""
     if not _holds_codes(name, tensors, config):
         return
     codes, quantization = tensors[name], quantization_in(config)
@@ -39,10 +39,10 @@ def refuse_codes(
             raise DataError(
                 f"{start}, and it is not clear which of {tensors[each].shape} scales in {each!r} "
                 f"goes with which of {codes.shape} codes. If they are for blocks, keep the model's "
-                f"own config.json, which has their size, beside the weights. {_WAY_OUT}"
+                f"own config.json, which has their size, beside the weights. {_FIX}"
             )
     raise DataError(
-        f"{start}, and a cast to floats would give wrong values. {_WAY_OUT} If it is a buffer of "
+        f"{start}, and a cast to floats would give wrong values. {_FIX} If it is a buffer of "
         "plain numbers, keep it in its own dtype."
     )
 
@@ -64,7 +64,7 @@ def _holds_codes(name: str, tensors: Mapping[str, Lazy], config: Mapping[str, An
 
 
 def has_scale(name: str, tensors: Mapping[str, Lazy]) -> bool:
-    """Under any name, since the scheme may be one that is not known here."""
+    """Whether a tensor beside it is named like a scale, in any quantization scheme."""
     layer, is_weight = name[: name.rfind(".") + 1], _WEIGHT.search(name)
     return any(
         other.startswith((f"{name}_", f"{name}.")) or (is_weight and "." not in other[len(layer) :])
@@ -97,4 +97,4 @@ def refuse_other_schemes(
 
 def refuse_unread(tensors: Mapping[str, Lazy], quantization: Quantization, path: str) -> None:
     if scheme := quantization.unread or scheme_by_names(tensors):
-        raise DataError(f"{path} is quantized with {scheme}. {_WAY_OUT}")
+        raise DataError(f"{path} is quantized with {scheme}. {_FIX}")

@@ -26,7 +26,7 @@ from jaxdata.checkpoints._published.computed import (
 from jaxdata.errors import DataError
 
 _Fold: TypeAlias = tuple[Lazy, Callable[[Lazy], Sequence[Lazy]]]
-"""The plain weight, and the way from a new one to the stored tensors."""
+"""The plain weight, and a function that turns a new one back into the stored tensors."""
 
 _PARAMETRIZED = re.compile(r"(.*\.|)parametrizations\.([^.]+)\.(.+)")
 _HOOKED = re.compile(r"(.+)(_(?:g|v|u|orig|mask))")
@@ -69,7 +69,7 @@ def _derived(fold: _Fold, stored: dict[str, Lazy], how: str) -> DerivedWeight:
 
 
 def _is_unchanged(old: Lazy, new: Lazy) -> bool:
-    """But for the rounding to the model's dtype."""
+    """Whether the values are equal, apart from rounding to the model's dtype."""
     return all(
         np.array_equal(old.read_box(box).astype(new.dtype), new.read_box(box))
         for box in tiles(old.shape, box_shape(old))
@@ -158,7 +158,10 @@ def _by_fit(label: str, weight: Lazy, u: Lazy, v: Lazy, value: Callable[[int], A
 
 
 def _misfit(weight: Lazy, u: Lazy, v: Lazy, axis: int) -> Any:
-    """One minus a cosine. Power iteration ends by making `u` of `W @ v`, or `v` of `u @ W`."""
+    """How far `u` and `v` are from being singular vectors along `axis`, as one minus a cosine.
+
+    Power iteration ends by computing either `u` from `W @ v`, or `v` from `u @ W`.
+    """
     scaled_rows = elementwise(lambda w, u: w * u, weight, Reshaped(u, along(weight, axis)))
     one = _cosine(_times_v(weight, v, axis), widened(u.read()))
     other = _cosine(summed(scaled_rows, (axis,)).reshape(-1), widened(v.read()))

@@ -23,7 +23,7 @@ _SIGNS = {
     "quanto": r"weight\._data(\._data)?",
     "torch.ao": r"_packed_params(\..+)?",
 }
-"""How the names of tensors end. The first that is found names the scheme."""
+"""For each unsupported scheme, how its tensors' names end. The first match names it."""
 _ANY_SIGN = re.compile(rf"(?:^|\.)(?:{'|'.join(_SIGNS.values())})$")
 
 
@@ -34,7 +34,7 @@ class Quantization:
     blocks: frozenset[tuple[int, ...]]
     """The shapes of the blocks that share a scale, along a weight's last two axes."""
     unread: str | None
-    """The scheme's name, if it is one that is not read."""
+    """The scheme's name if we do not support it, and otherwise None."""
 
 
 def quantization_in(config: Mapping[str, Any] | None) -> Quantization:
@@ -78,7 +78,7 @@ def _unread(method: str, settings: Mapping[str, Any]) -> str | None:
 
 
 def scheme_by_names(names: Iterable[str]) -> str | None:
-    """A scheme that is not read, and the tensor that shows it."""
+    """Describes an unsupported scheme that the names reveal, or returns None."""
     signs = [name for name in names if _ANY_SIGN.search(name)]
     for scheme, sign in _SIGNS.items():
         pattern = re.compile(rf"(?:^|\.)(?:{sign})$")

@@ -1,1 +1,4 @@
-"""Continues a torch run: its optimizer, its step, and all else that is saved beside weights."""
+"""Continues a torch run: reads its optimizer, its step, and whatever else was saved.
+
+A parameter is *stepped* if torch's optimizer has updated it, and so has state for it.
+"""

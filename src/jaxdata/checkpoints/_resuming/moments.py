@@ -1,4 +1,4 @@
-"""A parameter's moment is its recipe, applied to the moments of torch's tensors."""
+"""Makes each parameter's moments by applying its recipe to the moments of torch's tensors."""
 
 import dataclasses
 import glob
@@ -39,7 +39,7 @@ def moment_recipes(
         weights, matched = _match_moments(torch, stated, target, given, trained)
     elif weights.adapter:
         raise DataError(
-            f"{weights.path} has a PEFT adapter, whose moments jaxdata does not carry. Restore "
+            f"{weights.path} has a PEFT adapter, whose moments jaxdata cannot restore. Restore "
             "only the weights, and start a new optimizer."
         )
     else:
@@ -84,13 +84,15 @@ def _match_moments(
 
 
 def _is_new(recipe: Recipe) -> bool:
-    """Whether torch has no such parameter, although training it changes the model's outputs."""
+    """Whether torch has no such parameter, although training it would change the outputs."""
     constants = (each for each in recipe.steps() if isinstance(each, Constant))
     return not recipe.names and any(each.matters for each in constants)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Carrier:
+    """Turns the recipes of weights into recipes of moments, and refuses those that cannot be."""
+
     path: str
     matched: Match
     stepped: naming.Named
@@ -134,7 +136,8 @@ class _Carrier:
         if decayed:
             warn(
                 f"{self.path}: torch decays {decayed[0]} before its shift, and Optax would decay "
-                "it after, towards another value. To match, shift within the model instead."
+                "it after the shift, which pulls it towards another value. To match torch, drop "
+                "shifted from the rule and add the number in the model's code."
             )
 
     def _was_stepped(self, tensor: str) -> bool:

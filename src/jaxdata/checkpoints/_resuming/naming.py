@@ -35,7 +35,7 @@ class _UnclearOrder(Exception):
 
 
 def ties_in(weights: Weights) -> dict[str, str]:
-    """For each tensor, the first name of its memory. A language model's head may be a copy."""
+    """Maps each tensor to the first name that shares its memory, or of which a head is a copy."""
     tensors, first = weights.tensors, dict[object, str]()
     ties = {name: first.setdefault(each.identity, name) for name, each in tensors.items()}
     others = [name for name in tensors if not name.endswith(_HEADS)]
@@ -46,7 +46,7 @@ def ties_in(weights: Weights) -> dict[str, str]:
 
 
 def stated_names(optimizer: TorchOptimizer, given: Names | None) -> list[str] | None:
-    """One for each parameter, from the user or else from the file."""
+    """Each parameter's name, from the user or else from the file. None if neither has them."""
     if given is None:
         stored = [each.name for each in optimizer.parameters if each.name is not None]
         return stored if len(stored) == len(optimizer.parameters) else None
@@ -97,7 +97,7 @@ def by_names(
 def _with_prefix_of_weights(
     pairs: list[tuple[str, TorchParameter]], stored: Mapping[str, str], weights: Weights
 ) -> list[tuple[str, TorchParameter]]:
-    """The optimizer may be that of a part of the weights, or the weights a part of its model."""
+    """Adds or removes a prefix, if the optimizer or the weights cover only a submodule."""
     if any(name in stored for name, _ in pairs) or not pairs:
         return pairs
     keys = weights.checkpoint.key.split(".") if weights.checkpoint else []
@@ -113,7 +113,7 @@ def _with_prefix_of_weights(
 def by_order(
     optimizer: TorchOptimizer, weights: Weights, ties: Mapping[str, str], is_trainer: bool
 ) -> Named:
-    """Takes a single group, or a Trainer's two, to be in the order of `model.parameters()`."""
+    """Infers the names, assuming that each group is in the order of `model.parameters()`."""
     names = [
         name
         for name, tensor in weights.tensors.items()

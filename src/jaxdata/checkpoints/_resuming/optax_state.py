@@ -41,7 +41,7 @@ _WRAPPERS = ("MaskedState", "PartitionState", "ApplyIfFiniteState", "ZeroNansSta
 @dataclasses.dataclass(frozen=True)
 class MomentLeaf:
     parameter: str
-    """Its name in the model."""
+    """The name of the model's parameter that it belongs to."""
     moment: str | None
     """torch's name for it, if torch has such a thing."""
     kind: str | None
@@ -95,7 +95,7 @@ class OptaxState:
 
     @property
     def unknown(self) -> list[str]:
-        """The classes of the states that have nothing to take from torch."""
+        """The classes of the Optax states for which torch has no counterpart."""
         known = {*_MOMENTS, *_COUNTS, *_WRAPPERS}
         return sorted({type(node).__name__ for node in self.nodes.values()} - known)
 
@@ -185,7 +185,7 @@ class OptaxState:
 
 
 def _is_placed(value: Any) -> bool:
-    """Whether someone chose its sharding. JAX gives one to every array, and to many shapes."""
+    """Whether its sharding was chosen on purpose, and is not just JAX's default."""
     sharding = getattr(value, "sharding", None)
     if isinstance(sharding, NamedSharding):
         return isinstance(sharding.mesh, Mesh) or any(sharding.spec)

@@ -29,7 +29,7 @@ names, so a Trainer's folder has no other trace of it."""
 
 
 def has_models_order(weights: Weights, names: Sequence[str]) -> bool:
-    """A torch file keeps it, unless it was made from a file that sorts by dtype and name."""
+    """Whether the tensors are in the model's order. A torch file keeps it, unless sorted."""
     checkpoint = weights.checkpoint
     if checkpoint is not None and (checkpoint.format != "torch" or checkpoint.shards):
         return False

@@ -52,7 +52,7 @@ class SavedTraining:
 
     @functools.cached_property
     def optimizers(self) -> dict[str, dict[str, Any]]:
-        """Their state dicts, by dotted key."""
+        """The state dict of each optimizer, by its dotted key."""
         return dict(self._find(is_optimizer))
 
     @functools.cached_property
@@ -72,18 +72,18 @@ class SavedTraining:
     @property
     def steps(self) -> dict[str, int]:
         """What the training loop has saved as its step, by key."""
-        found = {key: whole(self.value(key)) for key in _STEPS}
+        found = {key: as_count(self.value(key)) for key in _STEPS}
         return {key: step for key, step in found.items() if step is not None}
 
     @property
     def scheduler_counts(self) -> set[int]:
-        """How often each was stepped. One that waits for a plateau counts only evaluations."""
+        """How often each scheduler was stepped, except ReduceLROnPlateau."""
         timed = search(self.schedulers, lambda each: _has(each, "last_epoch"))
-        counts = (whole(each["last_epoch"]) for _, each in timed if "patience" not in each)
+        counts = (as_count(each["last_epoch"]) for _, each in timed if "patience" not in each)
         return {count for count in counts if count is not None}
 
     def value(self, key: str) -> Any:
-        """From the top level or from beside an optimizer, or from a `train_state` there."""
+        """Looks a key up at the top level, beside an optimizer, or in a `train_state`."""
         beside = search(self.tree, lambda each: _holds(each, is_optimizer))
         places = [self.tree, *(each for _, each in beside)]
         places += [each.get("train_state") for each in places]
@@ -158,7 +158,7 @@ def is_optimizer(value: Any) -> bool:
 
 
 def _is_scheduler(value: Any) -> bool:
-    """torch's or timm's. `last_epoch` would not tell, as a script may save one of its own."""
+    """Whether it is a torch or timm scheduler. A script may save its own `last_epoch`."""
     return any(_has(value, key) for key in ("base_lrs", "_last_lr", "_schedulers", "base_values"))
 
 
@@ -183,7 +183,7 @@ def number(value: Any) -> Any:
     return value.read().item()
 
 
-def whole(value: Any) -> int | None:
-    """As a count, if it is one. Adam counts in floats."""
+def as_count(value: Any) -> int | None:
+    """The value as an int if it is a count, and otherwise None. Adam stores counts as floats."""
     value = number(value)
     return int(value) if type(value) in (int, float) and value >= 0 and value % 1 == 0 else None

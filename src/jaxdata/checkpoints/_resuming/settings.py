@@ -63,7 +63,7 @@ def warn_of_other_settings(run: SavedTraining, torch: TorchOptimizer, state: Opt
         if name in theirs and not any(math.isclose(value, x, rel_tol=1e-6) for x in theirs[name])
     }
     differences |= {
-        *_one_for_several(torch, state),
+        *_missing_partition(torch, state),
         *_other_decay(torch, state),
         *_missing_clipping(run, state),
     }
@@ -75,7 +75,10 @@ def warn_of_other_settings(run: SavedTraining, torch: TorchOptimizer, state: Opt
     if any(group.get("maximize") for group in torch.groups):
         warn(f"{torch.path} maximizes its objective. Its moments are right for the negated one.")
     if state.unknown:
-        warn(f"{torch.path} has nothing for {', '.join(state.unknown)}, which starts anew.")
+        warn(
+            f"{torch.path} has nothing for {', '.join(state.unknown)}, so that state starts from "
+            "scratch."
+        )
     inner = state.places_of("MultiStepsState")
     if inner and any(all(each[: len(p)] != p for p in inner) for each in state.schedules):
         warn(
@@ -100,8 +103,8 @@ def warn_of_other_rate(torch: TorchOptimizer, state: OptaxState, step: int, may_
         )
 
 
-def _one_for_several(torch: TorchOptimizer, state: OptaxState) -> Iterator[str]:
-    """No mask or partition, so all parameters are treated alike, where torch's groups differ."""
+def _missing_partition(torch: TorchOptimizer, state: OptaxState) -> Iterator[str]:
+    """Reports settings that differ between torch's groups, if Optax has no partition."""
     makers = [maker for maker, _ in _closures(state.transformation)]
     is_whole = makers.count("masked") <= makers.count("add_decayed_weights")
     groups = [_in_optax_terms(each.settings) for each in torch.parameters if each.state]
@@ -179,13 +182,16 @@ def _visible_settings(state: OptaxState) -> Iterator[tuple[str, float]]:
 
 
 def _injected(node: Any) -> dict[str, Any]:
-    """Those that follow a schedule are left out: the state has their values of step 0."""
+    """The injected hyperparameters, except scheduled ones, which hold their values of step 0."""
     scheduled = getattr(node, "hyperparams_states", {})
     return {k: v for k, v in getattr(node, "hyperparams", {}).items() if k not in scheduled}
 
 
 def _closures(transformation: Any) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Optax keeps settings only in closures. Gives their makers and variables, in order."""
+    """Yields the name and closure variables of each Optax function in a transformation.
+
+    Optax keeps its settings only in those closures.
+    """
     pending, seen = [transformation], dict[int, Any]()
     while pending:
         if id(value := pending.pop()) in seen:

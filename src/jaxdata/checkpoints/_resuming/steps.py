@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 from jaxdata._files.access import is_url
 from jaxdata._util.parsing import expect, parsing
-from jaxdata.checkpoints._resuming.saved_run import SavedTraining, whole
+from jaxdata.checkpoints._resuming.saved_run import SavedTraining, as_count
 from jaxdata.checkpoints._resuming.torch_optimizer import TorchParameter, steps_of
 from jaxdata.errors import DataError, warn
 
 
 def adam_step(run: SavedTraining, parameters: Mapping[str, TorchParameter]) -> int | None:
-    """The one step of these parameters, which bias correction reads. None if there are none."""
+    """The step that Adam's bias correction uses. All parameters must agree on it."""
     steps = steps_of(parameters.values(), is_url(run.path))
     with parsing(run.path, "a checkpoint of Adam"):
         expect(None not in steps, "a parameter's step is no whole number")
@@ -58,7 +58,7 @@ def _other_count(run: SavedTraining, step: int) -> str | None:
 
 
 def recorded_step(run: SavedTraining) -> tuple[int | None, str]:
-    """For an optimizer that does not count: the step by the rest of the file, or why none."""
+    """Finds SGD's step elsewhere in the file. Returns it, or None and the reason."""
     steps, counts = run.steps, run.scheduler_counts
     if len(run.optimizers) > 1:
         return None, "the steps of its several optimizers cannot be told apart"
@@ -70,7 +70,7 @@ def recorded_step(run: SavedTraining) -> tuple[int | None, str]:
     if not found:
         return None, "it has neither a step nor a scheduler that counts"
     step = found.pop()
-    epochs = {whole(run.value(key)) for key in ("epoch", "last_epoch", "start_epoch")}
+    epochs = {as_count(run.value(key)) for key in ("epoch", "last_epoch", "start_epoch")}
     if not steps and epochs & {step, step - 1}:
         return None, f"its scheduler, at {step:,}, seems to count epochs"
     return step, ""

@@ -9,7 +9,7 @@ from jaxdata._tensors.dtypes import is_float
 from jaxdata._tensors.lazy import Lazy, Shape
 from jaxdata._util.parsing import Unsupported, expect, parsing, validated
 from jaxdata._util.threads import map_waiting
-from jaxdata.checkpoints._resuming.saved_run import SavedTraining, number, whole
+from jaxdata.checkpoints._resuming.saved_run import SavedTraining, as_count, number
 from jaxdata.errors import DataError
 
 ADAM, MOMENTUM, PLAIN = "Adam", "SGD with momentum", "SGD without momentum"
@@ -20,10 +20,10 @@ _KIND = "a checkpoint with a torch optimizer"
 @dataclasses.dataclass(frozen=True, eq=False)
 class TorchParameter:
     name: str | None
-    """If the file has it."""
+    """Its name, if the file has one."""
     group: int
     settings: dict[str, Any]
-    """Those of its group."""
+    """The settings of its group."""
     state: dict[str, Any]
     """Empty if torch never stepped it."""
 
@@ -40,13 +40,13 @@ class TorchParameter:
 class TorchOptimizer:
     path: str
     groups: list[dict[str, Any]]
-    """The settings of each."""
+    """The settings of each parameter group."""
     parameters: list[TorchParameter]
     """In the optimizer's order."""
 
     @functools.cached_property
     def kind(self) -> str:
-        """Refuses any whose steps Optax would not repeat."""
+        """Which optimizer it is. Raises for any that Optax cannot continue exactly."""
         with parsing(self.path, _KIND):
             return _kind(self.groups, self.parameters)
 
@@ -70,7 +70,7 @@ def chosen_optimizer(run: SavedTraining, key: str | None) -> TorchOptimizer:
 
 
 def _is_pickled_whole(saved: dict[str, Any]) -> bool:
-    """Its groups then hold tensors in place of numbers, and only their settings can be read."""
+    """Whether the optimizer object was saved, so that only its settings can be read."""
     return "defaults" in saved and "param_groups" in saved
 
 
@@ -159,4 +159,4 @@ def _kind(groups: list[dict[str, Any]], parameters: list[TorchParameter]) -> str
 
 def steps_of(parameters: Iterable[TorchParameter], is_remote: bool) -> list[int | None]:
     stored = [each.state.get("step") for each in parameters]
-    return list(map_waiting(whole, stored, remote=is_remote))
+    return list(map_waiting(as_count, stored, remote=is_remote))

@@ -1,1 +1,1 @@
-"""What users write: rules, their expressions, and the recipes that those stand for."""
+"""The rules and expressions that users write, and the recipes that they are turned into."""

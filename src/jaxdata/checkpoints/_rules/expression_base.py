@@ -49,11 +49,11 @@ def expressions_in(source: Source) -> Iterator[Expression]:
             yield from expressions_in(each)
 
 
-def turns_in(source: Source) -> int:
+def transposes_in(source: Source) -> int:
     """The largest number of `transpose` calls that any one of its paths is inside."""
     if isinstance(source, str):
         return 0
-    return (source.name == "transpose") + max(map(turns_in, source.sources), default=0)
+    return (source.name == "transpose") + max(map(transposes_in, source.sources), default=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Demand:
             return self.load(source, shape)
         return source.build(dataclasses.replace(self, shape=shape))
 
-    def misses(self, axis: int) -> bool:
+    def is_bias_without(self, axis: int) -> bool:
         """Whether this is a bias that does not run along that axis of its weight."""
         return self.bias_axes is not None and self.bias_axes[_axis(axis, self.bias_axes)] is None
 

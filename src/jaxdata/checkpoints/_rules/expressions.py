@@ -77,7 +77,7 @@ def concat(
         return given[number] if given else total // len(paths)
 
     def build(wanted: Demand) -> Recipe:
-        if wanted.misses(axis):
+        if wanted.is_bias_without(axis):
             terms = tuple(wanted.get(path, wanted.shape) for path in paths)
             return recipes.Affine(terms, recipes.stack(terms).shape[1:])
         parts = [
@@ -114,7 +114,7 @@ def part(
     whole_number("groups", groups)
 
     def build(wanted: Demand) -> Recipe:
-        if wanted.misses(axis):
+        if wanted.is_bias_without(axis):
             return wanted.get(path, wanted.shape)
         fused = wanted.get(path, wanted.shape_with(axis, lambda n: n * sum(shares) // shares[i]))
         own = wanted.axis(axis, fused.shape)
@@ -190,7 +190,7 @@ def flattened(path: Source, shape: Sequence[int], axis: int = 1) -> Builder:
 
     def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)
-        if wanted.misses(axis):
+        if wanted.is_bias_without(axis):
             return recipe
         own = wanted.axis(axis, recipe.shape)
         if recipe.shape[own:] == sizes:
@@ -214,7 +214,7 @@ def interleaved(path: Source, heads: int, axis: int = 0, *, inverse: bool = Fals
 
     def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)
-        if wanted.misses(axis):
+        if wanted.is_bias_without(axis):
             return recipe
         own = wanted.axis(axis, recipe.shape)
         return recipes.reshape(_swapped(_split(recipe, own, sizes), own + 1), recipe.shape)
@@ -292,7 +292,7 @@ def resized(path: Source, size: int | None = None, axis: int = 0) -> Builder:
 
     def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)
-        if wanted.misses(axis):
+        if wanted.is_bias_without(axis):
             return recipe
         if size is None and len(wanted.shape or ()) != len(recipe.shape):
             raise Misfit("the size does not follow from the parameter's, so give it")

@@ -64,7 +64,7 @@ def renamed(name: str, rename: Renamer) -> str:
 
 
 def other_readings(name: str, rename: Renamer) -> Iterator[str]:
-    """What `name` becomes if its module's path does not end at its last dot."""
+    """Other names for the tensor, from splitting it differently into module and parameter."""
     *path, leaf = name.split(".")
     readings = [
         (path[:-1], join(*path[-1:], leaf)),

@@ -1,4 +1,4 @@
-"""Paths with parts left open: numbers as in `layers.{i}` or `{2*i+1}`, words as in `{q,k,v}`."""
+"""Paths with placeholders, or *fields*: numbers as in `{i}` or `{2*i+1}`, words as in `{q,k,v}`."""
 
 import functools
 import re
@@ -65,7 +65,8 @@ def check_pair(key: str, path: str) -> None:
 
 
 def filled(path: str, values: Mapping[str, int]) -> str:
-    """
+    """Fills in the fields of a path.
+
     >>> filled("blocks.{2*i+1}.{q,k,v}_proj", {"i": 3, "#0": 1})
     'blocks.7.k_proj'
     """
@@ -75,7 +76,7 @@ def filled(path: str, values: Mapping[str, int]) -> str:
 
 
 def numbers_in(path: str, pattern: str) -> dict[str, int] | None:
-    """The values with which `pattern` is `path`, if there are any."""
+    """The values of the fields that turn `pattern` into `path`, or None if there are none."""
     if (found := _expression(pattern).fullmatch(path)) is None:
         return None
     both = zip(_parsed(pattern)[1], found.groups(), strict=True)

@@ -42,11 +42,11 @@ class Recipe:
 
     @property
     def place(self) -> tuple["Recipe", Box]:
-        """The recipe that this is a box of, which for most is itself."""
+        """The recipe that this one is a slice of, and which box. For most, it is all of itself."""
         return self, whole(self.shape)
 
     def steps(self) -> Iterator["Recipe"]:
-        """All of them, each after its inputs."""
+        """Yields every step of the recipe, each after its inputs."""
         for each in self.inputs:
             yield from each.steps()
         yield self
@@ -90,7 +90,7 @@ class Constant(Recipe):
 
 @dataclasses.dataclass(frozen=True)
 class Take(Recipe):
-    """A box of its input. It has no inverse alone: the parts of one input are put together."""
+    """A box of its input. It has no `backward`: `inverse` reassembles all the parts together."""
 
     starts: Shape
 
@@ -196,7 +196,7 @@ class Resize(Recipe):
 
 @dataclasses.dataclass(frozen=True)
 class Share(Recipe):
-    """Its input may serve other parameters too."""
+    """Marks its input as one that other parameters may use too."""
 
     def forward(self, *inputs: Lazy) -> Lazy:
         return inputs[0]
@@ -271,7 +271,7 @@ class Call(Recipe):
         def compute(*arrays: Any) -> Any:
             return self._checked(self.function(*arrays), self.shape, "forward")
 
-        return views.OfWholes(compute, self.shape, _computed_dtype(inputs[0]), *inputs)
+        return views.WholeArrayFunction(compute, self.shape, _computed_dtype(inputs[0]), *inputs)
 
     def backward(self, value: Lazy, original: Original) -> Sequence[Lazy]:
         if (inverse := self.inverse) is None:
@@ -286,7 +286,7 @@ class Call(Recipe):
 
         dtype = _computed_dtype(value)
         return [
-            views.OfWholes(functools.partial(compute, number), each.shape, dtype, value)
+            views.WholeArrayFunction(functools.partial(compute, number), each.shape, dtype, value)
             for number, each in enumerate(self.inputs)
         ]
 

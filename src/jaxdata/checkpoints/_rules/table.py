@@ -185,7 +185,7 @@ def _parsed(key: str, text: object) -> Source:
 
 
 @dataclasses.dataclass(frozen=True)
-class Applied:
+class AppliedRule:
     """A rule, with the values that its placeholders have at one place in the model."""
 
     key: str
@@ -214,16 +214,16 @@ class RuleFinder:
         self._rules, self._collections = rules, tuple(f"{each}." for each in collections)
         # `layers.0` goes before `layers.{i}`.
         self._keys = sorted(rules, key=lambda key: len(patterns.fields(key)))
-        self._known: dict[tuple[str, ...], Applied | None] = {}
+        self._known: dict[tuple[str, ...], AppliedRule | None] = {}
         self.unmatched = dict.fromkeys(rules)
 
-    def __call__(self, place: tuple[str, ...]) -> Applied | None:
+    def __call__(self, place: tuple[str, ...]) -> AppliedRule | None:
         if place not in self._known:
             above = self(place[:-1]) if place else None
             self._known[place] = next(iter(self._at(place)), above)
         return self._known[place]
 
-    def _at(self, place: tuple[str, ...]) -> list[Applied]:
+    def _at(self, place: tuple[str, ...]) -> list[AppliedRule]:
         path, found = ".".join(place), []
         spellings = [path, *(f"{each}{path}".rstrip(".") for each in self._collections)]
         for key in self._keys:
@@ -234,8 +234,8 @@ class RuleFinder:
         return found
 
 
-def _applied(key: str, source: Source, depth: int, numbers: Mapping[str, int]) -> Applied:
+def _applied(key: str, source: Source, depth: int, numbers: Mapping[str, int]) -> AppliedRule:
     if isinstance(source, str) or source.name != "stacked":
-        return Applied(key, source, depth, numbers)
+        return AppliedRule(key, source, depth, numbers)
     axis = dict(source.options).get("axis", source.arguments[-1] if source.arguments else 0)
-    return Applied(key, source.sources[0], depth, numbers, axis)
+    return AppliedRule(key, source.sources[0], depth, numbers, axis)

@@ -29,7 +29,7 @@ class Activations:
         self._summary = functools.cache(lambda tensor: _summary(tensor.read()))
 
     def distances(self, ours: np.ndarray) -> dict[Hashable, float]:
-        """To each recorded activation that is near. Its values may be in another order."""
+        """The error to each recorded activation that is close, in any order of values."""
         summary, found = _summary(ours), {}
         batch = ours.shape[0] if ours.ndim else 1
         sizes = [

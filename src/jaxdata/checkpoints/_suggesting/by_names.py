@@ -11,7 +11,7 @@ from jaxdata.checkpoints._suggesting.priors import cost_of, out_of_order, patter
 from jaxdata.checkpoints._suggesting.units import Unit
 
 _CLEAR = 0.08  # A rival must be at least this much less likely.
-_HABIT, _CROSSING = 0.3, 0.15
+_TRANSPOSE_BONUS, _CROSSING = 0.3, 0.15
 _MANY_TENSORS = 60
 _PASSES = 5
 
@@ -22,9 +22,9 @@ class Decision:
 
     chosen: dict[Unit, Option] = dataclasses.field(default_factory=dict)
     unproved: list[Unit] = dataclasses.field(default_factory=list)
-    """Those for which other tensors would fit as well, but have less likely names."""
+    """The units for which other tensors fit equally well, but have less likely names."""
     open: dict[Unit, list[Option]] = dataclasses.field(default_factory=dict)
-    """Those that are not decided, with the options that are left, if any."""
+    """The undecided units, each with its remaining options, if any."""
 
 
 def by_names(
@@ -37,7 +37,7 @@ def by_names(
     """`ours` and `theirs` are as for `cost_of`."""
     found = {unit: _options(unit, options, reshapes) for unit in units}
     costs = {each: cost_of(each, ours, theirs) for own in found.values() for each in own}
-    costs = _with_habits(found, costs, cheapest(costs))
+    costs = _with_transpose_bonus(found, costs, cheapest(costs))
     rivalry, decision = _Rivalry(found, costs, ours, theirs), Decision()
     rivalry.uncross()
     for unit in units:
@@ -64,28 +64,31 @@ def _options(unit: Unit, options: OptionFinder, reshapes: Reshapes) -> list[Opti
     return options.of(unit, reshapes)
 
 
-def _with_habits(
+def _with_transpose_bonus(
     found: Mapping[Unit, list[Option]], costs: Mapping[Option, float], chosen: Mapping[Unit, Option]
 ) -> dict[Option, float]:
-    """A square matrix is most likely kept as the model's other matrices of its kind are."""
+    """Favours transposing a square matrix if the model's other matrices are transposed."""
 
     def are_turned(is_bare: bool) -> bool:
         votes = [
             1 if option.form.has("transpose") else -1
             for unit, option in chosen.items()
-            if (unit.source is None) == is_bare and _shows_habit(option, found[unit])
+            if (unit.source is None) == is_bare and _shows_orientation(option, found[unit])
         ]
         return sum(votes) > 0 if votes else is_bare
 
     is_turned = {is_bare: are_turned(is_bare) for is_bare in (False, True)}
     return {
-        x: cost - _HABIT * (x.form.has("transpose") and is_turned[x.unit.source is None])
+        x: cost - _TRANSPOSE_BONUS * (x.form.has("transpose") and is_turned[x.unit.source is None])
         for x, cost in costs.items()
     }
 
 
-def _shows_habit(option: Option, others: list[Option]) -> bool:
-    """A matrix in a block that fits one way only. Embeddings, which are in none, never turn."""
+def _shows_orientation(option: Option, others: list[Option]) -> bool:
+    """Whether it is a matrix inside a block that fits only one way round.
+
+    Embeddings are outside the blocks, and say nothing because they are never transposed.
+    """
     family = option.form.families[0]
     ways = {x.form.has("transpose") for x in others if x.form.families == option.form.families}
     is_in_block = "{" in family.path or bool(opened(family.path)[1])
@@ -111,7 +114,7 @@ class _Rivalry:
         self._claims = Claims(self.chosen.values())
 
     def uncross(self) -> None:
-        """The order of two layers is no cost of either, so it is seen to afterwards."""
+        """Swaps pairs of options if that puts the layers in the same order on both sides."""
         for _ in range(_PASSES):
             before = dict(self.chosen)
             for unit in before:
@@ -124,7 +127,7 @@ class _Rivalry:
                 return
 
     def changes(self, unit: Unit) -> Iterator[tuple[float, list[Option]]]:
-        """Each rival option with what its holders would get instead, and how much worse that is."""
+        """For each rival option, yields its extra cost and all the swaps that it requires."""
         option = self.chosen[unit]
         for rival in self._found[unit]:
             holders = self._claims.against(rival)

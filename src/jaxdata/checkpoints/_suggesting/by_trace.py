@@ -32,7 +32,7 @@ _REPEAT = 1.0  # What a choice saves, in the units of `cost_of`, by being like a
 
 @dataclasses.dataclass(eq=False)
 class _Reached:
-    """A value at a stop. Candidates that agree on all that leads to it share one."""
+    """A value at a stop. Candidates that made the same choices up to it share one."""
 
     array: Any
     distances: dict[Hashable, float]
@@ -194,7 +194,11 @@ class Search:
             candidate.reached[stop] = shared[sources]
 
     def _distances(self, stop: Value, ours: np.ndarray) -> dict[Hashable, float]:
-        """An output must be torch's own at that place: any other would let two heads swap."""
+        """Measures a value against the trace.
+
+        A model's output may match only the torch output that it is paired with, or two heads could
+        swap.
+        """
         if (pair := self._results.get(stop)) is None:
             return self._activations.distances(ours)
         found = pair.align(ours, self._activations.real)

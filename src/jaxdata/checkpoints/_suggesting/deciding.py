@@ -50,6 +50,8 @@ def porter_for(
 
 
 class Porter:
+    """Searches for one model's rules, and checks them against a trace."""
+
     def __init__(
         self, weights: Weights, target: Target, program: Program | None, keep: tuple[str, ...]
     ) -> None:
@@ -78,14 +80,14 @@ class Porter:
         """A narrow search is quick, and usually enough. A wide one follows if it is not."""
         assert self._program is not None
         search = Search(self._program, trace, self._units, self._order, self._options, self._fixed)
-        has_waves = any(each.name == "sin" for each in self._program.operations)
+        uses_sine = any(each.name == "sin" for each in self._program.operations)
         outcomes = []
         searches = [(_NARROW, False, self._reshapes), (_WIDE, True, self._reshapes)]
         if self._reshapes.unflattened:  # Reordered units would hide a fault in the code after them.
             searches.append((_NARROW, False, dataclasses.replace(self._reshapes, unflattened={})))
         for width, is_thorough, shown in searches:
             reshapes = dataclasses.replace(
-                shown, tries_shifts=True, tries_rotary=has_waves or is_thorough
+                shown, tries_shifts=True, tries_rotary=uses_sine or is_thorough
             )
             outcome = self._outcome(self._with_the_rest(search.run(reshapes, width, is_thorough)))
             if not outcome.open:

@@ -22,7 +22,7 @@ class TensorFamily:
     tensors: tuple[str, ...]
     """Each member's main weight."""
     shape: Shape
-    """That of one member."""
+    """The shape of one member."""
 
     @functools.cached_property
     def size(self) -> int:
@@ -108,7 +108,8 @@ def _field(name: str, run: range) -> str:
 
 
 def field_text(name: str, factor: int, offset: int) -> str:
-    """
+    """Writes the field for `factor * name + offset`.
+
     >>> field_text("i", 1, 0), field_text("i", 2, -1)
     ('{i}', '{2*i-1}')
     """

@@ -26,7 +26,7 @@ _NUMBER = re.compile(r"(\{.*?\})|([0-9]+)")
 def table_of(
     chosen: list[Option], target: Target, options: OptionFinder, *, hoists: bool = True
 ) -> Table:
-    """Each change is kept only if every parameter's recipe stays what it was."""
+    """Builds a short table. Each shortening is kept only if no parameter's recipe changes."""
     rules = {key: source for option in chosen for key, source in option.rules.items()}
     if not hoists:
         return _folded(rules)
@@ -62,7 +62,7 @@ def _is_under(key: str, module: str) -> bool:
 
 
 def _hoisted(rules: Table, module: str, holds: Callable[[Table, Iterable[str]], bool]) -> Table:
-    """One rule for a module, if that replaces several of those below it, or its only one."""
+    """Replaces several rules inside a module with one rule for the module, where that works."""
     inner = {key: source for key, source in rules.items() if _is_under(key, module)}
     outermost = [
         key for key in inner if not any(other != key and _is_under(key, other) for other in inner)
@@ -160,7 +160,7 @@ def _with_fields(keys: list[str], rules: Table) -> Iterator[tuple[str, Source, l
 
 
 def _counted(column: Column) -> Column:
-    """1, 3 and 5 as 0, 1 and 2."""
+    """Divides numbers by their common step, so that 1, 3 and 5 become 0, 1 and 2."""
     step = math.gcd(*(number - column[0] for number in column))
     return tuple(number // step for number in column)
 

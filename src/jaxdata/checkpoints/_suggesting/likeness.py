@@ -1,4 +1,4 @@
-"""How alike two paths sound, knowing the words that torch and Flax code use for the same thing."""
+"""Scores how similar two paths are, knowing the synonyms that torch and Flax code use."""
 
 import functools
 import re
@@ -54,7 +54,7 @@ def _words(path: str) -> dict[str, float]:
 
 
 def likeness(one: str, other: str) -> float:
-    """From 0 to 1.
+    """The similarity of two paths, from 0 to 1.
 
     >>> likeness("attn.wq", "attention.self.query") > likeness("attn.wq", "attention.self.key")
     True

@@ -57,7 +57,10 @@ class Option:
     """It takes an embedding by a second name, which a saved checkpoint may not have."""
 
     def excludes(self, other: "Option") -> bool:
-        """For two that share a tensor. Parts of a split go together, as do head and embedding."""
+        """Whether two options that share a tensor conflict.
+
+        Different parts of one split do not, and neither do a head and its tied embedding.
+        """
         ours, theirs = self.form.part, other.form.part
         if ours and theirs:
             return ours[1] != theirs[1] or ours[0] == theirs[0]
@@ -73,7 +76,7 @@ class Option:
 
 @dataclasses.dataclass
 class Reshapes:
-    """What a model's code says of axes that may be in another order than torch's."""
+    """The reshapes seen in the model's code, which hint at weights that may need reordering."""
 
     heads: Mapping[int, Collection[int]] = dataclasses.field(default_factory=dict)
     """For a width, the numbers of heads that it is split into."""
@@ -120,7 +123,7 @@ class OptionFinder:
             yield unit.shape[1:2], 1, self.families(unit.source, unit.shape[1:2])
 
     def of(self, unit: Unit, reshapes: Reshapes, is_allowed: Any = None) -> list[Option]:
-        """`is_allowed` chooses among the families."""
+        """The options that fit a unit. `is_allowed` filters the families."""
         options: list[Option] = []
         for counts, axis, families in self.stackings(unit):
             size = unit.size // max(math.prod(counts), 1)
@@ -209,7 +212,7 @@ def _forms(
 
 
 def _matrix_axes(shape: Shape) -> range:
-    """Those that may be the outputs: Conv1D and some experts keep them last."""
+    """The axes that may be the output axis. Conv1D and some experts keep it last."""
     return range(max(len(shape) - 2, 0), len(shape)) if len(shape) < 4 else range(1)
 
 

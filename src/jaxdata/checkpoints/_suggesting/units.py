@@ -16,9 +16,9 @@ class Unit:
 
     place: Place
     leaves: tuple[str, ...]
-    """The first is its main weight."""
+    """The names of its parameters. The first is its main weight."""
     shape: tuple[int, ...]
-    """That weight's."""
+    """The shape of its main weight."""
     source: str | None
     """What torch calls that weight within its module. None for a parameter of no known layer."""
     stacked: int | None

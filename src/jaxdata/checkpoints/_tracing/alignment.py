@@ -19,7 +19,7 @@ _MASKED = -9e3
 
 class Aligned(NamedTuple):
     values: np.ndarray
-    """torch's, in the shape of ours."""
+    """torch's values, arranged in the shape of ours."""
     error: float
     """The norm of the difference, as a share of the norm of torch's values."""
 
@@ -33,7 +33,7 @@ def tolerance_of(*dtypes: Any) -> float:
 
 
 def real_tokens(trace: Trace) -> np.ndarray | None:
-    """Where the inputs are no padding, if they have some. Models differ there, to no effect."""
+    """A mask of the positions that are not padding, or None if there is no padding."""
     for key, is_real in ("attention_mask", True), ("src_key_padding_mask", False):
         mask = trace.kwargs.get(key)
         if isinstance(mask, np.ndarray) and mask.ndim == 2:
@@ -84,7 +84,7 @@ def relative_error(ours: np.ndarray, theirs: np.ndarray) -> float:
 
 
 def permutations_of(array: np.ndarray) -> Iterator[np.ndarray]:
-    """Its leading axes in each other order."""
+    """Yields the array with its leading axes in every other order."""
     orders = itertools.permutations(range(min(array.ndim, _MOST_AXES)))
     for axes in itertools.islice(orders, 1, None):
         yield array.transpose(*axes, *range(len(axes), array.ndim))

@@ -71,7 +71,7 @@ def traced_model(
 
 
 def _arrangements(model: Any, examples: tuple[Any, ...], trace: Trace) -> list[Arguments]:
-    """Keywords that the model does not have go by position, and torch's own flags are dropped."""
+    """Ways to call the model. Unknown keywords become positional, or are dropped if flags."""
     names = inspect.signature(type(model).__call__).parameters
     kwargs = {key: value for key, value in trace.kwargs.items() if key in names}
     others = (

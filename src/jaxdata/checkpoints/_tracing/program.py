@@ -29,7 +29,7 @@ class LayerCall:
     inputs: list[Value] = dataclasses.field(default_factory=list)
     outputs: list[Value] = dataclasses.field(default_factory=list)
     leaves: dict[str, None] = dataclasses.field(default_factory=dict)
-    """Those that it uses itself, and not through another module."""
+    """The parameters that it uses directly, and not through a submodule."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class Operation:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     call: LayerCall | None
-    """The innermost one."""
+    """The innermost module call that it belongs to."""
 
     @property
     def name(self) -> str:
@@ -54,14 +54,15 @@ class Operation:
 
 
 class Program:
-    """
+    """A model's jaxpr, flattened into one list of operations on numbered values.
+
     Attributes:
-        operations: In order, and only those on which a result depends.
-        leaves: The model's parameters, by the values that they are.
-        origins: Likewise, and with the values that are only a slice or a cast of a parameter.
-        constants: The arrays that are given: the inputs, and what the code holds.
-        inputs: Which of those are the inputs.
-        calls: In the order in which they began.
+        operations: The operations that a result depends on, in order.
+        leaves: The name of the parameter, for each value that is one.
+        origins: The same, also for values that are only a slice or a cast of a parameter.
+        constants: The arrays that are given: the inputs, and the constants in the model's code.
+        inputs: The values that are the model's inputs.
+        calls: The module calls, in the order in which they began.
         outputs: The results, by their dotted keys in what the model returns.
     """
 
@@ -139,7 +140,7 @@ class Program:
 
     @functools.cached_property
     def leaves_in_order(self) -> list[str]:
-        """Those that a result depends on, by their first use. To slice a stack is not to use it."""
+        """The parameters in order of first use. Slicing a stack does not count as a use."""
         uses = (each for each in self.operations if each.outputs[0] not in self.origins)
         names = (self.origins.get(value) for each in uses for value in each.inputs)
         return list(dict.fromkeys(filter(None, names)))

@@ -17,12 +17,12 @@ from jaxdata.checkpoints._tracing.trace import Trace
 @dataclasses.dataclass(frozen=True)
 class ResultPair:
     key: str
-    """torch's."""
+    """The key of torch's output."""
     tensor: Lazy
     may_be_channels_last: bool
 
     def align(self, ours: np.ndarray, real: np.ndarray | None) -> Aligned | None:
-        """Callers see an output's axes, so these may be in another order only if shapes show it."""
+        """Measures an output. Its axes may be in another order only if the shapes show it."""
         theirs = self.tensor.read()
         views = [theirs]
         if self.may_be_channels_last and theirs.ndim > 2:
@@ -36,7 +36,7 @@ class ResultPair:
 
 
 def paired_results(program: Program, trace: Trace, kept: Collection[str]) -> dict[str, ResultPair]:
-    """By the model's keys. Equal keys pair; any other output takes the next one of its size."""
+    """Pairs outputs by key. Any other takes torch's next output of the same size."""
     theirs, new = dict(trace.calls[0].outputs), after_new_head(program, kept)
     ours = {key: value for key, value in program.outputs.items() if value not in new}
     # A position means the same on both sides only if they return equally many things.
@@ -58,7 +58,7 @@ def paired_results(program: Program, trace: Trace, kept: Collection[str]) -> dic
 
 
 def after_new_head(program: Program, kept: Collection[str]) -> set[Value]:
-    """The outputs that depend on a kept layer which feeds none of torch's."""
+    """The outputs that depend on a new head: a kept layer that feeds no loaded layer."""
     if not kept:
         return set()
     old = (
