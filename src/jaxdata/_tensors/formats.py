@@ -83,6 +83,10 @@ FORMATS = (
 """If a file's suffix does not settle its format, these are tried in this order."""
 
 FILE_SUFFIXES = tuple(suffix for each in FORMATS if not each.is_shared for suffix in each.suffixes)
+"""The suffixes of single-file checkpoints: `.safetensors`, `.pt`, `.pth`, `.bin` and `.ckpt`.
+
+`.npz` and `.msgpack` are not included, because data sets use those too.
+"""
 SHARED_SUFFIXES = tuple(suffix for each in FORMATS if each.is_shared for suffix in each.suffixes)
 MARKERS = tuple(each.marker for each in FORMATS if each.marker)
 INDEX_SUFFIX = ".index.json"

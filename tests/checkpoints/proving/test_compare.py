@@ -178,9 +178,9 @@ def two_heads(theirs, ours, rules=None):
 @pytest.mark.parametrize(
     ("theirs", "ours", "hint"),
     [
-        (lambda a, b: (a, b), lambda a, b: (b, a), "it returns '1'"),
-        (lambda a, b: {"m": a, "s": b}, lambda a, b: {"s": a, "m": b}, "it returns 'm'"),
-        (lambda a, b: {"out": b.tanh(), "hidden": b}, lambda a, b: b, "it returns 'hidden'"),
+        (lambda a, b: (a, b), lambda a, b: (b, a), "the model returns '1'"),
+        (lambda a, b: {"m": a, "s": b}, lambda a, b: {"s": a, "m": b}, "the model returns 'm'"),
+        (lambda a, b: {"out": b.tanh(), "hidden": b}, lambda a, b: b, "the model returns 'hidden'"),
         (lambda a, b: (a + b).mean(0), lambda a, b: a, "cannot be compared"),
         (
             lambda a, b: (a, b.mean(0)),
