@@ -38,11 +38,12 @@ plugins:
           paths: [src]
           options:
             extensions: [scripts/site/docstrings.py]
-            docstring_options: {warn_unknown_params: false, warn_missing_types: false}
+            docstring_options: {warn_unknown_params: false, warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
             inherited_members: true
             line_length: 80
             separate_signature: true
+            show_attribute_values: false
             show_bases: false
             show_if_no_docstring: true
             show_root_heading: true

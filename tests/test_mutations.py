@@ -362,15 +362,14 @@ def loader_state(folder):
 
 
 def cache_entry(folder):
-    """Damage to the footer is fixed, not refused. The values before it have no checksum."""
+    """A damaged entry is made again, not refused."""
     load = partial(tokens.load, DATA / "tokens/small.megatron.idx")
     expected = documents_of(load())
-    [entry] = (each for each in folder.rglob("*") if each.is_file())
-    values = entry.read_bytes()[:-16]
-    (path := folder / "footer").write_bytes(entry.read_bytes()[-16:])
+    [entry] = (each for each in folder.rglob("*") if each.is_file() and each.stat().st_size)
+    (path := folder / "copy").write_bytes(entry.read_bytes())
 
     def read():
-        entry.write_bytes(values + path.read_bytes())
+        entry.write_bytes(path.read_bytes())
         assert documents_of(load()) == expected
 
     return path, read

@@ -197,3 +197,9 @@ def test_paths_that_are_no_checkpoint(tmp_path):
             checkpoints.read(tmp_path / name)
     with pytest.raises(DataError, match="several checkpoints: a.safetensors, b.pt"):
         checkpoints.read(tmp_path)
+
+
+def test_a_key_is_not_ignored_for_a_checkpoint_that_is_open(tmp_path):
+    checkpoints.write({"w": np.ones(2, np.float32)}, path := tmp_path / "a.safetensors")
+    with pytest.raises(DataError, match="already open"):
+        checkpoints.restore(checkpoints.read(path), {"w": np.zeros(2, np.float32)}, key="ema")

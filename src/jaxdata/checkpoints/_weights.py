@@ -52,6 +52,11 @@ def weights_of(
     storage_options: Mapping[str, Any] | None = None,
 ) -> Weights:
     """Opens any source. `adapter=None` applies an adapter that is in the weights' folder."""
+    if isinstance(source, Trace | Checkpoint) and key not in (None, getattr(source, "key", None)):
+        raise DataError(
+            f"{source.path} is already open, so key={key!r} cannot choose a part of it. Give key "
+            "to checkpoints.read, or give the path here."
+        )
     if isinstance(source, Trace):
         weights = Weights(source.tensors, source.path, "torch", trace=source)
     elif isinstance(source, Mapping) and not isinstance(source, Checkpoint):

@@ -79,7 +79,9 @@ def megatron(
         return Blend(parts, _normalized(sizes), min(size or sum(sizes), sum(sizes)), size is None)
     if size is None:
         raise DataError("A blend with weights needs num_samples. Give that of the run.")
-    if len(weights) != len(corpora) or not all(map(_is_positive, [*weights, 1 + surplus])):
+    if not _is_positive(1 + surplus):
+        raise DataError(f"surplus must be a number above -1, not {surplus!r}.")
+    if len(weights) != len(corpora) or not all(map(_is_positive, weights)):
         raise DataError(
             f"weights must be a list of {len(corpora)} numbers above 0, one for each corpus, not "
             f"{weights!r}."
