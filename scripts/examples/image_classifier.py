@@ -1,7 +1,7 @@
 """Trains an image classifier with augmentation. Run it again with more epochs, and it continues.
 
-python scripts/examples/image_classifier.py runs/digits                  # scikit-learn's digits
-python scripts/examples/image_classifier.py runs/mine --data photos/     # a folder for each class
+python image_classifier.py runs/digits                  # a torch Dataset of handwritten digits
+python image_classifier.py runs/mine --data photos/     # a folder for each class
 """
 
 import argparse
@@ -12,31 +12,69 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import orbax.checkpoint as ocp
+import torch
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from PIL import Image
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
 
 import jaxdata
 
 SIZE, SHIFT = 16, 1
 
 
-def write_digits(folder: Path) -> Path:
-    """The UCI handwritten digits that come with scikit-learn, as a folder of PNG files."""
-    from sklearn.datasets import load_digits
+class Digits(torch.utils.data.Dataset):
+    """The UCI handwritten digits that come with scikit-learn. An item is (image, label)."""
 
-    digits = load_digits()
-    for number, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
-        (folder / str(label)).mkdir(parents=True, exist_ok=True)
-        Image.fromarray((pixels * 15).astype(np.uint8)).save(folder / f"{label}/{number}.png")
-    return folder
+    classes = tuple("0123456789")
+
+    def __init__(self, train: bool) -> None:
+        digits, self.train = load_digits(), train
+        chosen = (np.arange(len(digits.target)) % 5 > 0) == train
+        images = torch.tensor(digits.images[chosen] * 15)[:, None]
+        images = torch.nn.functional.interpolate(images, SIZE, mode="bilinear")
+        self.images, self.labels = images.byte().repeat(1, 3, 1, 1), digits.target[chosen]
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        image = self.images[index]
+        if self.train:  # A random crop from torch's global generator, as in torchvision.
+            top, left = torch.randint(2 * SHIFT + 1, (2,)).tolist()
+            framed = torch.nn.functional.pad(image, [SHIFT] * 4)
+            image = framed[:, top : top + SIZE, left : left + SIZE]
+        return image, int(self.labels[index])
+
+
+def channels_last(row: dict, rng: np.random.Generator) -> dict:
+    return {"image": row["input"].movedim(0, -1), "label": row["target"]}
+
+
+def from_dataset(processes: int, **shared) -> tuple:
+    train, held_out = Digits(train=True), Digits(train=False)
+    return (
+        jaxdata.loader(train, seed=0, transform=channels_last, processes=processes, **shared),
+        jaxdata.loader(held_out, transform=channels_last, **shared),
+        train.classes,
+    )
 
 
 def random_shift(row: dict, rng: np.random.Generator) -> dict:
     framed = np.pad(row["image"], [(SHIFT, SHIFT), (SHIFT, SHIFT), (0, 0)])
     top, left = rng.integers(2 * SHIFT + 1, size=2)
     return {"image": framed[top : top + SIZE, left : left + SIZE], "label": row["label"]}
+
+
+def from_folder(folder: str, threads: int, **shared) -> tuple:
+    photos = jaxdata.as_source(folder, size=SIZE)
+    train, held_out = jaxdata.split(photos, 0.2)
+    return (
+        jaxdata.loader(train, seed=0, transform=random_shift, threads=threads, **shared),
+        jaxdata.loader(held_out, threads=threads, **shared),
+        photos.classes,
+    )
 
 
 class Classifier(nnx.Module):
@@ -62,7 +100,31 @@ def train_step(model: Classifier, optimizer: nnx.Optimizer, batch: dict) -> None
 
 @nnx.jit
 def count_right(model: Classifier, batch: dict) -> jax.Array:
-    return jnp.sum((model(batch["image"]).argmax(-1) == batch["label"]) & batch["valid"])
+    right = model(batch["image"]).argmax(-1) == batch["label"]
+    return jnp.stack([right.sum(where=batch["valid"]), batch["valid"].sum()])
+
+
+def train(model: Classifier, optimizer: nnx.Optimizer, loaders: list, folder: Path, epochs: int):
+    batches, held_out = loaders
+    with ocp.CheckpointManager(folder.absolute() / "checkpoints") as manager:
+        if done := manager.latest_step() or 0:
+            like = ocp.args.StandardRestore(nnx.state((model, optimizer)))
+            nnx.update((model, optimizer), manager.restore(done, args=like))
+        for epoch in range(done, epochs):
+            for batch in batches.epoch(epoch):
+                train_step(model, optimizer, batch)
+            manager.save(epoch + 1, args=ocp.args.StandardSave(nnx.state((model, optimizer))))
+            right, total = sum(count_right(model, batch) for batch in held_out)
+            print(f"held-out accuracy after epoch {epoch + 1}: {right / total:.4f}")
+
+
+def show(batch: dict, classes: list[str], path: Path) -> None:
+    figure = Figure((6, 1.9), layout="constrained")
+    images, labels = np.asarray(batch["image"]), np.asarray(batch["label"])
+    for axes, image, label in zip(figure.subplots(2, 8).flat, images, labels, strict=False):
+        axes.imshow(image)
+        axes.set(title=classes[label], xticks=[], yticks=[])
+    figure.savefig(path)
 
 
 def main() -> None:
@@ -70,33 +132,23 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--data")
     parser.add_argument("--epochs", type=int, default=10)
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--threads", type=int, default=2, help="workers for --data")
+    parser.add_argument("--processes", type=int, default=2, help="workers for the torch Dataset")
     options = parser.parse_args()
 
-    photos = jaxdata.as_source(options.data or write_digits(options.output / "digits"), size=SIZE)
-    train, held_out = jaxdata.split(photos, 0.2)
     mesh = Mesh(np.array(jax.devices()), "data")
-    shared = {"sharding": NamedSharding(mesh, P("data")), "threads": options.threads}
     batch_size = 8 * max(jax.device_count(), 4)
-    loader = jaxdata.loader(train, batch_size, seed=0, transform=random_shift, **shared)
-    held_out_batches = jaxdata.loader(held_out, batch_size, **shared)
+    shared = {"batch_size": batch_size, "sharding": NamedSharding(mesh, P("data"))}
+    if options.data:
+        *loaders, classes = from_folder(options.data, options.threads, **shared)
+    else:
+        *loaders, classes = from_dataset(options.processes, **shared)
 
     with jax.set_mesh(mesh):
-        model = Classifier(len(photos.classes), nnx.Rngs(0))
+        model = Classifier(len(classes), nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, optax.adamw(3e-3), wrt=nnx.Param)
-
-    # Between epochs, the epoch's number is all the state that the data needs. To save within an
-    # epoch, store the iterator's state, as text_classifier.py does.
-    with ocp.CheckpointManager(options.output.absolute() / "checkpoints") as manager:
-        if done := manager.latest_step() or 0:
-            like = ocp.args.StandardRestore(nnx.state((model, optimizer)))
-            nnx.update((model, optimizer), manager.restore(done, args=like))
-        for epoch in range(done, options.epochs):
-            for batch in loader.epoch(epoch):
-                train_step(model, optimizer, batch)
-            manager.save(epoch + 1, args=ocp.args.StandardSave(nnx.state((model, optimizer))))
-            right = sum(int(count_right(model, batch)) for batch in held_out_batches)
-            print(f"held-out accuracy after epoch {epoch + 1}: {right / len(held_out):.4f}")
+    train(model, optimizer, loaders, options.output, options.epochs)
+    show(loaders[0].at(0), classes, options.output / "batch.png")
 
 
 if __name__ == "__main__":

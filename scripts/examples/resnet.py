@@ -1,6 +1,7 @@
-"""Loads timm's ResNet-18 into a Flax ResNet with four rules.
+"""Loads timm's ResNet-18 into a Flax ResNet with four rules, and proves the port against torch.
 
-python scripts/examples/resnet.py --output resnet18   # also writes it as an Orbax checkpoint
+python resnet.py --output resnet18           # also writes it as an Orbax checkpoint
+python resnet.py --trace trace.safetensors   # compares it with what resnet_trace.py recorded
 """
 
 import argparse
@@ -21,7 +22,6 @@ RULES = {
 
 class ConvNorm(nnx.Module):
     def __init__(self, inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> None:
-        # At stride 2, "SAME" would pad one side only, and torch pads both.
         self.conv = nnx.Conv(
             inputs, outputs, (size, size), stride, padding=size // 2, use_bias=False, rngs=rngs
         )
@@ -60,18 +60,61 @@ class ResNet18(nnx.Module):
         return self.head(x.mean(axis=(1, 2)))
 
 
+def make() -> ResNet18:
+    return ResNet18(nnx.Rngs(0))
+
+
+def load(source: str) -> ResNet18:
+    return checkpoints.restore(source, make, rules=RULES)
+
+
+def plant_bug(model: ResNet18) -> None:
+    """As if `padding=` had been forgotten in one layer, which leaves Flax's default."""
+    model.stages["3"].layers[0].unit1.conv.padding = "SAME"
+
+
+def prove(model: ResNet18, path: str) -> checkpoints.Comparison:
+    report = checkpoints.compare(checkpoints.load_trace(path), model, rules=RULES)
+    print(report)
+    return report
+
+
+def plot(report: checkpoints.Comparison, path: str) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((6, 3), layout="constrained")
+    axes = figure.subplots()
+    errors = [layer.output_error for layer in report.layers]
+    axes.plot(errors, "o", markersize=4, clip_on=False)
+    axes.set_yscale("symlog", linthresh=1e-8)  # Some layers agree exactly.
+    axes.set(yticks=[0, 1e-6, 1e-4, 1e-2, 1], ylim=(0, 3))
+    worst = int(np.argmax(errors))
+    axes.annotate(report.first or "", (worst, errors[worst]), (7, -3), textcoords="offset points")
+    axes.set(xlabel="Layer, in the order of the calls", ylabel="Relative error of its output")
+    figure.savefig(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--source", default="timm/resnet18.a1_in1k")
     parser.add_argument("--output")
+    parser.add_argument("--trace", help="a file from resnet_trace.py, to compare the model with")
+    parser.add_argument("--plant-bug", action="store_true", help="pad one convolution wrongly")
+    parser.add_argument("--plot", help="a picture of each layer's error; needs --trace")
     options = parser.parse_args()
 
-    like = nnx.eval_shape(lambda: ResNet18(nnx.Rngs(0)))
     if options.output:
-        checkpoints.convert(options.source, options.output, like=like, rules=RULES, verify=True)
-    model = checkpoints.restore(options.output or options.source, like, rules=RULES)
-    images = np.random.default_rng(0).normal(size=(1, 224, 224, 3)).astype(np.float32)
-    print("likeliest ImageNet classes of noise:", np.argsort(-model(images)[0])[:5].tolist())
+        checkpoints.convert(options.source, options.output, like=make, rules=RULES, verify=True)
+    model = load(options.output or options.source)
+    if options.plant_bug:
+        plant_bug(model)
+    if options.trace:
+        report = prove(model, options.trace)
+        if options.plot:
+            plot(report, options.plot)
+    else:
+        images = np.random.default_rng(0).normal(size=(1, 224, 224, 3)).astype(np.float32)
+        print("likeliest ImageNet classes of noise:", np.argsort(-model(images)[0])[:5].tolist())
 
 
 if __name__ == "__main__":
