@@ -55,6 +55,16 @@ plugins:
 nav:
   - Start:
       - index.md
+      - from-pytorch.md
+  - Tutorials:
+      - tutorials/index.md
+      - tutorials/pretraining.md
+      - tutorials/fine-tuning.md
+      - tutorials/images.md
+      - tutorials/porting.md
+      - tutorials/continuing.md
+      - tutorials/zoo.md
+      - tutorials/dynamics.md
   - Data:
       - Any data set: [loading.md, data-sets.md]
       - Language models: [tokens.md, packing.md, tokenizing.md, chats.md, megatron.md]

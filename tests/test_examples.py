@@ -1,9 +1,12 @@
+"""What the examples do beyond the tutorials, which test_tutorials.py follows."""
+
 import re
 import shutil
 import subprocess
 import sys
 
 import pytest
+from PIL import Image
 
 from tests.helpers import CPU_ONLY, DATA, ROOT
 
@@ -61,22 +64,14 @@ def test_calibrated_int8_keeps_the_perplexity(tmp_path):
 
 
 @pytest.mark.long
-def test_a_run_of_ones_own_is_analysed(tmp_path):
-    for module in "torch", "transformers", "matplotlib":
-        pytest.importorskip(module)
-    first, last, cka, *_ = figures("training_dynamics.py", tmp_path, "--steps", 16)
-    assert last < first - 1
-    assert 0 < cka < 0.99
-    assert len(list(tmp_path.glob("*.png"))) == 5
-
-
-@pytest.mark.long
-def test_the_image_classifier_learns_and_resumes(tmp_path):
-    whole = figures("image_classifier.py", tmp_path, "--epochs", 4)
-    assert whole[-1] > 0.85
-    for epoch in "34":
-        shutil.rmtree(tmp_path / "checkpoints" / epoch)
-    assert figures("image_classifier.py", tmp_path, "--epochs", 4, "--threads", 0) == whole[2:]
+def test_the_image_classifier_learns_from_a_folder(tmp_path):
+    pytest.importorskip("torch")
+    digits = pytest.importorskip("sklearn.datasets").load_digits()
+    for number, (pixels, label) in enumerate(zip(digits.images, digits.target, strict=True)):
+        (folder := tmp_path / f"digits/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray((pixels * 15).astype("uint8")).save(folder / f"{number}.png")
+    accuracies = figures("image_classifier.py", tmp_path, "--data", folder.parent, "--epochs", 3)
+    assert accuracies[-1] > 0.85
 
 
 @pytest.mark.long

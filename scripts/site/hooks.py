@@ -30,6 +30,7 @@ _QUOTATION = re.compile(r"^<!-- code: (\S+) (.+) -->$", re.MULTILINE)
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
     contents = {page: _content(path) for path, page in PAGES.items()} | reference.pages()
+    contents |= {f"examples/{Path(path).name}": (ROOT / path).read_text() for path in EXAMPLES}
     for page, content in contents.items():
         files.append(File.generated(config, page, content=content))
     return files
@@ -56,7 +57,11 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
 def _content(path: str) -> str:
     text = (ROOT / path).read_text()
     if path.endswith(".py"):
-        return f"---\nsearch:\n  exclude: true\n---\n# `{path}`\n\n````python\n{text}````\n"
+        name = Path(path).name
+        download = f"[Download `{name}`]({name})\n\n" if path in EXAMPLES else ""
+        return (
+            f"---\nsearch:\n  exclude: true\n---\n# `{path}`\n\n{download}````python\n{text}````\n"
+        )
     return text if path.endswith(".md") else f"# Licence\n\n{text}"
 
 
