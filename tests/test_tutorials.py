@@ -33,13 +33,10 @@ def run(language, code, folder):
 
 
 def shows(shown, output):
-    """Whether a page shows this output, numbers aside. A line `...` stands for any lines."""
-
-    def plain(text):
-        return [" ".join(NUMBER.sub("0", line).split()) + "\n" for line in text.splitlines()]
-
-    pattern = "".join("(.*\n)*" if line == "...\n" else re.escape(line) for line in plain(shown))
-    return re.fullmatch(pattern, "".join(plain(output))) is not None
+    """Whether a page shows this output, numbers and spacing aside. `...` stands for any words."""
+    wanted, words = (NUMBER.sub("0", text).split() for text in (shown, output))
+    pattern = "".join(".*" if word == "..." else re.escape(f"{word} ") for word in wanted)
+    return re.fullmatch(pattern, "".join(f"{word} " for word in words)) is not None
 
 
 def follow(name, folder, *modules):

@@ -49,6 +49,8 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
 
     if origin.endswith(".py"):
         return markdown
+    if own.startswith("tutorials/"):
+        markdown = markdown.replace("```\n\n```text\n", '```\n\n```text title="Output"\n')
     parts = re.split(r"(^```.*?^```)", markdown, flags=re.MULTILINE | re.DOTALL)
     parts[::2] = [_LINK.sub(linked, prose) for prose in parts[::2]]
     return _QUOTATION.sub(lambda match: quoted(match[1], match[2].split()), "".join(parts))
