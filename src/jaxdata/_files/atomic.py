@@ -80,6 +80,13 @@ def remove_abandoned(folder: str) -> None:
                     os.remove(path)
 
 
+def remove_in_owner(path: str, owner: int) -> None:
+    """Removes a temporary file, unless this is a fork of the process `owner`, which needs it."""
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            os.remove(path)
+
+
 def _host() -> str:
     return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
 

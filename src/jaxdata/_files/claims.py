@@ -5,17 +5,19 @@ writer that finds the marker takes the folder over: it puts its own token in a s
 deletes what was written. The earlier writer stops when it sees that token, and what it still has on
 the way cannot replace a file, since every upload is conditional.
 
-One that takes over writes its token and then looks for the marker. One that finishes deletes the
-marker and then looks at the token. So however their requests interleave, both cannot go on.
+A writer that takes over writes its token and then looks for the marker. A writer that finishes
+deletes the marker and then checks the token. So in any order of requests, at most one goes on.
 """
 
+import glob
+import os
 import re
 import secrets
 from collections.abc import Callable, Collection
 
 from jaxdata._files.access import Access
 from jaxdata._files.find import files_below
-from jaxdata._files.paths import is_folder
+from jaxdata._files.paths import is_folder, match_glob
 from jaxdata._files.remote.clients import call_client, file_system
 from jaxdata._files.remote.uploads import delete, upload
 from jaxdata._util.threads import map_ahead
@@ -28,8 +30,22 @@ _OF_AN_ORBAX_SAVE = re.compile(
 _ATTEMPTS = 4
 
 
+def refuse_unfinished(folder: str, access: Access) -> None:
+    """Raises if the folder, or a folder directly in it such as a step, is only half written."""
+    for below in "", "*/":
+        if markers := match_glob(f"{glob.escape(folder)}/{below}{_MARKER}", access):
+            raise DataError(
+                f"{os.path.dirname(markers[0])} is unfinished: a write to it was interrupted, or "
+                "is still going on. Wait for that write, or run it again."
+            )
+
+
 class Claim:
-    """Making one claims the folder. `is_result` says of names in it that they may be deleted."""
+    """Claims the folder when it is constructed.
+
+    `is_result` is given the names in an unfinished folder, and returns whether they all belong
+    to this kind of write, and so may be deleted.
+    """
 
     def __init__(self, url: str, access: Access, is_result: Callable[[set[str]], bool]) -> None:
         self._url, self._access, self._is_result = url, access, is_result
@@ -98,7 +114,7 @@ class Claim:
         self._check_leftovers(names)
         names = names - {_MARKER, _OWNER}
         metadata = {each for each in names if each.endswith("_METADATA")}
-        self._delete_all(metadata)  # First, since readers take a folder that has it for whole.
+        self._delete_all(metadata)  # First, since to readers it means a complete checkpoint.
         self._delete_all(names - metadata)
 
     def _delete_all(self, names: Collection[str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from jaxdata._files.access import Access, is_http
+from jaxdata._files.access import Access, is_bucket, is_http
 from jaxdata._files.remote.retries import retrying
 from jaxdata._files.remote.waiting import CONCURRENCY, interruptibly
 from jaxdata.errors import DataError, WriteError, missing_extra
@@ -15,6 +15,11 @@ from jaxdata.errors import DataError, WriteError, missing_extra
 T = TypeVar("T")
 
 _CHECK = "Check the address, the network and storage_options."
+_NEEDED = {
+    "read": ": it must be allowed to list the bucket and to read objects",
+    "written": ": it must be allowed to create objects",
+    "deleted": ": writing a folder ends by deleting a marker, so it must be allowed to delete",
+}
 _systems: dict[tuple[int, str, str], Any] = {}
 
 
@@ -72,18 +77,24 @@ def call_client(url: str, request: Callable[[], T]) -> T:
         if status_of(error) in (404, 410):
             raise FileNotFoundError(url) from error
         if _is_denial(error):
-            raise AccessDenied(_denied(url, error)) from error
+            raise AccessDenied(_denied(url, error, "read")) from error
         raise DataError(f"{url} cannot be read: {_cause(error)}. {_CHECK}") from error
 
 
-def change(url: str, access: Access, request: Callable[[Any], T]) -> T:
-    """Makes a request that writes or deletes. `request` is given the file system."""
+def change(url: str, access: Access, request: Callable[[Any], T], done: str) -> T:
+    """Calls `request` with the file system. `done` is "written" or "deleted", for messages."""
     system = file_system(url, access)
     try:
         return interruptibly(lambda: request(system))
-    except Exception as error:  # As above.
-        failure = f"{url} cannot be written: {_cause(error)}. {_CHECK}"
-        message = _denied(url, error) if _is_denial(error) else failure
+    except Exception as error:  # The clients' exceptions share no other base class.
+        message = f"{url} cannot be {done}: {_cause(error)}. {_CHECK}"
+        if _is_denial(error):
+            message = _denied(url, error, done)
+        elif isinstance(error, FileNotFoundError) and is_bucket(url):
+            message = (
+                f"{url} cannot be {done}: the bucket {url.split('/')[2]} was not found "
+                f"({_cause(error)}). Check its name and the endpoint, or create it."
+            )
         raise WriteError.of(url, message, error) from error
 
 
@@ -111,10 +122,11 @@ def _is_denial(error: Exception) -> bool:
     )
 
 
-def _denied(url: str, error: Exception) -> str:
+def _denied(url: str, error: Exception, done: str) -> str:
     return (
-        f"Access to {url} is denied ({_cause(error)}). Check the account's permissions. Sign in "
-        "with the provider's tool, or pass credentials or anonymous access in storage_options."
+        f"Access to {url} is denied, so it cannot be {done} ({_cause(error)}). Check the account's "
+        f"permissions{_NEEDED[done] if is_bucket(url) else ''}. Sign in with the provider's tool, "
+        "or pass credentials or anonymous access in storage_options."
     )
 
 

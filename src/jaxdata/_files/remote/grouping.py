@@ -77,8 +77,10 @@ def groups_of(
 
 def warn_of_scattered_reads(url: str, waste: str) -> None:
     warn(
-        f"Each batch from {url} takes {waste}, which will be slow. Give tokens.load cache_bytes; "
-        "or, at the start of a run, since these change the order: shuffle_block=256 to the loader "
-        "or the mixture; to tokens.pack, a group_size of documents that fill about 64 rows; and on "
-        "many hosts, interleave=batch_size to the loader."
+        f"Each batch from {url} takes {waste}, which will be slow. To keep what is fetched on the "
+        "local disk, give cache_bytes to tokens.load. Or check these settings, which change the "
+        "order and so are for a new run: shuffle_block of the loader or the mixture should make "
+        "blocks of about 1 MB, and at least 64 of them; group_size of tokens.pack should be as "
+        "many documents as fill about 64 rows; and on many hosts, the loader needs "
+        "interleave=batch_size."
     )

@@ -1,7 +1,6 @@
 """Tells TensorStore how to reach a folder: at the same endpoint as fsspec, and as the same user."""
 
 import atexit
-import contextlib
 import functools
 import os
 import re
@@ -10,6 +9,7 @@ from collections.abc import Mapping
 from typing import IO, Any
 
 from jaxdata._files.access import Access, is_http, is_url
+from jaxdata._files.atomic import remove_in_owner
 from jaxdata._files.remote.clients import call_client, file_system, options_for
 from jaxdata.errors import DataError
 
@@ -108,15 +108,9 @@ def _s3(system: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 def _credentials_file(content: str) -> IO[str]:
     """TensorStore takes keys only from a file. Only this user can read it, and it goes at exit."""
     with tempfile.NamedTemporaryFile("w", prefix="jaxdata-", delete=False) as file:
-        atexit.register(_remove, file.name, os.getpid())
+        atexit.register(remove_in_owner, file.name, os.getpid())
         file.write(content)
     return file
-
-
-def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # And not a fork of it.
-        with contextlib.suppress(OSError):
-            os.remove(path)
 
 
 def _gcs(system: Any, options: Mapping[str, Any], bucket: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What is at a URL: a file, a folder, or the matches of a glob."""
 
+import collections
 import dataclasses
 import fnmatch
 import os
@@ -7,26 +8,40 @@ import urllib.parse
 from collections.abc import Callable
 from typing import Any
 
-from jaxdata._files.access import Access, is_http
+from jaxdata._files.access import Access, is_bucket, is_http
 from jaxdata._files.file import File
 from jaxdata._files.hub.file_system import is_in_repository, pinned_hub
 from jaxdata._files.remote.clients import AccessDenied, call_client, file_system, status_of
 from jaxdata._files.remote.ranged import RemoteFile
 from jaxdata._files.remote.retries import TransientError
+from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError, warn
+
+_FEWEST_WORTH_A_LISTING = 4
 
 
 def find(url: str, access: Access, *, optional: bool = False) -> File | None:
     def describe(system: Any) -> Any:
         info = system.info(url)
         if optional and is_http(url) and info["type"] != "file":
-            raise TransientError(
-                "the server sent a web page"
-            )  # Perhaps of an error that will pass.
+            # It may be the page of a temporary error.
+            raise TransientError("the server sent a web page")
         return info
 
+    folder, _, name = url.rpartition("/")
+    # The clients take what follows a ? or a # for the version of an object.
+    if name and not set(url) & set("?#") and (listed := _listed(folder, access)) is not None:
+        if name not in listed:
+            return None
+        if listed[name].get("ETag") or listed[name].get("generation"):
+            return _file(url, listed[name], access)
     info = _ask(url, access, describe, optional=optional)
     return None if info is None or info["type"] != "file" else _file(url, info, access)
+
+
+def _listed(folder: str, access: Access) -> dict[str, dict[str, Any]] | None:
+    lookups = access.lookups
+    return lookups.files_in(folder) if lookups else None
 
 
 def files_below(url: str, access: Access) -> dict[str, File] | None:
@@ -42,7 +57,7 @@ def files_below(url: str, access: Access) -> dict[str, File] | None:
     return {
         name: _file(f"{url}/{name}", info, access)
         for name, info in below.items()
-        if info["type"] == "file" and os.path.basename(name)  # Or it only marks a folder.
+        if info["type"] == "file" and os.path.basename(name)  # Not a folder's placeholder.
     }
 
 
@@ -63,7 +78,12 @@ def is_folder(url: str, access: Access) -> bool:
 
 
 def list_folder(url: str, access: Access) -> list[str]:
-    return _files(url, _ask(url, access, lambda system: system.ls(url, detail=True)) or [])
+    if (listed := _listed(url, access)) is not None:
+        return _files(url, list(listed.values()))
+    entries = _ask(url, access, lambda system: system.ls(url, detail=True)) or []
+    if entries and is_bucket(url) and (lookups := access.lookups):
+        lookups.add_folder(url, entries)
+    return _files(url, entries)
 
 
 def list_names(url: str, access: Access) -> list[str]:
@@ -84,12 +104,14 @@ def list_entries(url: str, access: Access) -> list[tuple[str, bool]]:
         name, is_folder = os.path.basename(entry["name"].rstrip("/")), entry["type"] == "directory"
         if is_http(url):  # An index page need not mark its folders, and may link to itself.
             name, is_folder = urllib.parse.unquote(name), is_folder or not os.path.splitext(name)[1]
-        is_itself = entry["name"].rstrip("/").split("://")[-1].lstrip("/") == url.split("://")[
-            -1
-        ].lstrip("/")
+        is_itself = _without_protocol(entry["name"].rstrip("/")) == _without_protocol(url)
         if not is_itself and not name.startswith("?"):
             found[name] = is_folder
     return list(found.items())
+
+
+def _without_protocol(url: str) -> str:
+    return url.split("://")[-1].lstrip("/")
 
 
 def match_glob(url: str, access: Access) -> list[str]:
@@ -100,7 +122,13 @@ def match_glob(url: str, access: Access) -> list[str]:
         listed = list_folder(folder + "/", access)
         return [path for path in listed if fnmatch.fnmatchcase(os.path.basename(path), pattern)]
     matches = _ask(url, access, lambda system: system.glob(url, detail=True)) or {}
-    return _files(url, [info | {"name": name} for name, info in matches.items()])
+    paths = _files(url, [info | {"name": name} for name, info in matches.items()])
+    if access.lookups and is_bucket(url):
+        # One listing of a folder saves several requests for each match and its sidecars.
+        counts = collections.Counter(map(os.path.dirname, paths))
+        folders = [each for each, count in counts.items() if count >= _FEWEST_WORTH_A_LISTING]
+        map_waiting(lambda folder: list_folder(folder, access), folders, remote=True)
+    return paths
 
 
 def match_folders(url: str, access: Access) -> list[str]:
@@ -144,6 +172,12 @@ def _ask(
         return None
     except AccessDenied as error:
         # A bucket that may be read but not listed answers 403 for a file that is not there.
+        if optional and is_bucket(url):
+            raise AccessDenied(
+                f"jaxdata cannot tell whether {os.path.dirname(url)} has the optional file "
+                f"{os.path.basename(url)}, because a bucket reports a missing file only to an "
+                f"account that may list it. {error}"
+            ) from error.__cause__
         if not (optional and is_http(url) and status_of(error.__cause__) == 403):
             raise
     warn(

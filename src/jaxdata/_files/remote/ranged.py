@@ -59,7 +59,7 @@ class RemoteFile(File):
             data = self.request(start, stop)
             if len(data) != stop - start:
                 raise TransientError(
-                    f"{len(data):,} bytes came of {stop - start:,}, as if it were cut"
+                    f"the server sent {len(data):,} of {stop - start:,} bytes, as if it were cut"
                 )
             return data
 
@@ -68,8 +68,16 @@ class RemoteFile(File):
         except FileNotFoundError:
             raise gone(self.path) from None
 
-    def fetch_cached(self, start: int, stop: int) -> bytes:
-        """For a range within one block."""
+    def fetch_reusing(self, start: int, stop: int) -> bytes:
+        """Like `fetch`, but uses the local cache, or the bytes that opening has already read."""
+        if self.access.cache_bytes:
+            return self._fetch_cached(start, stop)
+        if lookups := self.access.lookups:
+            return lookups.read((self.path, self.stamp), self.size, start, stop, self.fetch)
+        return self.fetch(start, stop)
+
+    def _fetch_cached(self, start: int, stop: int) -> bytes:
+        """The range must lie within one block of the cache."""
         cache = BlockCache(os.path.join(cache_folder(), "blocks"), self.access.cache_bytes)
         first = start - start % BLOCK_BYTES
         size = min(BLOCK_BYTES, self.size - first)
@@ -93,7 +101,8 @@ async def _from_s3(system: Any, file: RemoteFile, start: int, stop: int) -> byte
             raise rewritten(file.path) from error
         raise
     with contextlib.closing(reply["Body"]) as body:
-        if file.stamp and reply.get("ETag", file.stamp).removeprefix("W/") != file.stamp:
+        etag = reply.get("ETag", file.stamp).removeprefix("W/")
+        if file.stamp and etag.strip('"') != file.stamp.strip('"'):  # A listing may omit quotes.
             raise rewritten(file.path)
         try:
             return await body.read()
@@ -113,9 +122,8 @@ def read_files(wanted: Sequence[tuple[File, Sequence[Range]]]) -> None:
 def _read_remote(wanted: Sequence[tuple[RemoteFile, Sequence[Range]]]) -> None:
     fetches, served = [], []
     for file, ranges in wanted:
-        fetch = file.fetch_cached if file.access.cache_bytes else file.fetch
         for start, stop, pieces in _requests(ranges, cached=bool(file.access.cache_bytes)):
-            fetches.append(functools.partial(fetch, start, stop))
+            fetches.append(functools.partial(file.fetch_reusing, start, stop))
             served.append((start, pieces))
     with contextlib.closing(as_they_come(fetches)) as answers:
         for number, answer in answers:

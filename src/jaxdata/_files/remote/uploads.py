@@ -1,17 +1,16 @@
-"""Uploads, of which some must not replace what another writer has put there."""
+"""Uploads and deletes files. An upload can refuse to replace another writer's file."""
 
 import contextlib
 import errno
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from jaxdata._files.access import Access
+from jaxdata._files.access import Access, is_bucket
 from jaxdata._files.hub.file_system import forget_commits, is_in_repository
 from jaxdata._files.remote.clients import change, s3_code_of
 
 T = TypeVar("T")
 
-_CONDITIONAL = "s3://", "s3a://", "gs://", "gcs://"
 # s3fs gives `FileExistsError` only if the answer names the condition, as Amazon's does.
 _S3_CONFLICTS = "PreconditionFailed", "412", "ConditionalRequestConflict"
 
@@ -27,7 +26,7 @@ def upload(url: str, access: Access, content: bytes | str, *, overwrite: bool) -
         return True
 
     def create(system: Any) -> bool:
-        if url.startswith(_CONDITIONAL):
+        if is_bucket(url):
             try:
                 return send(system, mode="create")
             except OSError as error:
@@ -38,21 +37,21 @@ def upload(url: str, access: Access, content: bytes | str, *, overwrite: bool) -
         system.invalidate_cache(system._strip_protocol(url))
         return not system.isfile(url) and send(system)
 
-    return _change(url, access, send if overwrite else create)
+    return _change(url, access, send if overwrite else create, "written")
 
 
 def delete(url: str, access: Access) -> None:
-    """Another writer may have done so already."""
+    """Deletes a file. It is no error if another writer has deleted it already."""
 
     def request(system: Any) -> None:
         with contextlib.suppress(FileNotFoundError):
             system.rm_file(url)
 
-    _change(url, access, request)
+    _change(url, access, request, "deleted")
 
 
-def _change(url: str, access: Access, request: Callable[[Any], T]) -> T:
-    result = change(url, access, request)
+def _change(url: str, access: Access, request: Callable[[Any], T], done: str) -> T:
+    result = change(url, access, request, done)
     if is_in_repository(url):
         forget_commits()
     return result
