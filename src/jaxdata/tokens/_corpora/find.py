@@ -93,9 +93,9 @@ def _matching(pattern: str, access: Access) -> list[File]:
     files = _token_files(matches, access)
     if not files:
         found = f"{len(matches)} files, but no token file" if matches else "no file"
+        where = "address" if is_url(pattern) else "working directory"
         raise DataError(
-            f"{pattern} matches {found} ({', '.join(SUFFIXES)}). Check the pattern and the "
-            "working directory."
+            f"{pattern} matches {found} ({', '.join(SUFFIXES)}). Check the pattern and the {where}."
         )
     if mixed := train_and_held_out(files):
         warn(f"{pattern} matches both training and held-out files, such as {mixed}.")

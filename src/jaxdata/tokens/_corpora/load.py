@@ -102,13 +102,14 @@ class FileCorpus(ShardedCorpus):
     """A corpus of files. It pickles as their paths, so a worker process opens them for itself."""
 
     def __init__(self, paths: Paths, options: dict[str, Any]) -> None:
-        files = find_token_files(paths, options["access"])
-        remote = any(file.is_remote for file in files)
-        shards = map_waiting(lambda file: open_shard(file, options["dtype"]), files, remote=remote)
-        eos_id = options["eos_id"]
-        olmo.refuse_lost_masks(shards)
-        shards = litgpt.with_separator(shards, eos_id)
-        shards = with_manifests(shards, options["access"])
+        dtype, eos_id = options["dtype"], options["eos_id"]
+        with options["access"].remembering() as access:
+            files = find_token_files(paths, access)
+            remote = any(file.is_remote for file in files)
+            shards = map_waiting(lambda file: open_shard(file, dtype), files, remote=remote)
+            olmo.refuse_lost_masks(shards)
+            shards = litgpt.with_separator(shards, eos_id)
+            shards = with_manifests(shards, access)
         stored = {shard.eos_id for shard in shards}
         if eos_id is None and len(stored) == 1:
             eos_id = stored.pop()
