@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from jaxdata._files.access import Access
+from jaxdata._files.claims import refuse_unfinished
 from jaxdata._files.decoding import read_json
 from jaxdata._files.file import File
 from jaxdata._files.find import find_file
@@ -62,6 +63,8 @@ def _in_folder(folder: str, access: Access) -> File:
     found = file_names.weights_among(names)
     _refuse_zero_shards(folder, names, found, access)
     found = found or _orbax_below(folder, access) or file_names.others_among(names)
+    if not found:
+        refuse_unfinished(folder, access)
     if not found and any(_has_below(folder, each, access) for each in _UNFINISHED_FILES):
         raise UnusableCheckpoint(
             f"{folder} holds only an unfinished Orbax checkpoint. Wait for it, or save it again."
