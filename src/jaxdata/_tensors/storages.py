@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxdata._files.access import DEFAULT_ACCESS
+from jaxdata._files.atomic import remove_in_owner
 from jaxdata._files.file import File
 from jaxdata._util.parsing import Damaged, Truncated, Unsupported, damage_on, parsing
 from jaxdata.errors import WriteError
@@ -78,7 +79,7 @@ class Storage:
         with _inflating:
             if self._inflated is None:
                 handle, path = tempfile.mkstemp(prefix="jaxdata-")
-                weakref.finalize(self, os.remove, path)
+                weakref.finalize(self, remove_in_owner, path, os.getpid())
                 try:
                     with open(handle, "wb") as stream:
                         stream.writelines(self.chunks())
