@@ -23,7 +23,7 @@ class HubHandler(Handler):
         root = self.server.folder.joinpath(*parts[:2])
         if revision in self.server.history:
             root = self.server.history[revision]
-        commit = revision if revision in self.server.history else self.server.commit
+        commit = self.commit = revision if revision in self.server.history else self.server.commit
         self.server.log.append((self.command, action, "/".join(rest), self.headers["Range"]))
         body = self.rfile.read(int(self.headers["Content-Length"] or 0)).decode()
         if self.server.hang_ups:
@@ -65,7 +65,7 @@ class HubHandler(Handler):
     do_HEAD = do_POST = do_GET
 
     def refuse(self, status, code):
-        self.answer(status, b"", {"X-Error-Code": code, "X-Repo-Commit": COMMIT})
+        self.answer(status, b"", {"X-Error-Code": code, "X-Repo-Commit": self.commit})
 
     def json(self, value):
         self.answer(200, json.dumps(value).encode(), {"Content-Type": "application/json"})
@@ -106,6 +106,9 @@ def connect(server, home, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+    # jaxdata keeps these by address, and an earlier server may have had the same port.
+    monkeypatch.setattr("jaxdata._files.hub.files._redirects", {})
+    monkeypatch.setattr("jaxdata._files.hub.file_system._pinned", {})
 
 
 def environment(server, home):

@@ -43,7 +43,6 @@ def server(data, tmp_path, monkeypatch):
         fake_hub.connect(server, tmp_path, monkeypatch)
         yield server
         hub.close_session()
-    forget_commits()  # The next server may have the same port.
 
 
 def asked(server):
@@ -104,6 +103,23 @@ def test_a_429_is_waited_out(server, data, monkeypatch, path, action, headers):
     server.limit = lambda asked: asked == action and sum(waits) < 25 and headers
     assert_same(dict(checkpoints.read(path)), ARRAYS)
     assert 25 <= sum(waits) < 27
+
+
+def test_a_new_connection_forgets_the_server_that_had_its_port(server, data, tmp_path, monkeypatch):
+    write_raw(data / "a.bin", [1] * 99)
+    tokens.load(f"{URL}/a.bin")
+    first = asked(server)
+    server.log.clear()
+    fake_hub.connect(server, tmp_path, monkeypatch)
+    tokens.load(f"{URL}/a.bin")
+    assert asked(server) == first
+
+
+def test_the_stand_in_names_the_commit_that_lacks_a_file(server):
+    fake_hub.push(server, "a/data")
+    for revision, commit in ("main", server.commit), (fake_hub.COMMIT, fake_hub.COMMIT):
+        reply = hub.get_session().head(hub.hf_hub_url("a/data", "no.json", revision=revision))
+        assert (reply.status_code, reply.headers["X-Repo-Commit"]) == (404, commit)
 
 
 def test_a_listing_that_fails_is_not_taken_for_empty(server, data, quick_retries):
