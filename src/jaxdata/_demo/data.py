@@ -23,6 +23,6 @@ def write_builtin_tokens(folder: epath.Path) -> str:
             for text in dict.fromkeys(topics.values()):
                 stream.write(np.array([*text.encode(), EOS_ID], "<u2").tobytes())
     except DataError:
-        if not os.path.isfile(path):  # Or else an earlier run wrote it, or another host.
+        if not os.path.isfile(path):  # It is fine if an earlier run or another host wrote it.
             raise
     return path

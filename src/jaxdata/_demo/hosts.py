@@ -44,7 +44,7 @@ def _has_tpu() -> bool:
 
 
 def check_same_run(folder: epath.Path, options: dict[str, Any]) -> None:
-    """Hosts that differ in these, or do not share the folder, would hang at a checkpoint."""
+    """Raises if the hosts differ in `options` or do not share `folder`; saving would hang."""
     if jax.process_count() == 1:
         return
     check, probe = HostCheck(tuple(range(jax.process_count())), _TIMEOUT), folder / "last_start"

@@ -28,7 +28,7 @@ _HELD_OUT_ROWS = 64
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """The means since the last report."""
+    """One printed line. Its training figures are means over the steps since the last one."""
 
     step: int
     train_loss: float
@@ -63,7 +63,7 @@ class Trainer:
         return {"model": optax.apply_updates(state["model"], updates), "optimizer": optimizer}, loss
 
     def totals(self, weights: nnx.State, batch: dict[str, Any]) -> jax.Array:
-        """The summed loss and weight. Filler rows have no weight, so they need no care."""
+        """The summed loss and weight. Rows that pad the last batch have a weight of zero."""
         return jnp.stack([self.loss(weights, batch, "sum"), batch["target_weights"].sum()])
 
 
@@ -134,7 +134,7 @@ class TrainingRun:
         self._state = self._restore(initialize.eval_shape()) if self.step else initialize()
 
     def train(self, steps: int, report_every: int) -> Iterator[Report | None]:
-        """Trains until `steps`. Yields after each step: a report, where it saved a checkpoint."""
+        """Trains until `steps`. Yields None after each step, and a report after each checkpoint."""
         try:
             while self.step < steps:
                 count = min(report_every - self.step % report_every, steps - self.step)
@@ -145,7 +145,7 @@ class TrainingRun:
                     batch = next(self._batches)
                     waited += time.perf_counter() - asked
                     self._state, loss = self._train_step(self._state, batch)
-                    # Waiting for the loss keeps the devices' time out of the next wait for data.
+                    # `float` waits for the step, so that its time is not counted as data wait.
                     losses.append(self._finite(float(loss)))
                     trained += batch["input_ids"].size
                     self.step += 1

@@ -17,7 +17,7 @@ _URL = re.compile(r"(?!file://)[a-zA-Z][a-zA-Z0-9+.-]+://")
 class Access:
     mmap: bool = True
     cache_bytes: int = 0
-    """The size of the local cache of remote bytes. 0 is none."""
+    """The size of the local cache of remote files. 0 turns it off."""
     storage_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     """For fsspec. They may hold secrets."""
     _lookups: Lookups | None = dataclasses.field(default=None, compare=False, repr=False)

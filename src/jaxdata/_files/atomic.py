@@ -26,8 +26,8 @@ _ABANDONED_SECONDS = 24 * 3600
 def atomic_write(path: str, *, durable: bool = True, is_locked: bool = False) -> Iterator[BinaryIO]:
     """Yields a hidden file beside `path`, which takes its place if the block raises nothing.
 
-    A file that is not `durable` may be lost or cut if the machine crashes. Under a lock the
-    hidden name is always the same, so that this write replaces what a killed one left.
+    A file that is not `durable` may be lost or cut if the machine crashes. If the caller holds
+    a lock (`is_locked`), the hidden name is fixed, so this write replaces what a killed one left.
     """
     folder, name = os.path.split(os.path.abspath(path))
     token = "0" if is_locked else _host() + secrets.token_hex(4)
@@ -59,7 +59,7 @@ def _created_and_locked(partial: str) -> tuple[BinaryIO, contextlib.ExitStack]:
             with contextlib.suppress(OSError):  # Not every file system has locks.
                 lock.callback(os.close, handle := os.dup(stream.fileno()))
                 fcntl.flock(handle, fcntl.LOCK_EX)
-        if os.path.exists(partial):  # Or it was removed before it had its lock.
+        if os.path.exists(partial):  # `remove_abandoned` may have come before the lock.
             return stream, lock
         with lock:
             stream.close()

@@ -59,7 +59,7 @@ def _open(path: str) -> np.ndarray | None:
             return None
         size = file.size - _FOOTER.size
         crc = 0
-        for start in range(0, size, _CHECKED_AT_ONCE):  # Not mapped, which would keep it resident.
+        for start in range(0, size, _CHECKED_AT_ONCE):  # A mapping would stay in memory.
             crc = zlib.crc32(file.read(start, min(_CHECKED_AT_ONCE, size - start)), crc)
         if _FOOTER.unpack(file.read(size)) != (_MAGIC, size / 8, crc):
             return None

@@ -24,10 +24,10 @@ from jaxdata._util.ranges import Runs, join_ranges, offsets_of
 from jaxdata._util.threads import map_ahead, read_ahead
 
 CHUNK = 1 << 22
-"""Values in one step of a scan."""
+"""The number of values that a scan reads at a time."""
 
 _STRIDE_BYTES, _MANY_RANGES = 256, 512
-_SAMPLES, _SAMPLE_LENGTH = 5, 1024  # As for a token file's fingerprint, so the disk reads no more.
+_SAMPLES, _SAMPLE_LENGTH = 5, 1024  # The blocks that a fingerprint reads anyway.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Column(abc.ABC):
         self.size = size
         self.dtype = dtype
         self.slow_url: str | None = None
-        """Set if scattered reads deserve a warning, and have not had one."""
+        """The URL to name in a warning about scattered reads; None if none is due."""
 
     @abc.abstractmethod
     def gather(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -165,7 +165,7 @@ class ArrayColumn(Column):
         worth_it = len(starts) >= _MANY_RANGES and 4 * lengths.mean() >= step
         if worth_it and (starts + lengths).max() + step <= self.size:
             return self._gather_in_strides(starts, lengths, step)
-        if self.size:  # Starts all the cache misses at once, and not one after another.
+        if self.size:  # Starts all the CPU's cache misses at once, not one after another.
             self._values.take(starts, mode="clip")
         # Joining memory views costs a third of what concatenating arrays does.
         values = self._values.view(f"u{self.dtype.itemsize}").data
@@ -174,9 +174,10 @@ class ArrayColumn(Column):
         return np.frombuffer(joined, self.dtype)
 
     def _gather_in_strides(self, starts: np.ndarray, lengths: np.ndarray, step: int) -> np.ndarray:
-        """With no Python for each range, and so without the interpreter's lock.
+        """Gathers with no Python loop over the ranges, so NumPy can release the GIL.
 
-        A range is copied in whole strides, and what it overshoots the next one overwrites.
+        Each range is copied in pieces of `step` values. The last piece may run past the range's
+        end, and the next range then overwrites the excess.
         """
         counts, places = -(-lengths // step), offsets_of(lengths)
         within = join_ranges(0, counts) * step
@@ -275,7 +276,7 @@ class FileColumn(Column):
         return None if self._mapped is None else self._mapped.resident(starts, lengths)
 
     def slice(self, start: int, stop: int) -> np.ndarray:
-        # Scans go through here: mapped, they would leave the whole corpus resident.
+        # Scans use this. Through the mapping, they would leave the whole corpus in memory.
         return self.read(np.array([start]), np.array([stop - start]))
 
     def read(self, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -35,9 +35,9 @@ class File:
     """Changes when the file is rewritten. For cache keys; never part of a fingerprint."""
     access: Access = dataclasses.field(compare=False)
     inode: tuple[int, int] | None = dataclasses.field(default=None, compare=False, kw_only=True)
-    """Its number and the time of its last change, for a local file that another may replace."""
+    """A local file's inode number and ctime, which show whether it has been replaced."""
     may_be_written: bool = dataclasses.field(default=False, compare=False, kw_only=True)
-    """Its owner may write it in place, so that only replacing or cutting it is a change."""
+    """If True, writes in place are allowed, and only replacing or truncating it is an error."""
     samples: Samples = dataclasses.field(
         default_factory=Samples, init=False, compare=False, repr=False
     )
@@ -67,12 +67,12 @@ class File:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Callable[[int, memoryview], None]]:
-        """For many reads, one after another, from a file that was indexed some time ago."""
+        """Keeps the file open for many reads. Yields a function of an offset and a buffer."""
         with self._checked_around(io.FileIO) if type(self) is File else self.stream() as stream:
             yield functools.partial(self._fill, stream)
 
     def keep_samples(self, starts: Iterable[int], size: int) -> None:
-        """While these blocks stay as they are now, a new time or a greater size is no change."""
+        """Checksums these blocks. While they match, touching or appending is not an error."""
         if type(self) is File and self.inode:
             with self.reading() as fill:
                 for start in starts:
@@ -80,7 +80,7 @@ class File:
                     self.samples.add(start, block)
 
     def announce(self, starts: Sequence[int], size: int) -> None:
-        """Lets the disk start on ranges that will soon be read, all at once."""
+        """Asks the kernel to prefetch ranges of `size` bytes that will soon be read."""
         if type(self) is File:
             with self._checked_around(io.FileIO) as stream:
                 _announce(stream, ((start, size) for start in starts))
@@ -120,18 +120,18 @@ class File:
         return self.holding(self.read())
 
     def holding(self, content: bytes | bytearray) -> "File":
-        """Bytes in memory, which errors attribute to this file."""
+        """A file whose bytes are `content`, and whose errors name this file's path."""
         return _LoadedFile(self.path, len(content), self.stamp, self.access, content)
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
-        """For a parser that hands out what it has read before it reaches the end."""
+        """An open stream that checks for changes after each read, and not only when it closes."""
         with self._checked_around(lambda _: _CheckedReads(self)) as stream:
             yield stream
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Goes around a call into a library that opens the path itself."""
+        """Checks for changes before and after a call into a library that opens the path itself."""
         self.check()
         try:
             yield
@@ -166,7 +166,7 @@ class File:
     def _check(self, status: os.stat_result) -> None:
         is_another = is_written = False
         if self.inode:
-            # Each alone may change on the same file: the number under FUSE, the time by chmod.
+            # Both must differ: FUSE can renumber a file, and chmod changes its ctime.
             is_another = status.st_ino != self.inode[0] and status.st_ctime_ns != self.inode[1]
             is_written = self.is_written(status)
         if status.st_size != self.size and (is_another or is_written or not self.inode):

@@ -14,7 +14,11 @@ from jaxdata.errors import DataError
 
 
 def find_file(path: str, access: Access = DEFAULT_ACCESS, *, optional: bool = False) -> File | None:
-    """The file at a path or URL, or None if there is none. A sidecar is `optional`."""
+    """The file at a path or URL, or None if there is none.
+
+    Give `optional` for a file that need not exist, such as an index beside the data. A web
+    server's 403 then counts as its absence.
+    """
     if is_url(path):
         return listing.find(path, access, optional=optional)
     try:
@@ -26,7 +30,7 @@ def find_file(path: str, access: Access = DEFAULT_ACCESS, *, optional: bool = Fa
                 "Restore its target, or remove the link."
             ) from None
         return None
-    except ValueError:  # No file has a NUL or half a character in its name.
+    except ValueError:  # No file's name has a NUL or a lone surrogate.
         return None
     except OSError as error:
         raise unreadable(path, error) from error

@@ -54,12 +54,12 @@ class Watch:
     """Around a read of mapped files, raises if one has been written in place.
 
     A mapping shows such a write at once, but keeps a file that was replaced or deleted. A write
-    sets the file's time before any byte, so the look after a read finds every blend. The look
-    before it finds a file that was cut, whose lost pages would end the process.
+    sets the file's mtime before it changes any byte, so checking after a read catches any mix of
+    old and new bytes. Checking before it catches a truncated file, which would cause a SIGBUS.
     """
 
     def __init__(self, files: Sequence[File], at_once: int = 16) -> None:
-        """Of more than `at_once` files, those that were seen a moment ago get no look before."""
+        """Before a read of more than `at_once` files, those checked just now are skipped."""
         self._files, self._at_once = files, at_once
         self._all = range(len(files))
         self._seen = [-_MOMENT_SECONDS] * len(files)

@@ -1,11 +1,11 @@
-"""One count of the mappings of all sources, since JAX crashes in a process that has none left."""
+"""Counts the memory mappings of all sources. A process has a limit, at which JAX crashes."""
 
 import collections
 import pathlib
 import threading
 import weakref
 
-_MOST_OPTIONAL = 32_768  # Beyond this, files that can be read as well as mapped are read.
+_MOST_OPTIONAL = 32_768  # Beyond this, files that need no mapping get ordinary reads.
 _LEFT_FOR_OTHERS = 16_384
 _LINUX_DEFAULT = 65_530
 

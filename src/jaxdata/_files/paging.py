@@ -59,7 +59,7 @@ class Pager:
         self._was_cold = resource.getrusage(_WHO).ru_inblock > blocks_read
 
     def _any_is_missing(self, places: np.ndarray) -> bool:
-        """Touches a few. `mincore` calls every page present in a file that we may not write."""
+        """Reads a few places, and counts page faults. `mincore` is wrong for read-only files."""
         faults = resource.getrusage(_WHO).ru_majflt
         for sample in places[-1:], places[:: -(-len(places) // _PROBES)]:
             self._bytes.take(sample, mode="clip")

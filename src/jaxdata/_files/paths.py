@@ -68,7 +68,7 @@ def is_glob(path: str) -> bool:
 
 
 def list_folder(folder: str, access: Access = DEFAULT_ACCESS) -> list[str]:
-    """The files directly in a folder, less hidden ones such as the `._*` files of macOS."""
+    """The files directly in a folder, except hidden ones such as the `._*` files of macOS."""
     if is_url(folder):
         return natural_order(listing.list_folder(folder, access))
     try:
@@ -83,7 +83,7 @@ def list_folder(folder: str, access: Access = DEFAULT_ACCESS) -> list[str]:
 
 
 def subfolders(folder: str, access: Access = DEFAULT_ACCESS) -> list[str]:
-    """The names of the folders directly in a folder, less hidden ones."""
+    """The names of the folders directly in a folder, except hidden ones."""
     return [name for name, is_dir in _entries(folder, access) if is_dir and name[0] != "."]
 
 
@@ -117,7 +117,7 @@ def names_a_split(name: str) -> bool:
 
 
 def walk(folder: str, access: Access = DEFAULT_ACCESS) -> tuple[list[str], list[str]]:
-    """The files and the empty folders below a folder, as paths from it. None is hidden."""
+    """The files and empty folders below a folder, as relative paths, except hidden ones."""
     files: list[str] = []
     empty: list[str] = []
     level = [""]

@@ -1,4 +1,4 @@
-"""Tells a file that was touched or appended to from one that was written over, by a few blocks."""
+"""Compares a few blocks, to tell a file that was touched or appended to from a rewritten one."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import zlib
 
 from jaxdata.errors import warn
 
-_SETTLED_SECONDS = 300  # One long write sets the time when it begins, and reaches a block later.
+_SETTLED_SECONDS = 300  # A long write sets the mtime first, and may reach a block much later.
 
 
 class Samples:

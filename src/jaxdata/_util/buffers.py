@@ -38,7 +38,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         idle = _idle[size] = collections.deque(maxlen=max(_MOST_IDLE_BYTES // size, 1))
     try:
         memory = idle.pop().memory
-    except (IndexError, AttributeError):  # Ctrl-C may have cut a loan short.
+    except (IndexError, AttributeError):  # None is idle, or Ctrl-C came before `memory` was set.
         memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
         if size >= _HUGE_FROM:
             with contextlib.suppress(AttributeError, OSError):  # Only Linux has huge pages.

@@ -1,4 +1,4 @@
-"""How large and how deep a file's claims may be. Each limit is far above real use.
+"""Limits on the sizes and the nesting that a file may declare. Each is far above real use.
 
 The checks raise the exceptions of `parsing`, which adds the file's name and the fix.
 """
@@ -49,7 +49,7 @@ _NESTING = dict, list
 
 
 def most_bytes_from(stored: int) -> int:
-    """What that many bytes of a file may grow to in memory."""
+    """The most memory that `stored` bytes of a file may unpack to."""
     return max(FREE_BYTES, MOST_GROWTH * stored)
 
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.filesize import decimal
 
 Progress: TypeAlias = Callable[[int, int | None], object]
-"""Is given how much is done, and the total if that is known."""
+"""A callback that takes the amount done so far, and the total or None."""
 
 LONG_TRANSFER = 50_000_000
 

@@ -59,7 +59,7 @@ def map_ahead(
     pending: collections.deque[SimpleQueue] = collections.deque()
     workers: list[_Helper] = []
     is_ended = may_finish = False
-    # At exit this may be closed after the module's globals are cleared, so its end uses none.
+    # At exit this may be closed after the module's globals are cleared, so `finally` uses none.
     now, deadline = time.monotonic, None
 
     def work() -> None:
@@ -68,7 +68,7 @@ def map_ahead(
                 task[1].put((None, Abandoned()))
             else:
                 reply_to(task[1], functools.partial(function, task[0]))
-            del task  # Or its result would be kept until the next one comes.
+            del task  # Otherwise its result would be kept until the next one comes.
 
     def end() -> None:
         nonlocal is_ended
@@ -91,7 +91,7 @@ def map_ahead(
         deadline = now() + _INTERRUPT_SECONDS
         raise
     except Exception:
-        may_finish = wait  # Or an upload might land after the caller has begun again.
+        may_finish = wait  # Otherwise an upload might land after the caller has begun again.
         raise
     finally:
         end()

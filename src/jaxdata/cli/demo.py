@@ -21,30 +21,65 @@ _HEADER = "  step  train loss  held-out loss   tokens/s  data wait"
 def demo(
     output: Annotated[
         str,
-        typer.Option(help="The folder for checkpoints. A run in it is continued."),
+        typer.Option(
+            help="A local or gs:// folder for checkpoints. If it holds a run, that run is resumed."
+        ),
     ] = "jaxdata-demo",
     data: Annotated[
         list[str] | None,
-        typer.Option(help="Your token files, folder or glob. By default, Python's reference."),
+        typer.Option(
+            help="A token file, a folder or a glob to train on; repeat the flag for several. "
+            "Without it, the demo trains on the text of Python's language reference."
+        ),
     ] = None,
     dtype: Dtype = None,
     eos_id: EosId = None,
     vocab_size: Annotated[
-        int | None, typer.Option(min=1, help="By default, one more than the largest id.")
+        int | None,
+        typer.Option(
+            min=1, help="The size of the vocabulary; by default, the largest id plus one."
+        ),
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="The step to train up to.")] = 300,
+    steps: Annotated[
+        int, typer.Option(min=1, help="Train until this step, counting those of a resumed run.")
+    ] = 300,
     batch_size: Annotated[
-        int | None, typer.Option(min=1, help="Rows in a global batch; about 16 by default.")
+        int | None,
+        typer.Option(
+            min=1,
+            help="The rows in a batch, over all devices. The default is 16, rounded up to a "
+            "multiple of the number of devices.",
+        ),
     ] = None,
-    length: Annotated[int, typer.Option(min=1, help="Tokens in a row.")] = 64,
-    save_every: Annotated[int, typer.Option(min=1, help="Steps between checkpoints.")] = 50,
+    length: Annotated[int, typer.Option(min=1, help="The number of tokens in each row.")] = 64,
+    save_every: Annotated[
+        int,
+        typer.Option(min=1, help="Save a checkpoint and print the losses after this many steps."),
+    ] = 50,
     shuffle_block: Annotated[
         int | None,
-        typer.Option(min=1, help="Shuffle in blocks of this many rows: 256 suits buckets."),
+        typer.Option(
+            min=1,
+            help="Shuffle blocks of this many consecutive rows, which takes fewer requests to a "
+            "bucket. Make a block about 1 MB: 256 rows at --length 2048.",
+        ),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="For weights and order.")] = 0,
+    seed: Annotated[
+        int,
+        typer.Option(
+            min=0, max=2**31 - 1, help="The seed for the initial weights and the shuffle."
+        ),
+    ] = 0,
 ) -> None:
-    """Train a small decoder on all devices, with checkpoints that it can resume from."""
+    """Train a small decoder on all devices, with checkpoints that it can resume from.
+
+    Run it again with the same options to continue from the last checkpoint.
+
+    \b
+    Examples:
+      jaxdata demo
+      jaxdata demo --data "data/train.*.bin" --eos-id 50256 --output runs/mine
+    """
     import jax
 
     from jaxdata import tokens

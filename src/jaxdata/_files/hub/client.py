@@ -29,7 +29,7 @@ def hub_api(access: Access) -> Any:
 
 @contextlib.contextmanager
 def retried_by_us() -> Iterator[None]:
-    """For the calls that the client does not retry."""
+    """Marks temporary failures for `retrying`, around calls that the client does not retry."""
     errors = client().errors
     try:
         yield
@@ -51,7 +51,7 @@ def commit_of(kind: str, name: str, revision: str | None, access: Access) -> str
                 return api.repo_info(name, repo_type=kind, revision=revision, timeout=10).sha
             except (hub.errors.HTTPError, hub.errors.OfflineModeIsEnabled) as error:
                 if not type(error).__name__.startswith(("Connect", "Proxy", "Offline")):
-                    raise  # It was reached.
+                    raise  # The hub answered, so we are not offline.
                 raise HubUnreachable(
                     f"{name} does not exist here; check the path. If it is a hub id: it is not "
                     f"cached, and {api.endpoint} cannot be reached ({type(error).__name__}). Check "

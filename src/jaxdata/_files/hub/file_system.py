@@ -32,12 +32,12 @@ class _Commit:
 
 
 def is_in_repository(url: str) -> bool:
-    """The hub's buckets have no commits."""
+    """Whether it is an `hf://` URL with commits. The hub's buckets have none."""
     return url.startswith("hf://") and not url.startswith("hf://buckets/")
 
 
 class PinnedHub(AbstractFileSystem):
-    """It only lists. `file` gives the files that read."""
+    """A file system that only lists. To read a file, get a `HubFile` from `file`."""
 
     protocol = "hf"
     cachable = False

@@ -27,7 +27,7 @@ _redirects: dict[tuple[int, str, Any], _Redirect] = {}
 @dataclasses.dataclass(frozen=True)
 class HubFile(RemoteFile):
     url: str
-    """Of the file at one commit, so a push does not change what is read."""
+    """The file's URL at one commit, so that a push does not change what is read."""
 
     def request(self, start: int, stop: int) -> bytes:
         address = self._address()
@@ -43,7 +43,7 @@ class HubFile(RemoteFile):
         return self.access.storage_options.get("token")
 
     def _address(self, expired: str = "") -> str:
-        """Of many threads that need a new address at once, one asks the hub."""
+        """The address to read from. If many threads need a new one, only one asks the hub."""
         redirect = _redirects.setdefault((os.getpid(), self.url, self._token), _Redirect())
         with redirect.lock:
             if redirect.address in ("", expired):

@@ -56,7 +56,7 @@ class BlockCache:
             )
 
     def _reserve(self, size: int) -> None:
-        """Keeps a count that can only be too high, and lists the folder when it says full."""
+        """Makes room. A stored total, which may be too high, saves listing the folder each time."""
         with open(self._folder + ".size", "a+b", buffering=0) as counter:
             counter.seek(0)
             count = counter.read()
@@ -79,7 +79,7 @@ class BlockCache:
 
 
 def _checksums(name: str, first_page: int, pages: bytes) -> bytes:
-    """They cover the name and the place too, so that a sound page of another block fails."""
+    """Each covers the block's name and the page's number too, so a misplaced page fails."""
     view = memoryview(pages)
     crcs = (
         zlib.crc32(view[at : at + _PAGE_BYTES], zlib.crc32(f"{name} {page}".encode()))

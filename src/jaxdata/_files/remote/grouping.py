@@ -12,7 +12,7 @@ from jaxdata.errors import warn
 LARGEST_GAP = 1 << 16
 """Reading this many bytes for nothing costs less than another request."""
 SMALL_BYTES = 1 << 26
-"""Data of this size is soon read, however it is scattered."""
+"""Data up to this size gets no warning about scattered reads, since it is read quickly anyway."""
 
 _REGION_BYTES, _MOST_REGIONS = 1 << 18, 512
 _FEWEST_JUDGED, _MOST_REQUESTS, _MOST_SURPLUS = 8, 4, 3
@@ -56,7 +56,7 @@ def groups_of(
             ranges = starts[own][real], lengths[own][real]
             found = covering_spans(*ranges, LARGEST_GAP // width)
             if np.quantile(found[1], 0.25) * width < LARGEST_GAP:
-                # Many spans are scraps, so wider gaps are worth bridging if that costs little.
+                # Many spans are tiny, so join them across wider gaps if that adds few bytes.
                 wider = covering_spans(*ranges, _REGION_BYTES // width)
                 found = wider if wider[1].sum() <= _MOST_SURPLUS * ranges[1].sum() else found
             spans, places[real] = found[:2], found[2]

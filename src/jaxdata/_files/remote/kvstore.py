@@ -32,7 +32,7 @@ _GOOGLE = "https://storage.googleapis.com"
 
 
 def kvstore_spec(folder: str, access: Access) -> dict[str, Any]:
-    """It may hold secrets, and changes when a token is renewed."""
+    """TensorStore's spec for a folder. It may hold secrets, and changes when a token is renewed."""
     if not is_url(folder):
         return {"driver": "file", "path": f"{folder}/"}
     if is_http(folder):
@@ -106,7 +106,7 @@ def _s3(system: Any, options: Mapping[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _credentials_file(content: str) -> IO[str]:
-    """TensorStore takes keys only from a file. Only this user can read it, and it goes at exit."""
+    """TensorStore takes keys only from a file. This one is private, and is deleted at exit."""
     with tempfile.NamedTemporaryFile("w", prefix="jaxdata-", delete=False) as file:
         atexit.register(remove_in_owner, file.name, os.getpid())
         file.write(content)
@@ -117,7 +117,7 @@ def _gcs(system: Any, options: Mapping[str, Any], bucket: str) -> dict[str, Any]
     endpoint, payer = system._location, system.requester_pays
     if endpoint == _GOOGLE and options.get("token") is None and not payer:
         return {"driver": "gcs"}
-    # That driver takes neither an endpoint nor credentials, and objects also have plain URLs.
+    # The gcs driver takes neither an endpoint nor credentials, and objects also have plain URLs.
     headers: dict[str, str] = {}
     system.credentials.apply(headers)
     if payer:

@@ -1,6 +1,7 @@
 """Requests run in threads that nobody joins, so a stalled server cannot delay Ctrl-C or the exit.
 
-A request that is given up may still end later. So it returns its result, and writes into nothing.
+An abandoned request may still finish later. So a request returns its bytes, and never writes into
+the caller's buffer.
 """
 
 import functools
