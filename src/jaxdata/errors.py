@@ -11,7 +11,7 @@ from typing import Any
 
 
 class DataError(ValueError):
-    """Bad input. The message names the file, the cause and the fix."""
+    """Raised for bad input. It is a `ValueError` that names the file, the cause and the fix."""
 
 
 class MissingExtraError(DataError, ImportError):
@@ -37,7 +37,7 @@ class WriteError(DataError, OSError):
 
 
 class DataWarning(UserWarning):
-    """Input that can be used, but not all of it, or probably not as was meant."""
+    """Warns that part of the input is not used, or that it is probably not what you meant."""
 
 
 _collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("", default=None)
@@ -45,7 +45,7 @@ _collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar(""
 
 @contextlib.contextmanager
 def collected_warnings() -> Iterator[list[str]]:
-    """Holds back what `warn` is given. Unlike `catch_warnings`, it affects only this thread."""
+    """Collects `warn`'s messages in a list. Unlike `catch_warnings`, it affects one thread only."""
     messages: list[str] = []
     token = _collected.set(messages)
     try:

@@ -245,7 +245,7 @@ def test_a_loop_over_epochs_resumes():
     resumed.set_state(state)
     assert_same(list(resumed), list(batches))
     assert (finder.epoch, resumed.epoch) == (3, 4)
-    with pytest.raises(DataError, match="is in epoch 3, and this loader is of epoch 4"):
+    with pytest.raises(DataError, match="is in epoch 3, and this loader is for epoch 4"):
         iter(dataset.epoch(4)).set_state(state)
 
 

@@ -67,9 +67,9 @@ def test_lengths_by_key_further_axes_and_rows_that_all_have_one_length():
 @pytest.mark.parametrize("form", FORMS)
 def test_an_overlong_row_is_named_or_dropped_aloud(form):
     data = FORMS[form]({"ids": [[1], [2, 2, 2], [3]]})
-    with pytest.raises(DataError, match="In row 1: 'ids' has the length 3, and the most is 2"):
+    with pytest.raises(DataError, match="In row 1: 'ids' has the length 3, and the limit is 2"):
         list(loader(padded(data, 2), 3))
-    with pytest.raises(DataError, match="In row 1: 'ids' has the length 3, and the most is 2"):
+    with pytest.raises(DataError, match="In row 1: 'ids' has the length 3, and the limit is 2"):
         bucketed(data, [1, 2], group=1)
     with pytest.warns(DataWarning, match="1 of 3 rows are too long"):
         assert every_row(padded(data, 2, overlong="drop"))["ids"].tolist() == [[1, 0], [3, 0]]

@@ -72,7 +72,7 @@ def test_a_transform_that_works_in_place_leaves_the_data_alone():
 )
 def test_global_randomness_outside_worker_processes_warns_on_resuming(options):
     batches = iter(loader({"n": np.arange(8)}, 2, **options))
-    with pytest.warns(DataWarning, match="transform or the collate gives other values"):
+    with pytest.warns(DataWarning, match="transform or the collate gives different values"):
         batches.set_state(batches.get_state())
 
 

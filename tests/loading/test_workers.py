@@ -140,7 +140,7 @@ def test_a_random_source_is_known_by_its_steady_keys(draw):
 
     before, state = random.getstate(), iter(loader(Augmented(), 2)).get_state()
     assert random.getstate() == before
-    with pytest.warns(DataWarning, match="other values each time.*processes="):
+    with pytest.warns(DataWarning, match="different values each time.*processes="):
         iter(loader(Augmented(), 2)).set_state(state)
     with pytest.raises(DataError, match="other data"):
         iter(loader(Augmented(1), 2)).set_state(state)

@@ -115,7 +115,7 @@ def test_globs_single_folders_and_splits(tmp_path):
         files.image_folder(tmp_path / name)
     assert_same(every_row(as_source(f"{tmp_path}/train/*/*.png")), IMAGES)
     assert list(as_source(tmp_path / "train/cat")[0]) == ["image"]
-    with pytest.raises(DataError, match=r"the splits \['train', 'val'\], which are no classes"):
+    with pytest.raises(DataError, match=r"the splits \['train', 'val'\], which are not classes"):
         as_source(tmp_path)
     (tmp_path / "val/cover.png").write_bytes(encoded(PHOTO))
     with pytest.warns(DataWarning, match="outside its class folders, such as cover.png"):

@@ -1,4 +1,4 @@
-"""How many targets with loss a source's rows have, for mixing by tokens."""
+"""Counts the target tokens that have loss in a source's rows, for `mix(..., by="tokens")`."""
 
 from fractions import Fraction
 
@@ -8,13 +8,13 @@ from jaxdata._loading.permutation import keys_for, permute
 from jaxdata._loading.source import BaseSource
 from jaxdata.errors import DataError
 
-# Saved positions stand for these numbers, since they decide a mixture's order.
+# These numbers decide a mixture's order, so changing one would break saved loader states.
 _FEWEST_ROWS, _MOST_ROWS, _PLACES = 256, 1 << 14, 1 << 25
 _PLACES_AT_ONCE = 1 << 20
 
 
 def mean_targets(source: BaseSource, name: str) -> Fraction:
-    """Over all rows of a small source, and over a fixed sample of a large one."""
+    """The mean count in a row, over all of a small source or a fixed sample of a large one."""
     row = source[0]
     keys = [key for key in row if str(key).endswith("target_ids")]
     if not keys:

@@ -1,4 +1,4 @@
-"""`loader`."""
+"""The public `loader` function, which checks its arguments and puts a `Loader` together."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -41,37 +41,44 @@ def loader(
     prefetch_bytes: int | None = None,
     host_timeout: float | None = 600,
 ) -> Loader:
-    """Batches of a source, the same on any mesh and any number of hosts.
-
-    Each batch is a dict with the source's keys and `valid`, which is false on filler rows.
+    """Cuts a data set into batches that are the same on any mesh and any number of hosts.
 
     Args:
-        source: A source, or anything that `as_source` takes.
-        batch_size: Rows in the global batch, over all hosts.
-        seed: Gives each epoch its own permutation. None keeps the source's order.
-        epochs: Passes over the source; None never ends. Batches run across epoch ends.
-        sharding: Makes batches global `jax.Array`s. Each process reads only the rows that its
-            devices hold. A leaf of lower rank takes the leading axes of the spec. A dict gives
-            each key its own sharding.
-        transform: `transform(row, rng)` returns a row. `rng` is a NumPy `Generator` that depends
-            only on the seed and the row's position in the run, so augmentation resumes exactly.
-        collate: `collate(rows)` makes a batch of a list of rows, in place of stacking them.
-        threads: Reads, decodes and transforms rows in this many threads.
-        processes: The same in worker processes, for work that holds the interpreter's lock. They
-            seed the global generators of torch, NumPy and `random` for each row.
-        on_error: With `skip`, a row that cannot be read or transformed is replaced by filler,
-            is not `valid`, and is counted in the iterator's `skipped`.
-        drop_remainder: Drops a short last batch instead of filling it up.
-        microbatches: Shapes leaves `[microbatches, batch_size / microbatches, ...]`, with each
-            microbatch sharded.
-        shuffle_block: Shuffles blocks of this many consecutive rows, and mixes the rows of 32
-            blocks at a time. For storage on which random reads are slow.
-        interleave: With `shuffle_block`, takes a row from each of this many blocks in turn. Give
-            the batch size, and each host fetches only blocks of its own.
-        prefetch_bytes: How many bytes of finished batches a thread keeps ready. The default
-            is 8 MiB with a sharding or workers, and otherwise 0.
-        host_timeout: Before the first batch, hosts compare their data, options and positions.
-            This is how many seconds they wait for each other; None skips the check.
+        source: A source, or any data that `as_source` takes.
+        batch_size: The number of rows in the global batch, over all hosts.
+        seed: Shuffles each epoch differently. None keeps the source's order.
+        epochs: The number of passes over the source; None never ends. A batch may hold the end of
+            one epoch and the start of the next.
+        sharding: A `NamedSharding`, which makes the batches global `jax.Array`s. Each process reads
+            only the rows that its devices hold. An array with fewer axes than the spec uses its
+            first ones. A dict gives each key its own sharding, or None to keep that key on the
+            host. Without a sharding, batches are NumPy arrays.
+        transform: A function `transform(row, rng)` that returns a new row. `rng` is a NumPy
+            `Generator` that depends only on the seed and the row's position in the run, so
+            augmentation resumes exactly.
+        collate: A function `collate(rows)` that makes a batch from a list of rows, like torch's
+            `collate_fn`. By default the rows are stacked.
+        threads: The number of threads that read, decode and transform rows.
+        processes: The number of worker processes that do so instead, for work that holds the GIL.
+            They seed the global generators of torch, NumPy and `random` for each row.
+        on_error: What to do with a row that cannot be read or transformed. `"raise"` stops with an
+            error. `"skip"` replaces the row with filler, for which `valid` is false, and counts it
+            in the iterator's `skipped`.
+        drop_remainder: Whether to drop a short last batch instead of filling it up.
+        microbatches: For gradient accumulation. Each array gets the shape
+            `[microbatches, batch_size / microbatches, ...]`, and each microbatch is sharded.
+        shuffle_block: For storage on which random reads are slow. The loader shuffles blocks of
+            this many consecutive rows, and then the rows within every 32 blocks.
+        interleave: With `shuffle_block`, the loader takes a row from each of this many blocks in
+            turn. If it is the batch size, each host reads only blocks of its own.
+        prefetch_bytes: How many bytes of finished batches a background thread keeps ready. The
+            default is 8 MiB with a sharding or workers, and otherwise 0.
+        host_timeout: Before the first batch, hosts check that they have the same data, options and
+            position. This is how many seconds they wait for each other. None skips the check.
+
+    Returns:
+        A `Loader` to iterate over. Each batch is a dict with the source's keys and `valid`, which
+        is false on the rows that fill up a short last batch.
 
     >>> rows = [{"x": i} for i in range(5)]
     >>> for batch in loader(rows, 3):
@@ -118,7 +125,9 @@ def loader(
     if interleave is not None:
         interleave = whole_number("interleave", interleave)
         if shuffle_block is None:
-            raise DataError("interleave takes turns among blocks. Give shuffle_block too.")
+            raise DataError(
+                "interleave alternates between shuffled blocks. Give shuffle_block too."
+            )
     seed = None if seed is None else whole_number("seed", seed, 0)
     order = Order(len(rows), seed, shuffle_block, interleave)
     if host_timeout is not None and not (
@@ -152,7 +161,7 @@ def _row_work(
     processes: int,
     on_error: str,
 ) -> RowWork | None:
-    """None if whole batches can be read at once, which is fastest and needs no workers."""
+    """How to make batches row by row, or None if the source can read whole batches at once."""
     check_choice("on_error", on_error, ("raise", "skip"))
     threads, processes = (
         whole_number("threads", threads, 0),

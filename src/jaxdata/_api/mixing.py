@@ -1,4 +1,4 @@
-"""`mix`."""
+"""The public `mix` function, and the checks on its sources and weights."""
 
 import math
 import numbers
@@ -28,20 +28,26 @@ def mix(
     seed: int = 0,
     shuffle_block: int | None = None,
 ) -> Source:
-    """`size` rows, drawn from the sources in proportion. Each row gains its `source_id`.
+    """Makes one source from several, drawing rows from each in the given proportions.
 
-    Every prefix is within two rows of the weights, and each source runs through shuffled epochs
-    of its own. So give the loader no seed.
+    At every point, each source's count of rows is within two of what its weight asks for. Each
+    source is shuffled, and shuffled anew whenever it runs out, so give the loader no seed.
 
     Args:
-        sources: By name, with equal keys and shapes. `source_id` is the place in this dict.
-        weights: Shares of rows by name, on any scale; or stages, as (first row, weights). In a
-            stage, a source that is left out rests, and goes on later from where it stopped.
-        size: Rows in the mixture. A resumed run may raise it, or add a later stage.
-        by: With `"tokens"`, weights are shares of the targets that have loss, and each source's
-            share of rows follows from its mean count of those. `size` and stages stay in rows.
-        seed: For the order within each source.
-        shuffle_block: Shuffles each source in blocks, as `loader` does.
+        sources: A dict from name to source. All must have the same keys and shapes.
+        weights: A dict from name to share, on any scale. To change the shares during a run, give a
+            list of stages, each a pair of (first row, such a dict). A source that a stage leaves
+            out pauses, and later continues from where it stopped.
+        size: The number of rows in the mixture. A resumed run may raise it, or add a later stage.
+        by: What the weights are shares of: `"rows"`, or `"tokens"` for the target tokens that have
+            loss. A source's share of rows then follows from its mean number of those in a row.
+            `size` and the stages always count rows.
+        seed: The seed for the order within each source.
+        shuffle_block: Shuffles each source in blocks of this many rows, as `loader` does.
+
+    Returns:
+        A source of `size` rows. Each has the extra key `source_id`, which is the position of its
+        source in `sources`.
 
     >>> rows = mix({"a": [{"x": 1}], "b": [{"x": 2}]}, {"a": 3, "b": 1}, size=8)
     >>> rows.read(range(8))["x"]
@@ -55,19 +61,19 @@ def mix(
     check_choice("by", by, ("rows", "tokens"))
     if by == "tokens":
         means = [mean_targets(part, name) for name, part in parts.items()]
-        stages = [(first, _by_rows(shares, means)) for first, shares in stages]
+        stages = [(first, _as_shares_of_rows(shares, means)) for first, shares in stages]
     size, seed = whole_number("size", size), whole_number("seed", seed, 0)
     block = None if shuffle_block is None else whole_number("shuffle_block", shuffle_block)
     return Mixture(list(parts.values()), stages, size, seed, block)
 
 
-def _by_rows(shares: Weights, means: list[Fraction]) -> Weights:
+def _as_shares_of_rows(shares: Weights, means: list[Fraction]) -> Weights:
     rows = [share / mean for share, mean in zip(shares, means, strict=True)]
     return [each / sum(rows) for each in rows]
 
 
 def _check_alike(parts: dict[str, BaseSource]) -> None:
-    """Ragged rows may differ in shape, since they can still be padded or transformed."""
+    """Checks that the sources' rows match. Ragged ones may differ in shape, to be padded later."""
     forms = {}
     ragged = any(part.may_be_ragged for part in parts.values())
     are_tables = any(
@@ -86,8 +92,8 @@ def _check_alike(parts: dict[str, BaseSource]) -> None:
             raise DataError(f"Source {name!r} has a source_id. Mix all sources in one call.")
     if len({tuple(getattr(part, "classes", ())) for part in parts.values()} - {()}) > 1:
         warn(
-            "The sources have different classes, so one label stands for several. Open each with "
-            "the same as_source(..., classes=...)."
+            "The sources have different classes, so the same label means different things in "
+            "them. Open each with the same as_source(..., classes=...)."
         )
     warn_of_other_tokenizers(
         {
@@ -107,7 +113,7 @@ def _check_alike(parts: dict[str, BaseSource]) -> None:
 
 
 def _kind(dtype: np.dtype) -> str:
-    """Tables store numbers in any width. The mixture has the one that holds them all."""
+    """Names a dtype without its width, since a mixture of tables widens numbers as needed."""
     if dtype.kind in "iu" and dtype != np.uint64:
         return "an integer"
     return "a float" if dtype.kind == "f" else str(dtype)
@@ -122,7 +128,9 @@ def _stages(weights: Any, names: list[str]) -> list[tuple[int, Weights]]:
         raise DataError("weights must be a dict by name, or a list of (first row, such a dict).")
     firsts = [whole_number("A stage's first row", first, 0) for first, _ in given]
     if firsts[:1] != [0] or firsts != sorted(set(firsts)):
-        raise DataError(f"Stages begin at rows {firsts}. Begin at 0, and go upwards.")
+        raise DataError(
+            f"Stages begin at rows {firsts}. Begin the first at 0, and each other one later than the last."
+        )
     if unused := [name for name in names if not any(name in shares for _, shares in given)]:
         raise DataError(f"No weight is given for {unused}. Give one, or 0.")
     return [(first, _shares(stage[1], names)) for first, stage in zip(firsts, given, strict=True)]
@@ -133,8 +141,10 @@ def _shares(weights: Mapping[str, Any], names: list[str]) -> Weights:
         if name not in names:
             raise DataError(f"There is a weight for {name!r}, but the sources are {names}.")
         if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
-            raise DataError(f"The weight of {name!r} must be a number from 0, not {weight!r}.")
-    # Through text, so that 0.7 and 0.3 are the same mixture as 7 and 3.
+            raise DataError(
+                f"The weight of {name!r} must be a number of at least 0, not {weight!r}."
+            )
+    # Converted through text, so that 0.7 and 0.3 are the same mixture as 7 and 3.
     exact = [Fraction(str(weights.get(name, 0) + 0)) for name in names]
     if not any(exact):
         raise DataError(f"The weights {dict(weights)} are all 0. Raise at least one.")

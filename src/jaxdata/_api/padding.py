@@ -21,16 +21,25 @@ from jaxdata.errors import DataError, check_choice, warn, whole_number
 def padded(
     data: Any, length: int | Mapping[str, int], *, fill: Any = 0, overlong: str = "error"
 ) -> Source:
-    """Pads each ragged column at its end. Nothing else changes: no shift, and no key is dropped.
+    """Pads each column whose rows differ in length, so that the rows can be stacked into batches.
+
+    The padding goes at the end. Nothing else changes: no targets are shifted, and no key is
+    dropped.
 
     Args:
-        data: What `as_source` takes.
-        length: For each column whose rows differ in length, going by a sample; if none does, for
-            all columns of lists, if they have one length. A dict names the columns to pad, with
-            dots for nested ones.
-        fill: One value, or a dict by key with 0 for the rest, such as `{"labels": -100}`.
-            One value leaves 0 in `attention_mask` and `token_type_ids`.
-        overlong: What happens to a longer row: `error`, `truncate`, or `drop` with a warning.
+        data: A source, or any data that `as_source` takes.
+        length: The length to pad to. A number applies to each column whose length varies in a
+            sample of the rows. If none varies, it applies to all columns of lists, provided that
+            they have the same length. A dict names the columns to pad and gives each its length,
+            with dots in the names of nested columns.
+        fill: The value to pad with. A single value is used for all columns except `attention_mask`
+            and `token_type_ids`, which get 0. With a dict, such as `{"labels": -100}`, the columns
+            that it does not name get 0.
+        overlong: What to do with a longer row: `"error"`, `"truncate"`, or `"drop"`, which gives a
+            warning.
+
+    Returns:
+        A source of the padded rows.
 
     >>> padded({"ids": [[5, 6, 7], [8]], "label": [1, 0]}, 4).read([1])
     {'ids': array([[8, 0, 0, 0]]), 'label': array([0])}
@@ -52,19 +61,26 @@ def bucketed(
     fill: Any = 0,
     overlong: str = "error",
 ) -> Source:
-    """Shuffled rows, in which each run of `group` is padded to the shortest length that holds it.
+    """Shuffles rows into groups of similar length, and pads each group only as far as it needs.
 
-    So a step compiles once for each length, and wastes little on padding. This reads every row
-    once, to measure it. Give the loader no seed and no epochs, and a batch size that divides
-    `group`.
+    This wastes less on padding than `padded`, and a training step compiles once for each of
+    `lengths`. Every row is read once, to measure it.
 
     Args:
-        data, fill, overlong: As for `padded`.
-        lengths: Such as `[32, 64, 128]`, which all ragged columns share; or a dict of such lists,
-            by which each named column gets a length of its own.
-        group: Rows in a run: the batch size, or a multiple of all that a run may be resumed with.
-        seed: Gives each epoch its own order.
-        epochs: Passes over the data; None never ends.
+        data: A source, or any data that `as_source` takes.
+        lengths: The lengths to pad to, such as `[32, 64, 128]`. Each group gets the shortest that
+            holds its rows, in all the columns that vary in length. With a dict of such lists, each
+            column that it names gets a length of its own.
+        group: The number of rows in a group. It must be a multiple of the batch size, and of any
+            batch size that the run may resume with.
+        seed: Shuffles each epoch differently.
+        epochs: The number of passes over the data; None never ends.
+        fill: The value to pad with, as for `padded`.
+        overlong: What to do with a row that exceeds the greatest length, as for `padded`.
+
+    Returns:
+        A source that is already shuffled and holds all its epochs, so give the loader no seed and
+        no epochs.
 
     >>> rows = bucketed({"ids": [[1], [2, 2, 2], [3], [4, 4, 4]]}, [2, 4], group=2)
     >>> sorted(rows.read([i, i + 1])["ids"].shape for i in (0, 2))
@@ -116,7 +132,7 @@ def _prepared(
 
 
 def _ragged_columns(columns: Mapping[Path, ListColumn]) -> list[Path]:
-    # Images of several sizes want resizing, and not rows of black.
+    # Images are left out: those of different sizes should be resized, and not padded with black.
     lists = {
         path: each.lengths
         for path, each in columns.items()
@@ -138,7 +154,7 @@ def _fills(fill: Any, padded: Iterable[Path], columns: Mapping[Path, Any]) -> di
     named = _by_path("fill", fill, columns) if is_by_key else {}
     fills = {}
     for path in padded:
-        # One fill is a tokenizer's padding id, and a mask that held it would unmask the padding.
+        # A single fill is usually a padding id. In a mask, that id would unmask the padding.
         takes_zero = is_by_key or str(path[-1]).endswith(("attention_mask", "token_type_ids"))
         fills[path] = named.get(path, 0 if takes_zero else fill)
         if path[-1] == "labels" and path not in named and not np.array_equal(fills[path], -100):

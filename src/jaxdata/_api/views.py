@@ -31,7 +31,7 @@ DocumentsT = TypeVar("DocumentsT", bound=Documents)
 
 
 def rows_of_one_shape(data: Any, caller: str) -> BaseSource:
-    """For whatever rearranges rows, which would break up the groups of `bucketed`."""
+    """`as_source` for callers that rearrange rows. It refuses a source from `bucketed`."""
     source = as_source(data)
     if source.group is not None:
         raise DataError(f"{caller} would break up the buckets. Call it before bucketed.")
@@ -43,7 +43,14 @@ def select(source: DocumentsT, indices: ArrayLike) -> DocumentsT: ...
 @overload
 def select(source: Any, indices: ArrayLike) -> Source: ...
 def select(source: Any, indices: ArrayLike) -> Any:
-    """A source of the given rows, or a corpus of the given documents, in that order. It is no copy.
+    """Picks rows of a source, or documents of a corpus, without copying them.
+
+    Args:
+        source: A source, a corpus, or any data that `as_source` takes.
+        indices: The numbers of the rows or documents to keep, in the order that you want.
+
+    Returns:
+        A corpus if it was given one, and otherwise a source.
 
     >>> select([{"x": 10}, {"x": 11}, {"x": 12}], [2, 0]).read([0, 1])
     {'x': array([12, 10])}
@@ -63,7 +70,14 @@ def select(source: Any, indices: ArrayLike) -> Any:
 
 
 def attach(source: Any, /, **columns: ArrayLike) -> Source:
-    """A source with more keys. Each column has one value, or one array, for each row.
+    """Adds keys to the rows of a source.
+
+    Args:
+        source: A source, or any data that `as_source` takes.
+        **columns: For each new key, an array or a list with one value, or one array, for each row.
+
+    Returns:
+        A source whose rows have both the old and the new keys.
 
     >>> attach([{"x": 10}, {"x": 11}], score=[0.5, 0.25]).read([1])
     {'x': array([11]), 'score': array([0.25])}
@@ -95,12 +109,21 @@ def split(
     data: Any, held_out: float, *, seed: int = 0, groups: Any = None
 ) -> tuple[Source, Source]: ...
 def split(data: Any, held_out: float, *, seed: int = 0, groups: Any = None) -> tuple[Any, Any]:
-    """Splits at random into (train, held out): a source by row, a corpus by document.
+    """Splits data at random into a training part and a held-out part.
 
-    `held_out` is a count of rows, or a share between 0 and 1. Both parts keep the data's order.
-    `groups` is a key, or an array with a value for each row, such as the patient. No group is then
-    on both sides, and the held-out part is as near to its size as whole groups allow. It warns
-    if a zoo's checkpoint is on both sides or, without `groups`, a training run.
+    A source is split by row, and a corpus by document. For a zoo of models, `split` warns if one
+    checkpoint ends up on both sides or, without `groups`, if one training run does.
+
+    Args:
+        data: A source, a corpus, or any data that `as_source` takes.
+        held_out: How much to hold out: a number of rows or documents, or a share between 0 and 1.
+        seed: The seed that decides which are held out.
+        groups: Keeps related rows together, such as those of one patient. It is a key, or an array
+            with a value for each row. No group is then on both sides, and the held-out part is as
+            near to its size as whole groups allow.
+
+    Returns:
+        The pair (training part, held-out part). Both keep the data's order.
 
     >>> train, held = split([{"x": i} for i in range(10)], 0.2)
     >>> len(train), len(held)
@@ -120,11 +143,11 @@ def split(data: Any, held_out: float, *, seed: int = 0, groups: Any = None) -> t
     rest = Runs(gap_starts[gap_lengths > 0], gap_lengths[gap_lengths > 0])
     if by_document:
         return data.keep_runs(rest), data.keep_runs(held)
-    _warn_of_cut_kinships(data, held, has_groups=groups is not None)
+    _warn_if_related_rows_are_split(data, held, has_groups=groups is not None)
     return SelectedRows(data, rest, data.is_shuffled), SelectedRows(data, held, data.is_shuffled)
 
 
-def _warn_of_cut_kinships(data: BaseSource, held: Runs, has_groups: bool) -> None:
+def _warn_if_related_rows_are_split(data: BaseSource, held: Runs, has_groups: bool) -> None:
     kinships = [each for each in data.kinships() if each.is_strict or not has_groups]
     for kinship in kinships:
         sizes = np.bincount(kinship.numbers)
@@ -154,7 +177,9 @@ def _held_out_count(held_out: float, size: int, unit: str) -> int:
 
 def _group_numbers(data: Any, groups: Any) -> np.ndarray:
     if isinstance(groups, str) and not isinstance(data, BaseSource):
-        raise DataError("A corpus has no keys. Give groups as an array, with a value a document.")
+        raise DataError(
+            "A corpus has no keys. Give groups as an array, with a value for each document."
+        )
     values = _column(data.only(groups), groups) if isinstance(groups, str) else as_array(groups)
     if values.shape != (len(data),):
         raise DataError(

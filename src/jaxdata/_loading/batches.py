@@ -46,19 +46,19 @@ class Batches:
 
     @functools.cached_property
     def epoch_rows(self) -> int:
-        """A bucketed source holds all its epochs."""
+        """The rows in one epoch. A bucketed source holds all its epochs, so its parent is used."""
         held = (len(each.parent) for each in self.source.lineage() if isinstance(each, Bucketed))
         return next(held, len(self.source))
 
     def epoch_start(self, number: int) -> int:
-        """Among buckets it is put off to the next batch, since a batch must stay in one group."""
+        """An epoch's first position. With buckets it is rounded up, to keep batches in a group."""
         position = number * self.epoch_rows
         if not self.source.group:
             return position
         return min(position + -position % self.batch_size, len(self.source))
 
     def facts(self) -> dict[str, object]:
-        """All that decides the batches, by the name that an error gives it."""
+        """Everything that decides the batches, for hosts to compare. The keys appear in errors."""
         return {
             "number of rows": len(self.source),
             "data's fingerprint": self.source.fingerprint,

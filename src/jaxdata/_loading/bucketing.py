@@ -2,7 +2,7 @@
 
 Each epoch is a permutation of the rows. It is cut into windows, a window is sorted by bucket and
 cut into groups, and those are shuffled. Groups are counted through all epochs, so the first rows of
-an epoch may complete the last group of the one before. Saved positions stand for this order, so it
+an epoch may complete the last group of the one before. Saved states depend on this order, so it
 may never change.
 """
 

@@ -20,7 +20,7 @@ _loaders_made: dict[tuple[int, ...], "itertools.count[int]"] = collections.defau
 
 
 class HostCheck:
-    """For one loader. Hosts pair up their loaders, and each start of one, by their order."""
+    """The check for one loader. Hosts match their loaders by the order of making and starting."""
 
     def __init__(self, hosts: tuple[int, ...], timeout: float) -> None:
         self._hosts = hosts
@@ -50,7 +50,7 @@ class HostCheck:
 
 
 def compare(facts: dict[int, dict[str, Any]], outcome: str = "load other batches") -> None:
-    """Names the hosts that differ from most, or in a tie from the first."""
+    """Raises if the hosts' facts differ. It blames the minority, or in a tie all but the first."""
     hosts = sorted(facts)
     for name in facts[hosts[0]]:
         values = {host: json.dumps(facts[host].get(name)) for host in hosts}

@@ -27,7 +27,11 @@ _MOST_WARNINGS = 10
 
 
 class Loader(grain.IterDataset[Batch]):
-    """What `loader` returns: a Grain dataset of batches. `len` counts them, through all epochs."""
+    """A Grain `IterDataset` whose elements are whole batches. `loader` returns one.
+
+    Each iteration gives the same batches. `iter(loader)` returns a `LoaderIterator`, which can save
+    and restore its position.
+    """
 
     def __init__(self, batches: Batches, prefetch_bytes: int, check: HostCheck | None) -> None:
         super().__init__()
@@ -40,6 +44,7 @@ class Loader(grain.IterDataset[Batch]):
         return LoaderIterator(self._batches, self._prefetch_bytes, self._check)
 
     def __len__(self) -> int:
+        """Returns the number of batches in all epochs. With `epochs=None` it raises `TypeError`."""
         if self._batches.end == NEVER:
             raise TypeError("A loader with epochs=None has no length. Use its steps_per_epoch.")
         return self._batches.count_from(self._batches.start)
@@ -52,15 +57,19 @@ class Loader(grain.IterDataset[Batch]):
 
     @property
     def steps_per_epoch(self) -> int:
-        """The batches in the loader of one epoch."""
+        """The number of batches in one epoch, which is `len(loader.epoch(0))`."""
         return dataclasses.replace(self._batches, end=self._batches.epoch_start(1)).count_from(0)
 
     def epoch(self, number: int) -> "Loader":
-        """A loader of that epoch alone, counted from 0, with its own short last batch.
+        """Returns a loader of one epoch alone, for code that has an outer loop over epochs.
 
-        Its rows and their augmentation are those of that epoch in the whole run. Worker processes
-        stay from one such loader to the next, and get the data and the functions afresh. Under
-        `bucketed`, it has the batches that start in that epoch.
+        Its rows and their augmentation are those that the epoch has in the whole run, and it has a
+        last batch of its own. Worker processes are kept from one such loader to the next, and are
+        sent the data and the functions again. For a source from `bucketed`, it has the batches that
+        start in that epoch.
+
+        Args:
+            number: The epoch, counted from 0.
         """
         batches, number = self._batches, whole_number("The epoch", number, 0)
         start, end = batches.epoch_start(number), batches.epoch_start(number + 1)
@@ -74,7 +83,11 @@ class Loader(grain.IterDataset[Batch]):
         return Loader(one, self._prefetch_bytes, self._check)
 
     def at(self, step: int) -> Batch:
-        """The batch of that step, counted from 0, without making those before it."""
+        """Returns the batch of one step, without making the batches before it.
+
+        Args:
+            step: The step, counted from 0.
+        """
         position = self._position_of(step)
         end = min(position + self._batches.batch_size, self._batches.end)
         one = dataclasses.replace(self._batches, end=end, worker=0, workers=1)
@@ -83,7 +96,11 @@ class Loader(grain.IterDataset[Batch]):
         return batch
 
     def indices(self, step: int) -> np.ndarray:
-        """The source's row numbers in the global batch of that step. Filler has none."""
+        """Returns the source's row numbers for one step's global batch, leaving out filler rows.
+
+        Args:
+            step: The step, counted from 0.
+        """
         position = self._position_of(step)
         end = min(position + self._batches.batch_size, self._batches.end)
         return self._batches.order.indices(np.arange(position, end))
@@ -109,11 +126,23 @@ class Loader(grain.IterDataset[Batch]):
 
 
 class LoaderIterator(grain.DatasetIterator[Batch]):
-    """Its whole state is the count of rows handed out; what was prefetched is made again.
+    """An iterator over a loader's batches, which can save and restore its position.
+
+    The position is the number of rows handed out. Batches that were only prefetched do not count,
+    and are made again after resuming.
 
     Attributes:
-        skipped: How many bad rows this iterator has replaced, in this process's part of its
-            batches.
+        skipped: The number of bad rows that this iterator has replaced under `on_error="skip"`, in
+            this process's part of the batches.
+
+    >>> import jaxdata
+    >>> batches = jaxdata.loader({"x": np.arange(6)}, 2)
+    >>> first, second = iter(batches), iter(batches)
+    >>> next(first)["x"]
+    array([0, 1])
+    >>> second.set_state(first.get_state())
+    >>> next(second)["x"]
+    array([2, 3])
     """
 
     def __init__(self, batches: Batches, prefetch_bytes: int, check: HostCheck | None) -> None:
@@ -127,10 +156,10 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         self._x64 = False
         self.skipped = 0
         self._hosts_agree = False
-        self._is_in_step = True
-        """False if Ctrl-C came between taking a batch from the stream and counting it."""
-        self._turn = threading.RLock()
-        self._process = self._process_of_turn = os.getpid()
+        self._stream_is_at_position = True
+        """False if Ctrl-C came after a batch was taken from the stream, before it was counted."""
+        self._state_lock = threading.RLock()
+        self._process = self._process_of_lock = os.getpid()
         self._stream: Generator[Delivery] | Prefetcher[Delivery] | None = None
         self._prefetcher: Prefetcher[Delivery] | None = None
 
@@ -142,28 +171,28 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
             )
         before = after = None
         try:
-            with self._own_turn():
+            with self._current_lock():
                 batch, failures = self._take()
                 before = self._position, self.skipped
                 position = min(self._position + self._batches.step, self._batches.end)
                 self._position, self.skipped = after = position, self.skipped + len(failures)
-                self._is_in_step = True
-            if self._closed:  # By another thread, which has left the stream to this one.
+                self._stream_is_at_position = True
+            if self._closed:  # Another thread closed it, but could not stop the stream we held.
                 self.close()
             return batch
         except BaseException:
             if before is not None:  # Ctrl-C came after the batch was counted.
-                with self._turn:
+                with self._state_lock:
                     if (self._position, self.skipped) == after:
-                        self._is_in_step = False
+                        self._stream_is_at_position = False
                         self._position, self.skipped = before
             raise
 
     def _take(self) -> Delivery:
         # Under another x64 setting, prefetched batches would have the other dtypes.
-        if self._closed or not self._is_in_step or self._x64 != jax.enable_x64.value:
+        if self._closed or not self._stream_is_at_position or self._x64 != jax.enable_x64.value:
             self._stop()
-        self._is_in_step = False
+        self._stream_is_at_position = False
         try:
             delivery = next(self._stream or self._start())
         except BaseException as error:
@@ -171,16 +200,16 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
             is_interrupt = isinstance(error, KeyboardInterrupt)
             self._stop(_AFTER_CTRL_C if is_interrupt else None)
             if not is_interrupt:
-                self._assert_not_closed()  # Or the end of a closed stream would pass for the run's.
+                self._assert_not_closed()  # Closing must not look like the end of the data.
             raise
         if delivery[1]:
             _warn_of_skipped(delivery[1], self.skipped)
         return delivery
 
-    def _own_turn(self) -> AbstractContextManager:
-        if self._process_of_turn != os.getpid():  # A thread of the parent may have held it.
-            self._turn, self._process_of_turn = threading.RLock(), os.getpid()
-        return self._turn
+    def _current_lock(self) -> AbstractContextManager:
+        if self._process_of_lock != os.getpid():  # A thread of the parent may have held it.
+            self._state_lock, self._process_of_lock = threading.RLock(), os.getpid()
+        return self._state_lock
 
     @property
     def epoch(self) -> int:
@@ -188,39 +217,54 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         return self._position // self._batches.epoch_rows
 
     def get_state(self) -> dict[str, Any]:
+        """Returns the position as a small dict that JSON can hold. It is equal on all hosts."""
         return saved_state.save(self._batches, self._position)
 
     def set_state(self, state: dict[str, Any]) -> None:
+        """Continues from a saved position, in constant time.
+
+        The batch size, the mesh and the number of hosts may differ from those of the saved run.
+
+        Args:
+            state: What `get_state` returned.
+
+        Raises:
+            DataError: If the state was saved on other data, or with another order.
+        """
         position = saved_state.restore(self._batches, state)
-        with self._own_turn():
+        with self._current_lock():
             self._stop()
             self._position, self._hosts_agree = position, False
         check_resumes_exactly(self._batches)
 
     def seek(self, position: int) -> None:
-        """Goes on after that many rows of the run, as when another program has consumed them."""
+        """Continues after `position` rows of the run, such as those that another program used."""
         self.set_state(saved_state.save(self._batches, whole_number("position", position, 0)))
 
     def start_prefetch(self) -> None:
         if self._stream is None:
-            with self._own_turn():
+            with self._current_lock():
                 if self._stream is None:
-                    self._is_in_step = False
+                    self._stream_is_at_position = False
                     self._start()
-                    self._is_in_step = True
+                    self._stream_is_at_position = True
             if self._closed:
                 self.close()
 
     def close(self) -> None:
-        """A `next` that another thread is in gives its batch, or raises `ValueError`."""
+        """Stops the prefetching thread and the workers. The iterator gives no more batches.
+
+        This does not wait for a `next` that is running in another thread. That call either returns
+        its batch or raises `ValueError`.
+        """
         # The garbage collector calls this in any thread, even one that `next` is waiting for. So
-        # it never waits for its turn. And it uses no global, since at exit those are cleared.
+        # it never waits for the lock. And it uses no global, since at exit those are cleared.
         super().close()
-        if self._turn.acquire(blocking=False):
+        if self._state_lock.acquire(blocking=False):
             try:
                 self._stop()
             finally:
-                self._turn.release()
+                self._state_lock.release()
         else:
             self._stop_workers(0)
 
@@ -231,7 +275,8 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
             self._hosts_agree = True
         work = self._batches.work
         if work and not work.processes and (work.threads or self._prefetch_bytes):
-            # Sampling users' rows seeds the global generators, which threads are about to draw on.
+            # Fingerprinting a user's rows seeds the global generators, so it must be done before
+            # any thread starts to use them.
             _ = [
                 each.fingerprint for each in self._batches.source.lineage() if each.runs_users_code
             ]
@@ -245,17 +290,17 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         return prefetcher
 
     def _stop(self, timeout: float | None = None) -> None:
-        """The stream is dropped last, so that after Ctrl-C the next call can finish this."""
-        self._is_in_step = False
+        """Stops making batches. The stream is dropped last, so a retry after Ctrl-C finds it."""
+        self._stream_is_at_position = False
         self._stop_workers(timeout)
-        # It is running if a signal handler has called us from within it.
+        # A running generator cannot be closed. That happens if a signal handler calls us from it.
         if self._stream is not None and not getattr(self._stream, "gi_running", False):
             self._stream.close()
         self._stream = self._prefetcher = None
-        self._is_in_step = True
+        self._stream_is_at_position = True
 
     def _stop_workers(self, timeout: float | None) -> None:
-        """Needs no turn."""
+        """May be called without holding the lock."""
         for pool in self._pools.copy():
             pool.close()
         if (prefetcher := self._prefetcher) is not None:
@@ -277,7 +322,5 @@ def _local_bytes(delivery: Delivery) -> int:
 
 def _warn_of_skipped(failures: Sequence[str], before: int) -> None:
     for number, failure in enumerate(failures[: max(_MOST_WARNINGS - before, 0)], before + 1):
-        last = " Further ones are only counted, in the iterator's skipped." * (
-            number == _MOST_WARNINGS
-        )
+        last = " Further ones are only counted, in iterator.skipped." * (number == _MOST_WARNINGS)
         warn(f"Skipped {failure:.500}{last}")

@@ -45,7 +45,7 @@ class Interleaved(BaseSource):
 
     @abc.abstractmethod
     def _draws(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, its part, and how many earlier rows came from that part."""
+        """For each row: the part that it comes from, and how many earlier rows came from there."""
 
     def _indices(self, part: int, draws: np.ndarray) -> np.ndarray:
         """The part's rows that those draws take."""

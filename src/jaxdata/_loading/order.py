@@ -58,6 +58,7 @@ class Order:
         return -(-self.size // self._window) if self.interleave else self.size // self._window
 
     def _by_turns(self, seed: int, epochs: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """The shuffle within a window under `interleave`. A *lane* is one block of the window."""
         assert self.block is not None
         assert self.interleave is not None
         windows, within = np.divmod(places, self._window)

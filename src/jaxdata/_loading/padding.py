@@ -103,23 +103,25 @@ class Padded(Derived):
 
     def _column(self, leaves: Mapping[Path, Any], path: Path) -> np.ndarray:
         if not (values := as_array(leaves.get(path, 0))).ndim:
-            raise DataError(f"{dotted(path)!r} is missing or is no list, so it cannot be padded.")
+            raise DataError(
+                f"{dotted(path)!r} is missing or is not a list, so it cannot be padded."
+            )
         # An empty list has no dtype or further axes of its own.
         return values if len(values) else self._fills[path][:0]
 
     def fingerprint_before(self, position: int) -> str:
-        return fingerprint(*self._over(self.parent.fingerprint_before(position)))
+        return fingerprint(*self._identity_over(self.parent.fingerprint_before(position)))
 
     def _identity(self) -> tuple[object, ...]:
-        return self._over(self.parent.fingerprint)
+        return self._identity_over(self.parent.fingerprint)
 
-    def _over(self, parent: str) -> tuple[object, ...]:
+    def _identity_over(self, parent: str) -> tuple[object, ...]:
         options = [(dotted(p), self._lengths[p], fill) for p, fill in self._fills.items()]
         return "padded", parent, options, self._truncate
 
 
 def too_long(path: Path, length: int, most: int) -> DataError:
     return DataError(
-        f"{dotted(path)!r} has the length {length:,}, and the most is {most:,}. Give a greater "
+        f"{dotted(path)!r} has the length {length:,}, and the limit is {most:,}. Give a greater "
         "length, or overlong='truncate' or 'drop'."
     )

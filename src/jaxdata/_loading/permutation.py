@@ -2,7 +2,7 @@
 
 It is a Feistel network on the two digits of an index in a base near the square root of the
 size, with cycle walking for the few results past the end (Black and Rogaway's construction).
-Saved positions stand for its output, so not one constant here may change.
+Saved loader states depend on its output, so no constant here may change.
 """
 
 import math

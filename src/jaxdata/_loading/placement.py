@@ -103,7 +103,7 @@ class DevicePlacement(HostPlacement):
         return f"{super().layout()} {', '.join(each)}"
 
     def _check_divides(self, sharding: NamedSharding) -> None:
-        size, ways, count = self._microbatch_size, _ways(sharding, 0), math.prod(self._outer)
+        size, ways, count = self._microbatch_size, _shard_count(sharding, 0), math.prod(self._outer)
         if size % ways:
             step = ways * count
             each = f" ({size} rows in each of {count} microbatches)" if self._outer else ""
@@ -131,10 +131,10 @@ class DevicePlacement(HostPlacement):
         if value.dtype.kind in "OSTUMm" or (given := sharding_for(self._shardings, path)) is None:
             return lambda on_host: on_host
         for axis, size in enumerate(value.shape[1:], 1):
-            if size % _ways(given, axis):
+            if size % _shard_count(given, axis):
                 raise DataError(
                     f"Axis {axis} of {key!r} has length {size}, which does not divide among the "
-                    f"{_ways(given, axis)} shards of mesh axis {given.spec[axis]!r}. "
+                    f"{_shard_count(given, axis)} shards of mesh axis {given.spec[axis]!r}. "
                     "Change the length, or leave that axis unsharded."
                 )
         shape = (*self._outer, self._microbatch_size, *value.shape[1:])
@@ -163,7 +163,7 @@ def _of_rank(sharding: NamedSharding, unsharded: int, rank: int) -> NamedShardin
     return sharding.update(spec=PartitionSpec(*[None] * unsharded, *tuple(sharding.spec)[:rank]))
 
 
-def _ways(sharding: NamedSharding, axis: int) -> int:
+def _shard_count(sharding: NamedSharding, axis: int) -> int:
     """How many shards the spec cuts an axis of the batch into."""
     names = (sharding.spec[axis] if axis < len(sharding.spec) else None) or ()
     names = names if isinstance(names, tuple) else (names,)

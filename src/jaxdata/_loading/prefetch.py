@@ -26,7 +26,7 @@ class Prefetcher(Generic[T]):
 
     def __init__(self) -> None:
         self._ready: collections.deque[T] = collections.deque()
-        # Signals, and no `Condition`: Ctrl-C can leave its lock held.
+        # These queues act as signals. Ctrl-C could leave the lock of a `Condition` held.
         self._has_room: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._has_items: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._capacity = 1
@@ -41,7 +41,7 @@ class Prefetcher(Generic[T]):
         budget: int,
         context: AbstractContextManager,
     ) -> None:
-        """Store the prefetcher first, so that it can be closed whenever Ctrl-C comes.
+        """Starts the thread. Store the prefetcher first, so that Ctrl-C always finds it to close.
 
         The thread runs within `context`, since it inherits none of the caller's.
         """

@@ -11,7 +11,7 @@ _TRIED_ROWS = 4
 
 
 def check_repeats(source: BaseSource, *, again: bool) -> None:
-    """Says what would be the same in each pass over a source, if there is more than one."""
+    """Warns of what would be identical in each epoch. `again` says that there are several."""
     if again and source.group:
         raise DataError("A bucketed source has its own epochs. Give epochs to bucketed() instead.")
     if again and source.is_shuffled:
@@ -28,7 +28,11 @@ def check_repeats(source: BaseSource, *, again: bool) -> None:
 
 
 def check_resumes_exactly(batches: Batches) -> None:
-    """For rows that are made in this process, where global generators cannot be seeded for each."""
+    """Warns if rows are random in a way that a resumed run cannot repeat.
+
+    Only rows made in this process need the check, since it cannot seed the global generators for
+    each row as worker processes do.
+    """
     if (work := batches.work) is None or work.processes:
         return
     positions = np.arange(min(_TRIED_ROWS, batches.batch_size, len(batches.source)))
@@ -40,7 +44,7 @@ def check_resumes_exactly(batches: Batches) -> None:
     else:
         return
     warn(
-        f"The {culprit} gives other values each time that a row is read. The run resumes at the "
-        "right row, but not with the same augmentation. For that, give the loader processes=, or "
-        "draw only on the rng that its transform gets."
+        f"The {culprit} gives different values each time that a row is read. The run resumes at "
+        "the right row, but not with the same augmentation. To resume exactly, give the loader "
+        "processes=, or take random numbers only from the rng that its transform gets."
     )

@@ -4,7 +4,7 @@ The parts are the leaves of a Huffman tree. Of the first n rows that reach a nod
 gets `floor(n * share + phase)`, which is within half a row of its due. A leaf inherits the errors
 of the nodes above it, scaled by its share of each; in a Huffman tree those shares fall at least
 as fast as 1 / Fibonacci, which keeps the total below 1.7 rows. A later stage sets its phases so as
-to make up for what earlier stages rounded. Saved positions stand for all of this.
+to make up for what earlier stages rounded. Changing any of this would break saved states.
 """
 
 import dataclasses

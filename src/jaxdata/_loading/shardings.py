@@ -22,7 +22,7 @@ def shardings_by_key(given: object) -> Shardings:
         dotted(path): None if each is None else _as_named(each) for path, each in leaves.items()
     }
     if (first := next(filter(None, shardings.values()), None)) is None:
-        raise DataError("sharding names no sharding. For NumPy batches, leave it out.")
+        raise DataError("The sharding dict names no sharding. For NumPy batches, leave it out.")
     return shardings | {"valid": shardings.get("valid", first)}
 
 
@@ -48,5 +48,7 @@ def _as_named(sharding: Any) -> NamedSharding:
             'Pass, for example, NamedSharding(mesh, P("data")).'
         )
     if PartitionSpec.UNCONSTRAINED in tuple(sharding.spec):
-        raise DataError(f"{sharding.spec} leaves an axis open. Name a mesh axis for it, or None.")
+        raise DataError(
+            f"{sharding.spec} leaves an axis unconstrained. Give it a mesh axis, or None."
+        )
     return sharding

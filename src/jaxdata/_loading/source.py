@@ -38,7 +38,8 @@ class Request(NamedTuple):
     use: Literal["stack", "transform", "collate"] = "stack"
     """What gets the rows first. A collate gets lists as lists, as it would in torch."""
     seeded: bool = False
-    """Whether global generators are seeded for each row. Users' code must then wait for its row."""
+    """Whether global generators are seeded for each row. If so, a user's code may run only in that
+    row's `Pending`."""
 
     @classmethod
     def of(cls, indices: np.ndarray) -> "Request":
@@ -46,15 +47,15 @@ class Request(NamedTuple):
 
 
 class Kinship(NamedTuple):
-    """Rows that are so alike that a split should keep them on one side."""
+    """A way of grouping related rows, which a split should keep on one side."""
 
     noun: str
     key: str
     """What to give `split` as `groups`."""
     numbers: np.ndarray
-    """For each row, which of them it belongs to."""
+    """The number of each row's group."""
     is_strict: bool = True
-    """Whether a split through it is a fault even if the user chose the groups."""
+    """Whether to warn of splitting a group even if the user gave `split` other groups."""
 
 
 class RandomAccess(Protocol):
@@ -67,14 +68,20 @@ class RandomAccess(Protocol):
 
 @runtime_checkable
 class Source(Protocol):
-    """Numbered rows, each a dict of NumPy arrays. Also a valid Grain source.
+    """A data set with numbered rows, each of which is a dict of NumPy arrays.
 
-    A source may have a `blank` too: the row that fills up a short last batch.
+    This is a protocol. Any object with `len` and indexing can be loaded, and one that also has
+    `read` and `fingerprint` is read a whole batch at a time. `source[i]` returns one row, and
+    raises `IndexError` out of range. A source may also have a `blank` attribute: the row with which
+    to fill up a short last batch. Every source is a valid Grain source too.
     """
 
     @property
     def fingerprint(self) -> str:
-        """Depends on content and options, never on paths or file times."""
+        """A hash of the content and the options, by which a resumed run recognises its data.
+
+        It never depends on paths or on the times of files.
+        """
 
     def __len__(self) -> int: ...
 
@@ -82,7 +89,14 @@ class Source(Protocol):
         """One row. Raises `IndexError` out of range."""
 
     def read(self, indices: ArrayLike, /) -> Arrays:
-        """The same rows stacked, read in one go."""
+        """Reads several rows in one go.
+
+        Args:
+            indices: The numbers of the rows.
+
+        Returns:
+            A dict of new arrays, in which the rows are stacked along the first axis.
+        """
 
 
 class BaseSource(abc.ABC):
@@ -91,11 +105,11 @@ class BaseSource(abc.ABC):
     is_shuffled = False
     """Whether the source has an order of its own, which a loader's seed would spoil."""
     seed = 0
-    """That of its own order."""
+    """The seed of that order."""
     makes_rows = False
     """Whether its rows are made one by one, as by decoding. The loader then always uses `fetch`."""
     may_be_ragged = False
-    """Whether `read_ragged` may give more than `read_batches` can."""
+    """Whether its rows may differ in length, so that only `read_ragged` can read them together."""
     runs_users_code = False
     """Whether reading it calls an object that the user gave us."""
     repeats_its_randomness = False
@@ -103,7 +117,7 @@ class BaseSource(abc.ABC):
     is_random = False
     """Whether a row differs each time that it is read. Known once the fingerprint is."""
     group: int | None = None
-    """Set if only each run of this many rows has one shape."""
+    """Set by `bucketed`: rows have the same shape only within each group of this many."""
     tokenizer: TokenizerNote | None = None
     """What is known of the tokenizer behind its ids."""
     state_hint = ""
@@ -148,10 +162,11 @@ class BaseSource(abc.ABC):
         return self
 
     def kinships(self) -> list[Kinship]:
-        """The ways in which its rows are known to belong together, from the finest."""
+        """The known ways of grouping its related rows, with the smallest groups first."""
         return []
 
     def lineage(self) -> Iterator["BaseSource"]:
+        """This source, and all those that it is made from."""
         yield self
         for parent in self.parents:
             yield from parent.lineage()
@@ -230,7 +245,7 @@ def read_rows(source: BaseSource, indices: np.ndarray) -> list[Arrays]:
 
 
 def name_the_row(error: Exception, name: str) -> None:
-    """Users' own exceptions keep their type and text, and get a note."""
+    """Adds the row's name to an error. A user's own exception keeps its text, and gets a note."""
     if type(error) in (DataError, ChangedError) and error.args:
         error.args = (f"In {name}: {error}",)
     else:
@@ -251,7 +266,7 @@ def _read_one(read: Callable[[np.ndarray], Sequence[Any]], index: np.ndarray) ->
 
 
 def then(pending: Pending, step: Callable[..., Any], *arguments: Any) -> Pending:
-    """The row after `step(row, *arguments)`."""
+    """A pending row that, when called, finishes `pending` and returns `step(row, *arguments)`."""
     return lambda: step(pending(), *arguments)
 
 

@@ -62,7 +62,7 @@ def restore(batches: Batches, state: object) -> int:
     if position < batches.start:
         raise DataError(
             f"The loader state is in epoch {position // batches.epoch_rows}, and this loader is "
-            f"of epoch {batches.start // batches.epoch_rows}. Give it to the loader of its own "
+            f"for epoch {batches.start // batches.epoch_rows}. Give it to the loader of its own "
             "epoch."
         )
     if batches.source.group and position % batches.batch_size and position < batches.end:

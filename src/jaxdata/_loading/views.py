@@ -21,7 +21,7 @@ from jaxdata._util.ranges import Runs, runs_of
 
 
 class OneColumn(BaseSource):
-    """What `only` gives for a key whose values are at hand."""
+    """A single column that is in memory, which `BaseSource.only` may return."""
 
     def __init__(self, key: str, values: np.ndarray) -> None:
         super().__init__(len(values))

@@ -200,7 +200,7 @@ def _plain(tree: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _as_column(values: Any) -> Any:
-    """None for one that can only be read row by row."""
+    """A column as an array or a `Ragged`, or None if it can only be read row by row."""
     if hasattr(values, "to_numpy") and not isinstance(values, np.ndarray):  # pandas, Polars, Arrow
         values = np.asarray(values)
     jax = sys.modules.get("jax")
@@ -244,7 +244,7 @@ def _row_bytes(column: Any) -> int:
 
 
 def _by_path(column: Any, mapped: MappedRows) -> Any:
-    """Pickling a `np.memmap` would copy its whole file."""
+    """A mapped column in a form that pickles as its path. A `np.memmap` would copy its file."""
     mapping, file = mapping_of(column), mapped.file
     with mapped.watch:
         if file and mapping is not None and mapping.mode != "c" and column.flags.c_contiguous:

@@ -26,7 +26,7 @@ Items: TypeAlias = tuple[ArrayLayout, int, int]
 
 
 def layout_of(array: Any) -> ArrayLayout:
-    """Bits, and the types that are not named here, are left to the system to bring in."""
+    """Where an array is in memory. Bitmaps and rare types are left out, and paged in on demand."""
     pa, kind = arrow(), array.type
     types = pa.types
     if isinstance(kind, pa.BaseExtensionType):
@@ -64,13 +64,13 @@ def _with_offsets(array: Any, is_large: bool, child: ArrayLayout) -> ArrayLayout
 
 
 def is_on_disk(items: list[Items]) -> bool:
-    """Touches each of them, so give only a few."""
+    """Whether any of the items is not in the page cache. It touches each, so give only a few."""
     ranges = [each for level in _levels(items) for each in level]
     return sys.platform != "win32" and bool(ranges) and _Ranges(ranges).are_missing()
 
 
 def request(items: list[Items]) -> bool:
-    """Starts reading them. Returns whether any was still on the disk."""
+    """Asks the disk for the items. Returns whether any was not yet in the page cache."""
     were_missing = [_Ranges(level).fetch() for level in _levels(items) if level]
     return any(were_missing)
 

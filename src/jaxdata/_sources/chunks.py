@@ -57,7 +57,7 @@ class Chunk:
 
 
 class Chunks(abc.ABC):
-    """Such as the row groups of Parquet files."""
+    """A table as a series of record batches, such as the row groups of Parquet files."""
 
     name: str
     schema: Any
@@ -67,11 +67,11 @@ class Chunks(abc.ABC):
 
     @abc.abstractmethod
     def get(self, numbers: list[int], columns: list[str]) -> Iterator[Chunk]:
-        """For ascending numbers. A chunk may have more than these columns."""
+        """Yields the chunks with these ascending numbers. They may have more than these columns."""
 
     @contextlib.contextmanager
     def watching(self, numbers: Iterable[int]) -> Iterator[None]:
-        """Goes around all reading of these chunks."""
+        """Wraps a read of these chunks, and raises if their files have been written to."""
         with contextlib.ExitStack() as stack:
             if self.watches:
                 for watch in {each for number in numbers for each in self.watches[number]}:
@@ -82,7 +82,7 @@ class Chunks(abc.ABC):
         return None
 
     def identity(self) -> object:
-        """From metadata. With None, the table is recognised by a sample of its rows."""
+        """What to fingerprint, from metadata. None means that a sample of the rows is used."""
         return None
 
 
@@ -94,7 +94,7 @@ class MappedPart(NamedTuple):
 
 
 class LoadedChunks(Chunks):
-    """Those of an Arrow table, or of a `datasets` table, which pickles by its paths."""
+    """The chunks of an Arrow table, or of a `datasets` table, which pickles as its files' paths."""
 
     def __init__(self, table: Any, name: str, parts: Sequence[MappedPart] = ()) -> None:
         self._table, self.name, self.schema, self._parts = table, name, table.schema, parts
@@ -115,7 +115,7 @@ class LoadedChunks(Chunks):
 
 
 def _reopened(table: Any, name: str, parts: Sequence[MappedPart]) -> LoadedChunks:
-    """Unpickling the table has mapped whatever is now at its paths."""
+    """Checks that the files are unchanged, since unpickling mapped whatever is at their paths."""
     for part in parts:
         for file in part.files:
             file.check()
@@ -185,7 +185,7 @@ class Located:
 
 
 def mapped_buffer(path: str) -> Any:
-    """As one buffer. Given the mapped file, Arrow has the disk read each batch that it lists."""
+    """Maps a file as one buffer. Given the file itself, Arrow would read each batch to list it."""
     try:
         with arrow().memory_map(path) as mapped:
             return mapped.read_buffer()
@@ -199,7 +199,7 @@ def mapped_buffer(path: str) -> Any:
 def locate_rows(
     chunks: Chunks, offsets: np.ndarray, rows: np.ndarray, columns: list[str]
 ) -> Located:
-    """`offsets` are where the chunks start."""
+    """Finds the chunk of each row. `offsets` are the rows at which the chunks start."""
     numbers, places = np.unique(offsets.searchsorted(rows, "right") - 1, return_inverse=True)
     rows, found = rows - offsets[numbers[places]], []
     for place, chunk in enumerate(chunks.get(numbers.tolist(), columns)):

@@ -52,17 +52,17 @@ class DatasetSource(TableSource):
         super().__init__(chunks, chosen, order, modes)
 
     def fetch(self, request: Request) -> list[Pending]:
-        """A collate was written for the rows as the `Dataset` formats them."""
+        """A collate gets rows as the `Dataset` formats them, since it was written for those."""
         as_formatted = self._is_formatted and request.use == "collate"
         return self._rows.fetch(request) if as_formatted else super().fetch(request)
 
     def _identity(self) -> tuple[object, ...]:
-        """As for any object with rows, which is what saved states hold."""
+        """The same as an `ObjectSource` would have, because saved states hold that fingerprint."""
         return *self._rows._identity(), *self._given.identity()
 
 
 def open_dataset(dataset: Any, options: SourceOptions) -> BaseSource:
-    """One that changes or decodes its rows, other than images, is read through its own methods."""
+    """Reads a `Dataset`'s table directly, unless it transforms rows or decodes more than images."""
     is_plain = dataset.format["type"] != "custom" and not dataset.format["format_kwargs"]
     wanted = options.columns or dataset.column_names
     features = [each for name, each in dataset.features.items() if name in wanted]
@@ -138,7 +138,7 @@ def open_frame(frame: Any, options: SourceOptions) -> BaseSource:
 
 
 def _values(column: Any) -> np.ndarray:
-    """With None for a missing integer or text, where pandas would make the column floats."""
+    """A column as an array. A missing integer or text is None, where pandas would use NaN."""
     if column.hasnans and column.dtype.kind not in "fcMm":
         return column.to_numpy(object, na_value=None)
     return column.to_numpy()

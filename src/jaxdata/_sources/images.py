@@ -27,7 +27,7 @@ SUFFIXES = (
     ".avif",
 )
 UNREAD_SUFFIXES = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".svg")
-"""Images too, which must not be passed over in silence."""
+"""Image formats that we cannot decode. Skipping such a file gives a warning."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 """Only these are tried, since for some others, such as EPS, Pillow would run a program."""
 _START = re.compile(
@@ -44,7 +44,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-"""What makes an image of each EXIF orientation upright. It is done last, on the smaller image."""
+"""What makes an image of each EXIF orientation upright. It is applied last, after resizing."""
 _SIDEWAYS = {_TURNS[orientation] for orientation in (5, 6, 7, 8)}
 _PILLOW_ERRORS = OSError, SyntaxError, ValueError, EOFError, struct.error, OverflowError, TypeError
 
@@ -93,9 +93,10 @@ class ImageDecoder:
 
 
 def _decoded_jpeg(data: bytes, least: tuple[int, int]) -> np.ndarray | None:
-    """At the fewest eighths of its size that are at least that wide and high, to save resizing.
+    """Decodes at the smallest scale, in eighths, that is at least `least` wide and high.
 
-    At full size these are Pillow's pixels. None leaves an unusual file for Pillow to judge.
+    That saves work in resizing. At full size the pixels equal Pillow's. For an unusual file this
+    returns None, and Pillow decodes or refuses it.
     """
     try:
         return simplejpeg.decode_jpeg(

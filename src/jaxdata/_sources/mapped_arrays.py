@@ -29,7 +29,10 @@ def mapping_of(array: Any) -> np.memmap | None:
 
 
 class MappedRows:
-    """Guards the gathers from one such array. How the user's mapping reads ahead is left alone."""
+    """Watches the file of one mapped array, and asks the disk for rows before they are read.
+
+    The readahead setting of the user's mapping is left alone.
+    """
 
     def __init__(self, array: np.ndarray, mapping: np.memmap) -> None:
         self.file = find_file(os.fspath(mapping.filename)) if mapping.filename else None

@@ -27,7 +27,7 @@ from jaxdata._util.fingerprint import fingerprint, spread
 from jaxdata.errors import DataError
 
 _SAMPLED_ROWS = 8
-_ORDERLY_GRAIN_STEPS = ("Source", "Range", "Map", "RandomMap", "_WithSeed")
+_ORDER_KEEPING_GRAIN_STEPS = ("Source", "Range", "Map", "RandomMap", "_WithSeed")
 
 
 class ObjectSource(RowSource):
@@ -43,11 +43,11 @@ class ObjectSource(RowSource):
         if isinstance(classes := getattr(data, "classes", None), list | tuple):
             self.classes = list(classes)
         # Grain seeds a random_map by an index that runs on through the epochs. Other steps, such as
-        # a shuffle, would then also change the order, which saved states stand for.
+        # a shuffle, would then also change the order, which saved states depend on.
         steps = _grain_steps(data)
-        is_orderly = steps <= set(_ORDERLY_GRAIN_STEPS)
-        self._counts_epochs = "RandomMap" in steps and is_orderly
-        self.repeats_its_randomness = "RandomMap" in steps and not is_orderly
+        keeps_order = steps <= set(_ORDER_KEEPING_GRAIN_STEPS)
+        self._counts_epochs = "RandomMap" in steps and keeps_order
+        self.repeats_its_randomness = "RandomMap" in steps and not keeps_order
 
     def fetch(self, request: Request) -> list[Pending]:
         indices = request.indices

@@ -28,20 +28,29 @@ def as_source(
     classes: Sequence[str] | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> BaseSource:
-    """A source over the data that you have. `loader` and the others call this on their input.
+    """Opens the data that you already have as a source: numbered rows, each a dict of arrays.
+
+    `loader` and the other functions call this on their input. Call it yourself to look at a row, or
+    to pass these options.
 
     Args:
-        data: A dict or a tuple of arrays; a list of rows; a `datasets.Dataset`; an Arrow table or a
-            data frame; a map-style torch `Dataset`; a Grain source; or a path, a folder, a glob or
-            a list of Parquet, Arrow, `.npz`, ArrayRecord or WebDataset files, a `save_to_disk`
-            folder, or a folder of images with a subfolder for each class.
-        columns: Chooses keys, or names the items of tuples. A pair is `input` and `target` by
-            default.
+        data: Data in memory, or the name of files. In memory, it may be a dict or a tuple of
+            arrays, a list of rows, a `datasets.Dataset`, an Arrow table, a data frame, a map-style
+            torch `Dataset` or a Grain source. Files may be Parquet, Arrow, `.npz`, ArrayRecord or
+            WebDataset, named by a path, a folder, a glob or a list. A `save_to_disk` folder opens
+            too, as does a folder of images with a subfolder for each class.
+        columns: The keys to keep or, if the rows are tuples, a name for each item. The items of a
+            pair are named `input` and `target` by default.
         size: Resizes encoded images while decoding them, to `(height, width)` or to a square.
-        mode: Of decoded images: `RGB` by default, `L` or `RGBA`; `stored` keeps the values, as of
-            a mask; `bytes` does not decode. A dict gives each column its own.
-        classes: The names of a folder's labels, in order, as those of the training folder.
-        storage_options: For fsspec, where a path is a URL.
+        mode: How to decode images: as `"RGB"` (the default), `"L"` or `"RGBA"`. `"stored"` keeps
+            the file's values, as a segmentation mask needs, and `"bytes"` does not decode. A dict
+            gives each column its own mode.
+        classes: For a folder of images, the class names in the order of their labels. Give a
+            validation folder the `classes` of the training source.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+
+    Returns:
+        A `Source` of the data's rows.
 
     >>> as_source((np.eye(3), [7, 8, 9]))[1]
     {'input': array([0., 1., 0.]), 'target': array(8)}

@@ -46,7 +46,7 @@ class TableSource(BaseSource):
         order: np.ndarray | None = None,
         modes: Mapping[str, str] | None = None,
     ) -> None:
-        """`order` has the table's row for each of ours. `modes` are images' defaults."""
+        """`order` maps our row numbers to the table's. `modes` has each image column's default."""
         self._chunks, self._options, self._order = chunks, options, order
         self._offsets = offsets_of(chunks.sizes)
         self._was_cold = False
@@ -89,7 +89,7 @@ class TableSource(BaseSource):
             yield self._arrays(located.part(number * size, (number + 1) * size), batch)
 
     def _group(self, located: Located, batches: np.ndarray) -> Iterator[Arrays]:
-        """None is handed out before the files have been checked again."""
+        """Reads several batches, and checks that the files are unchanged before yielding any."""
         done: list[Arrays] = []
         try:
             with self._reading(located, batches.ravel()):

@@ -8,7 +8,7 @@ _SAMPLED_ROWS = 32
 
 
 def is_data_set(paths: list[str]) -> bool:
-    """Token files go first, since a picture or a table may lie beside them."""
+    """A folder with token files is not one, even if a picture or a table lies beside them."""
     from jaxdata._files.paths import is_folder, list_folder
     from jaxdata._sources.paths import holds_data_set
 

@@ -26,20 +26,42 @@ def inspect(
     eos_id: EosId = None,
     key: Key = None,
     full: Annotated[
-        bool, typer.Option("--full", help="Scan every id, even beyond a billion tokens.")
+        bool,
+        typer.Option(
+            "--full",
+            help="Find the range of ids from every token. By default, a very large corpus is "
+            "only sampled.",
+        ),
     ] = False,
     as_json: Json = False,
     show: Annotated[
         int | None,
         typer.Option(
-            min=1, metavar="N", help="Print a corpus's first N examples, and what is trained on."
+            min=1,
+            metavar="N",
+            help="Print a corpus's first N examples as text, and mark the parts that have loss.",
         ),
     ] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(help="To decode with for --show; by default the corpus's own.")
+        str | None,
+        typer.Option(
+            help="The tokenizer with which --show decodes. The default is the corpus's own."
+        ),
     ] = None,
 ) -> None:
-    """Show what is in token files, the columns of a data set, or the tensors of a checkpoint."""
+    """Show what is in token files, a data set, a checkpoint, or a file that jaxdata saved.
+
+    For token files, this prints the format, the counts, the range of ids and a histogram of the
+    documents' lengths. For a data set, it lists the columns with their dtypes and shapes, and for a
+    checkpoint, the tensors. It also describes weight tokenizers, symmetries and calibration sets.
+
+    \b
+    Examples:
+      jaxdata inspect 'data/train.*.bin' --eos-id 50256
+      jaxdata inspect corpus/ --show 3
+      jaxdata inspect reviews.parquet
+      jaxdata inspect model.safetensors
+    """
     from jaxdata import calibration, checkpoints, tokens, weights
 
     if show is not None:

@@ -10,29 +10,60 @@ import typer
 from jaxdata.errors import DataError
 
 Dtype = Annotated[
-    str | None, typer.Option(help="The dtype of files that do not record one; uint16 by default.")
+    str | None,
+    typer.Option(help="The dtype of token files that do not record one. The default is uint16."),
 ]
 Key = Annotated[
-    str | None, typer.Option(help="The part of a checkpoint to read, where it has several.")
+    str | None,
+    typer.Option(help="The part of a checkpoint to read if it has several, such as model or ema."),
 ]
 EosId = Annotated[
-    int | None, typer.Option(help="The end-of-text id, to find documents in files with no index.")
+    int | None,
+    typer.Option(
+        help="The id that ends each document. It finds the documents in files with no index."
+    ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON, for scripts.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the output if it already exists.")
+]
 
-Tokenizer = Annotated[str, typer.Option(help="A hub name, a folder or a tokenizer.json.")]
+Tokenizer = Annotated[
+    str,
+    typer.Option(
+        help="The tokenizer: a name on the Hugging Face Hub, a folder or a tokenizer.json."
+    ),
+]
 ChatTemplate = Annotated[
     Path | None,
-    typer.Option(exists=True, dir_okay=False, help="A Jinja file, instead of the tokenizer's."),
+    typer.Option(
+        exists=True,
+        dir_okay=False,
+        help="A Jinja file with a chat template to use instead of the tokenizer's own.",
+    ),
 ]
-Template = Annotated[str | None, typer.Option(help="Another spelling of a template in --field.")]
-Config = Annotated[str | None, typer.Option(help="Of a hub data set.")]
+Template = Annotated[
+    str | None,
+    typer.Option(
+        help="Build each text from a record's fields, as in '{title}: {text}'. This is the same "
+        "as giving that template to --field."
+    ),
+]
+Config = Annotated[
+    str | None, typer.Option(help="The configuration (subset) of a data set on the hub.")
+]
 Split = Annotated[
-    str | None, typer.Option(help="Of a hub data set or a saved DatasetDict; train by default.")
+    str | None,
+    typer.Option(
+        help="The split of a hub data set or of a saved DatasetDict. The default is train."
+    ),
 ]
-Revision = Annotated[str | None, typer.Option(help="Of a hub data set.")]
-Encoding = Annotated[str | None, typer.Option(help="Of text files; UTF-8 by default.")]
+Revision = Annotated[
+    str | None, typer.Option(help="The branch, tag or commit of a data set on the hub.")
+]
+Encoding = Annotated[
+    str | None, typer.Option(help="The encoding of text files. The default is UTF-8.")
+]
 Quoting = Annotated[
     bool | None, typer.Option(help="Whether quotes in CSV and TSV enclose cells, or are just text.")
 ]
@@ -66,7 +97,7 @@ def read_template(path: Path | None) -> str | None:
 
 
 def field_name(text: str) -> str:
-    """Only in a template does a backslash escape anything."""
+    """Reads the escapes in a `--field` if it is a template. A plain name is left as it is."""
     return unescaped(text) if "{" in text else text
 
 

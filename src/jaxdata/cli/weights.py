@@ -14,11 +14,31 @@ if TYPE_CHECKING:
     from jaxdata.weights import Survey, Tokenizer
 
 app = typer.Typer(help="Turn models' weights into tokens, and back.", no_args_is_help=True)
-TokenizerPath = Annotated[str, typer.Argument(help="What fit wrote, or RPG's structure.cache.")]
-TokenSize = Annotated[int | None, typer.Option(help="Replaces the saved one; RPG's needs it.")]
-Granularity = Annotated[str | None, typer.Option(help="Replaces the saved one; RPG's needs it.")]
-ZooPaths = Annotated[list[str], typer.Argument(help="Checkpoints: a list, folder, glob or table.")]
-Globs = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Of tensors' names.")]
+_REPLACES = "This replaces the saved value, and is required for RPG's structure.cache."
+TokenizerPath = Annotated[
+    str, typer.Argument(help="The file that fit wrote, or RPG's structure.cache.")
+]
+TokenSize = Annotated[
+    int | None, typer.Option(help=f"The number of values in a token. {_REPLACES}")
+]
+Granularity = Annotated[
+    str | None,
+    typer.Option(help=f"How values are cut into tokens: flat, layer or row. {_REPLACES}"),
+]
+ZooPaths = Annotated[
+    list[str],
+    typer.Argument(
+        help="The checkpoints: several files, a folder, a glob, or a table with a path column."
+    ),
+]
+Include = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Use only the tensors whose names match. May be repeated."),
+]
+Exclude = Annotated[
+    list[str] | None,
+    typer.Option(metavar="GLOB", help="Leave out the tensors whose names match. May be repeated."),
+]
 _MUCH_PADDING, _LITTLE_PADDING = 0.5, 0.25
 
 
@@ -26,29 +46,71 @@ _MUCH_PADDING, _LITTLE_PADDING = 0.5, 0.25
 def fit(
     zoo: ZooPaths,
     tokenizer: Annotated[str, typer.Argument(help="The .json file to write.")],
-    token_size: Annotated[int, typer.Option(help="Values in a token.")] = 8192,
-    granularity: Annotated[str, typer.Option(help="flat, layer or row.")] = "layer",
-    fill_value: Annotated[float, typer.Option(help="The padding in tokens.")] = 0.0,
-    variance_floor: Annotated[float, typer.Option(help="For decoded variances.")] = 0.0,
-    scaling: Annotated[str, typer.Option(help="model, as RPG; or zoo, across models.")] = "model",
+    token_size: Annotated[
+        int, typer.Option(help="The number of values in a token. Small models need a smaller one.")
+    ] = 8192,
+    granularity: Annotated[
+        str,
+        typer.Option(
+            help="How values are cut into tokens. flat joins all tensors before cutting, layer "
+            "starts each tensor in a new token, and row also keeps a tensor's rows whole."
+        ),
+    ] = "layer",
+    fill_value: Annotated[
+        float, typer.Option(help="The value with which tokens are padded.")
+    ] = 0.0,
+    variance_floor: Annotated[
+        float,
+        typer.Option(
+            help="The smallest value that a BatchNorm variance decodes to, as a share of its mean."
+        ),
+    ] = 0.0,
+    scaling: Annotated[
+        str,
+        typer.Option(
+            help="Which standard deviation a tensor is divided by. model measures it within each "
+            "model, as RPG does, and zoo measures it over all models together."
+        ),
+    ] = "model",
     leave_out: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="A checkpoint, or a folder of them.")
+        list[str] | None,
+        typer.Option(
+            metavar="PATH",
+            help="Leave out this checkpoint, or all in this folder. May be repeated.",
+        ),
     ] = None,
     leave_out_problems: Annotated[
-        bool, typer.Option("--leave-out-problems", help="Leave out what survey names.")
+        bool,
+        typer.Option(
+            "--leave-out-problems",
+            help="Leave out the unreadable, NaN and diverged checkpoints that survey finds.",
+        ),
     ] = False,
-    include: Globs = None,
-    exclude: Globs = None,
+    include: Include = None,
+    exclude: Exclude = None,
     key: Key = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Measure a zoo of checkpoints, and save a tokenizer for them."""
+    """Measure a zoo of checkpoints, and save a tokenizer for them.
+
+    A zoo is a set of models with one architecture. The tokenizer holds each tensor's mean and
+    standard deviation, and says how the normalised values are cut into tokens. The tokens are those
+    of Recurrent Parameter Generation (RPG).
+
+    \b
+    Examples:
+      jaxdata weights fit zoo/ tokenizer.json
+      jaxdata weights fit runs/ tokenizer.json --scaling zoo --leave-out-problems
+    """
     from jaxdata import checkpoints, weights
     from jaxdata._files.destinations import check_new_file
     from jaxdata._files.paths import as_path
 
     if tokenizer.endswith(checkpoints.FILE_SUFFIXES):
-        raise DataError(f"{tokenizer} is named like a checkpoint. Give the file to write last.")
+        raise DataError(
+            f"{tokenizer} is named like a checkpoint. The last argument must be the tokenizer "
+            "file to write."
+        )
     check_new_file(as_path(tokenizer), overwrite=overwrite)
     problems = _surveyed(zoo, include, exclude, key).problems if leave_out_problems else {}
     for path, problem in problems.items():
@@ -74,8 +136,17 @@ def fit(
 
 
 @app.command()
-def survey(zoo: ZooPaths, include: Globs = None, exclude: Globs = None, key: Key = None) -> None:
-    """List a zoo's architectures, and its unreadable, NaN and diverged checkpoints."""
+def survey(
+    zoo: ZooPaths, include: Include = None, exclude: Exclude = None, key: Key = None
+) -> None:
+    """List a zoo's architectures, and its unreadable, NaN and diverged checkpoints.
+
+    Run this before fit, which needs models of one architecture and refuses those with NaN.
+
+    \b
+    Examples:
+      jaxdata weights survey zoo/
+    """
     for line in str(_surveyed(zoo, include, exclude, key)).splitlines():
         print(printable(line))
 
@@ -83,13 +154,20 @@ def survey(zoo: ZooPaths, include: Globs = None, exclude: Globs = None, key: Key
 @app.command()
 def encode(
     tokenizer: TokenizerPath,
-    checkpoint: Annotated[str, typer.Argument(help="A model like those of the zoo.")],
+    checkpoint: Annotated[
+        str, typer.Argument(help="A checkpoint with the same architecture as the zoo.")
+    ],
     destination: Annotated[str, typer.Argument(help="The .npy file to write.")],
     token_size: TokenSize = None,
     granularity: Granularity = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a checkpoint's tokens as a NumPy file."""
+    """Turn a checkpoint into tokens, and write them as a NumPy file.
+
+    \b
+    Examples:
+      jaxdata weights encode tokenizer.json zoo/0001.pth tokens.npy
+    """
     import numpy as np
 
     from jaxdata._files.destinations import new_file
@@ -104,12 +182,21 @@ def encode(
 def decode(
     tokenizer: TokenizerPath,
     tokens: Annotated[str, typer.Argument(help="A .npy file with one model's tokens.")],
-    destination: Annotated[str, typer.Argument(help="A .pth or .safetensors, or an Orbax folder.")],
+    destination: Annotated[
+        str, typer.Argument(help="The .pth file, .safetensors file or Orbax folder to write.")
+    ],
     token_size: TokenSize = None,
     granularity: Granularity = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write tokens back as a checkpoint, in the zoo's dtypes."""
+    """Turn tokens back into a checkpoint, with the dtypes of the zoo's models.
+
+    Tokens that would give NaN or infinite weights are refused.
+
+    \b
+    Examples:
+      jaxdata weights decode tokenizer.json tokens.npy model.pth
+    """
     import numpy as np
 
     from jaxdata import checkpoints
@@ -150,7 +237,7 @@ def _surveyed(
 
 
 def _less_padding(tokenizer: "Tokenizer") -> str:
-    """If tokens are mostly padding, the nearest options with which they are not."""
+    """If the tokens are mostly padding, suggests options that would give less of it."""
     if tokenizer.padding <= _MUCH_PADDING:
         return ""
     sizes = (1 << power for power in reversed(range(tokenizer.token_size.bit_length())))

@@ -15,19 +15,41 @@ from jaxdata.errors import DataError, whole_number
 
 @functools.partial(jax.jit, static_argnames="width")
 def sincos_1d(token_index: ArrayLike, width: int) -> jax.Array:
-    """Float32 `[..., width]`: entry 2i is sin(t * 10000^(-2i / width)), and 2i + 1 its cosine.
+    """Computes sinusoidal position embeddings from tokens' numbers, on the device.
+
+    For the token numbered t, entry 2i is `sin(t * 10000^(-2i / width))`, and entry 2i + 1 is the
+    cosine of the same angle.
+
+    Args:
+        token_index: Integers of any shape, such as the `token_index` of a zoo's batch.
+        width: The size of each embedding.
+
+    Returns:
+        A float32 array of shape `[..., width]`.
 
     >>> sincos_1d(jnp.array([0]), 4).tolist()
     [[0.0, 1.0, 0.0, 1.0]]
     """
-    waves = functools.partial(_waves, jnp, width=_checked(width, 1))
+    waves = functools.partial(_waves, jnp, width=_width_per_axis(width, 1))
     return across_shards(waves, lambda *axes: axes, jnp.asarray(token_index))
 
 
 @functools.partial(jax.jit, static_argnames="width")
 def sincos_2d(coordinates: ArrayLike, width: int) -> jax.Array:
-    """From `[..., 2]` (tensor, token within it): half the width for the token, then the tensor."""
-    half, coordinates = _checked(width, 2), jnp.asarray(coordinates)
+    """Computes sinusoidal position embeddings from tokens' 2-D coordinates, on the device.
+
+    The first half of an embedding is `sincos_1d` of the token's number within its tensor. The
+    second half is that of the tensor's number.
+
+    Args:
+        coordinates: Integers of shape `[..., 2]`, such as the `coordinates` of a zoo's batch. Each
+            pair is (tensor, token within that tensor).
+        width: The size of each embedding, which must be even.
+
+    Returns:
+        A float32 array of shape `[..., width]`.
+    """
+    half, coordinates = _width_per_axis(width, 2), jnp.asarray(coordinates)
     if coordinates.shape[-1:] != (2,):
         raise DataError(f"coordinates must have the shape [..., 2], not {coordinates.shape}.")
 
@@ -41,9 +63,9 @@ def on_host(coordinates: np.ndarray, width: int, kind: str) -> np.ndarray:
     if kind == "none":
         return np.zeros((len(coordinates), whole_number("width", width)), np.float32)
     if kind == "1d":
-        return _waves(np, np.arange(len(coordinates)), _checked(width, 1))
+        return _waves(np, np.arange(len(coordinates)), _width_per_axis(width, 1))
     # Both halves are rows of one small table, so the result is a single gather.
-    table = _waves(np, np.arange(coordinates.max() + 1), _checked(width, 2))
+    table = _waves(np, np.arange(coordinates.max() + 1), _width_per_axis(width, 2))
     result = np.empty((len(coordinates), 2, width // 2), np.float32)
 
     def gather(start: int) -> None:
@@ -55,7 +77,7 @@ def on_host(coordinates: np.ndarray, width: int, kind: str) -> np.ndarray:
     return result.reshape(-1, width)
 
 
-def _checked(width: int, dimensions: int) -> int:
+def _width_per_axis(width: int, dimensions: int) -> int:
     if whole_number("width", width) % dimensions:
         raise DataError(f"A 2-D embedding needs an even width, not {width}.")
     return width // dimensions

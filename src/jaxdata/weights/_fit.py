@@ -1,4 +1,4 @@
-"""The statistics of a zoo, in one pass."""
+"""`fit`, which measures a zoo's tensors and makes a tokenizer from their statistics."""
 
 import fnmatch
 import math
@@ -27,7 +27,7 @@ from jaxdata.weights._models import (
 )
 from jaxdata.weights._tokenizer import Tokenizer, checked_options
 
-_SMALLEST_STD = 1e-5  # Of the values' size. Below it, tokens would be rounding noise.
+_SMALLEST_STD = 1e-5  # Relative to the mean. Below it, tokens would be rounding noise.
 _MOST_NAMED = 5
 
 
@@ -47,24 +47,37 @@ def fit(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Tokenizer:
-    """A tokenizer for models like those of a zoo.
+    """Measures a zoo of models, and makes a tokenizer for models of that architecture.
+
+    The tokenizer normalises each tensor by its mean and standard deviation in the zoo. Its tokens
+    are those of Recurrent Parameter Generation (RPG).
 
     Args:
-        checkpoints: A folder, a glob, a table with a `path` column, or a list of paths or of NNX or
-            Linen parameter trees.
-        token_size: Values in a token.
-        granularity: `flat` joins all values; `layer` gives each tensor whole tokens; `row` also
-            keeps rows whole. RPG's 0, 1 and 2 work too.
-        fill_value: The padding in tokens.
-        variance_floor: The least that a BatchNorm variance decodes to, as a share of its mean.
-        scaling: `model` is RPG's: a tensor's spread within a model, averaged over the zoo. `zoo`
-            takes the values of all models together, so the spread between models counts too.
-        leave_out, only: Choose models: by the paths of checkpoints or of folders around them, or
-            by the places of trees in the list. `survey` gives such lists.
-        include, exclude: Globs that choose tensors by name.
+        checkpoints: The models: a folder, a glob, a table with a `path` column, or a list. A list
+            holds paths, or parameter trees such as NNX modules, Linen variables and
+            `state_dict()`s.
+        token_size: The number of values in a token.
+        granularity: How values are cut into tokens. `"flat"` joins all tensors before cutting.
+            `"layer"` starts each tensor in a new token. `"row"` also keeps each of a tensor's rows
+            within one token, if it fits. RPG's numbers for these, 0, 1 and 2, work too.
+        fill_value: The value with which tokens are padded.
+        variance_floor: The smallest value that a BatchNorm variance decodes to, as a share of about
+            its mean.
+        scaling: Which standard deviation a tensor is divided by. `"model"`, as in RPG, measures it
+            within each model, and averages over the zoo. `"zoo"` measures it over the values of all
+            models together, so the spread between models counts too.
+        leave_out: Models to leave out, such as `survey(...).problems`. Name each by its path or
+            that of a folder around it, or name a tree by its position in the list.
+        only: The only models to use, named in the same way, such as one of
+            `survey(...).architectures`.
+        include: Globs for the names of the tensors to tokenize.
+        exclude: Globs for the names of the tensors to leave out.
         key: The part of each checkpoint to read, as for `checkpoints.read`.
-        storage_options: For fsspec, where a path is a URL.
-        progress: Is called with the models done and the total.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+        progress: A function that is called with the number of models done, and the total.
+
+    Returns:
+        A `Tokenizer`.
 
     >>> tokenizer = fit([{"w": np.arange(6.0)}], token_size=4)
     >>> tokenizer.encode({"w": np.arange(6.0)}).shape
@@ -81,14 +94,14 @@ def fit(
     # The order of a sum decides its last bits, and so the fingerprint.
     members = find_members(checkpoints, access, runs_together=False)
     kept = kept_numbers(members, leave_out, only)
-    members, wheres = [members[at] for at in kept], [name_of(members[at], at) for at in kept]
+    members, labels = [members[at] for at in kept], [name_of(members[at], at) for at in kept]
     selection = tensor_filter(include, exclude, key, members)
-    model = open_member(members[0], selection, wheres[0], access)
+    model = open_member(members[0], selection, labels[0], access)
     first, architecture = model.tensors, Architecture(model)
     for name, tensor in first.items():
         if tensor.dtype.name not in DTYPES:  # A tokenizer with it could not be loaded again.
             raise DataError(
-                f"{wheres[0]}: {name!r} is {tensor.dtype}, which a tokenizer cannot "
+                f"{labels[0]}: {name!r} is {tensor.dtype}, which a tokenizer cannot "
                 "hold. If it is quantized, use the unquantized models. Otherwise exclude it."
             )
     shapes = {name: tensor.shape for name, tensor in first.items()}
@@ -100,13 +113,13 @@ def fit(
     }
 
     def opened(number: int) -> Model:
-        own = open_member(members[number], selection, wheres[number], access) if number else model
-        check_alike(wheres[number], own.tensors, shapes)
+        own = open_member(members[number], selection, labels[number], access) if number else model
+        check_alike(labels[number], own.tensors, shapes)
         return own
 
     def measure(number: int) -> tuple[np.ndarray, list[str]]:
-        return architecture.measure(own := opened(number), wheres[number]), [
-            f"{wheres[number]}: {name!r}"
+        return architecture.measure(own := opened(number), labels[number]), [
+            f"{labels[number]}: {name!r}"
             for name, data in watched.items()
             if number and not np.array_equal(raw_bytes(own.tensors[name].read()), data)
         ]
@@ -120,16 +133,18 @@ def fit(
         if progress:
             progress(len(found), len(members))
     if broken := architecture.not_finite(found):
-        raise DataError(_listed(broken, wheres))
+        raise DataError(_describe_problems(broken, labels))
     if outliers := architecture.outliers(found):
-        warn(f"Outliers will flatten the tokens of all other models. {_listed(outliers, wheres)}")
+        warn(
+            f"Outliers will flatten the tokens of all other models. {_describe_problems(outliers, labels)}"
+        )
 
     by_name = dict(zip(architecture.names, np.transpose(found, (1, 2, 0)), strict=True))
     scales = {name: float(by_name[name][2].mean()) for name in sorted(architecture.variances)}
     if scaling == "zoo" and scales:
         # Tokens are made with the zoo's one scale, which is known only now.
         again = map_ahead(
-            lambda number: architecture.measure(opened(number), wheres[number], scales),
+            lambda number: architecture.measure(opened(number), labels[number], scales),
             numbers,
             ahead=4,
             threads=threads,
@@ -150,7 +165,7 @@ def fit(
     tokenized = {entry.name for entry in entries}
     if not entries:
         raise DataError(
-            f"{wheres[0]} has no floats to tokenize among the {len(first)} tensors "
+            f"{labels[0]} has no floats to tokenize among the {len(first)} tensors "
             "that include and exclude leave. Check those globs."
         )
     constants = {
@@ -159,7 +174,7 @@ def fit(
     tokenizer = Tokenizer(
         tuple(entries), constants, tuple(first), model.structure, selection, **options
     )
-    _warn_of_idle_globs(selection, model.all_names)
+    _warn_of_unmatched_globs(selection, model.all_names)
     if lost:
         warn(
             f"{lost[0]} differs from the first model's. It holds no floats, so every model will "
@@ -178,15 +193,16 @@ def tensor_stats(
     return TensorStats(name, shape, dtype, float(mean), std if std > 1e-30 else 1.0, scale)
 
 
-def _listed(problems: dict[int, str], wheres: list[str]) -> str:
-    named = " ".join(f"{wheres[at]}: {why}." for at, why in list(problems.items())[:_MOST_NAMED])
+def _describe_problems(problems: dict[int, str], labels: list[str]) -> str:
+    """Names the first few broken models, and says how to leave them out."""
+    named = " ".join(f"{labels[at]}: {why}." for at, why in list(problems.items())[:_MOST_NAMED])
     return (
-        f"{named} Leave out such models ({len(problems):,} of {len(wheres):,}): give "
+        f"{named} Leave out such models ({len(problems):,} of {len(labels):,}): give "
         "leave_out=weights.survey(...).problems to fit and to zoo, or --leave-out-problems."
     )
 
 
-def _warn_of_idle_globs(selection: TensorFilter, names: Collection[str]) -> None:
+def _warn_of_unmatched_globs(selection: TensorFilter, names: Collection[str]) -> None:
     for option, globs in (("include", selection.include), ("exclude", selection.exclude)):
         for glob in globs:
             if not any(fnmatch.fnmatchcase(name, glob) for name in names):

@@ -28,7 +28,7 @@ class TensorStats:
     mean: float
     std: float
     variance_scale: float | None = None
-    """With this, p, x is first log(x / p + 0.05)."""
+    """Set for a BatchNorm variance, whose x first becomes log(x / variance_scale + 0.05)."""
 
     @functools.cached_property
     def size(self) -> int:
@@ -78,7 +78,7 @@ class TokenGrid:
 
     @functools.cached_property
     def counts(self) -> np.ndarray:
-        """The real values in each token. They are at its front."""
+        """How many values of each token are not padding. They are at its front."""
         if self._is_flat:
             left = sum(self._sizes) - np.arange(self.num_tokens) * self.token_size
             return np.minimum(left, self.token_size)
@@ -98,7 +98,11 @@ class TokenGrid:
 
 
 def _row_fill(shape: tuple[int, ...], token_size: int) -> int:
-    """As many whole rows as fit and divide the tensor; a row that is too long is cut likewise."""
+    """How many values each token holds under `granularity="row"`.
+
+    That is the most whole rows that fit in a token and divide the tensor evenly. A row that is
+    longer than a token is cut up by the same rule.
+    """
     while math.prod(shape[1:]) > token_size:
         shape = shape[1:]
     rows, row = (shape[0], math.prod(shape[1:])) if shape else (1, 1)

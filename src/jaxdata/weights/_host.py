@@ -11,7 +11,7 @@ from jaxdata.errors import DataError
 from jaxdata.weights._grid import VARIANCE_SHIFT, Encoding, TensorStats
 from jaxdata.weights._reader import Reader
 
-CHUNK = 1 << 19  # Smaller ones fit a nearer cache, but threads then queue for the interpreter.
+CHUNK = 1 << 19  # Smaller chunks fit a faster cache, but threads then wait for the GIL.
 _VALUES_FOR_A_THREAD, _MOST_THREADS = 1 << 21, 8
 
 
@@ -67,7 +67,7 @@ def _normalize(values: np.ndarray, entry: TensorStats, where: str) -> None:
         np.log(values / entry.variance_scale + VARIANCE_SHIFT, out=values)
     values -= entry.mean
     values *= 1 / entry.std
-    # The dot product is the quickest pass that notices; it can also overflow on sound values.
+    # A dot product is the quickest test for NaN, but it can also overflow on valid values.
     if not math.isfinite(values.dot(values)) and not np.isfinite(values).all():
         raise DataError(
             f"{where}: {entry.name!r} holds NaN, infinity or a negative variance. Leave it out."

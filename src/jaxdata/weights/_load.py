@@ -28,7 +28,7 @@ from jaxdata.weights._trees import check_structure
 
 
 def is_tokenizer(path: PathLike) -> bool:
-    """Whether `Tokenizer.save` wrote this file."""
+    """Returns whether the file at `path` is one that `Tokenizer.save` wrote."""
     file = find_file(as_path(path))
     return file is not None and FORMAT.encode() in file.head(64)
 
@@ -42,17 +42,30 @@ def load_tokenizer(
     variance_floor: float | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Tokenizer:
-    """Opens a tokenizer. The options replace the saved ones; the statistics do not depend on them.
+    """Opens a saved tokenizer, or the `structure.cache` of Recurrent Parameter Generation (RPG).
 
-    RPG's `structure.cache` stores no `token_size` or `granularity`, so it needs both.
+    An option that you give replaces the saved value. That needs no new `fit`, since the statistics
+    do not depend on these options.
+
+    Args:
+        path: The file to open.
+        token_size: The number of values in a token. RPG's file does not store it, so it needs this.
+        granularity: How values are cut into tokens, as for `fit`. RPG's file needs this too.
+        fill_value: The value with which tokens are padded.
+        variance_floor: The smallest value that a BatchNorm variance decodes to, as for `fit`.
+        storage_options: Options for fsspec, such as credentials, if the path is a URL.
+
+    Returns:
+        A `Tokenizer`.
     """
     if (file := find_file(as_path(path), access_with(storage_options))) is None:
         raise DataError(f"{path} does not exist. Give the file that Tokenizer.save wrote.")
     is_pickle = file.head(1) == b"\x80"
     if is_pickle and (token_size is None or granularity is None):
         raise DataError(
-            f"{file.path} is RPG's, and does not say how it was cut. Give token_size and "
-            "granularity (--token-size, --granularity); RPG mostly uses 8192 and 'layer'."
+            f"{file.path} is RPG's structure.cache, which does not say how weights are cut into "
+            "tokens. Give token_size and granularity (--token-size, --granularity); RPG mostly "
+            "uses 8192 and 'layer'."
         )
     with parsing(file.path, "a weight tokenizer"):
         tokenizer = _from_rpg(file) if is_pickle else _from_json(file)
@@ -73,7 +86,7 @@ def load_tokenizer(
 
 
 def _check(tokenizer: Tokenizer) -> None:
-    """A checksum shows only that the file is unchanged, and not that its writer was sound."""
+    """Checks the values. The checksum shows that a file is unchanged, not that it was valid."""
     for entry in tokenizer.entries:
         scale = 1 if entry.variance_scale is None else entry.variance_scale
         is_finite = all(map(math.isfinite, (entry.mean, entry.std, scale)))

@@ -12,7 +12,7 @@ from jaxdata.weights._reader import CHUNK, Reader
 
 _VALUES_FOR_THREADS = 1 << 25
 _ONES = np.ones(CHUNK, np.float32)
-_GAP = 10  # How many times larger than in all the sound models a tensor is in an outlier.
+_GAP = 10  # An outlier has a tensor that is this many times larger than in all the other models.
 _ABOVE_USUAL = 3  # Biases start at zero, so a tensor must also be large beside the others.
 
 
@@ -46,7 +46,7 @@ class Architecture:
         return _statistics(reader, shapes, self.variances, scales or {})
 
     def not_finite(self, found: Sequence[np.ndarray]) -> dict[int, str]:
-        """What is wrong with each such model, by its place among these statistics."""
+        """Finds the models with NaN or infinity. Returns the problem by each one's index."""
         bad = np.asarray(~np.isfinite(found).all(axis=2))
         return {
             at: f"{self.names[bad[at].argmax()]!r} holds NaN, infinity or a negative variance"
@@ -54,10 +54,10 @@ class Architecture:
         }
 
     def outliers(self, found: Sequence[np.ndarray]) -> dict[int, str]:
-        """The same for the fewer than half that have a tensor far larger than the rest have.
+        """Finds the minority of models that have a tensor far larger than the rest have.
 
-        A gap is looked for, and not a distance from the median, since weights may grow steadily
-        by any factor over a run or a sweep.
+        It returns the problem by each one's index. It looks for a gap between sorted sizes, and not
+        for a distance from the median, since weights may grow steadily by any factor over a run.
         """
         if len(found) < 3 or not self.names:
             return {}

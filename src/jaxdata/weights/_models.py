@@ -1,4 +1,4 @@
-"""The members of a zoo: finding them, opening them, and holding them to one set of tensors."""
+"""Finds and opens the models of a zoo, and checks that all have the same tensors."""
 
 import dataclasses
 import fnmatch
@@ -65,7 +65,7 @@ def find_members(zoo: Any, access: Access, *, runs_together: bool = True) -> lis
 
 
 def kept_numbers(members: list[Any], leave_out: Any, only: Any = None) -> list[int]:
-    """The places of the members that the two options leave."""
+    """The indices of the members that remain after `leave_out` and `only`."""
     kept = set(range(len(members))) if only is None else _named("only", only, members)
     if not (kept := kept - _named("leave_out", leave_out, members)):
         raise DataError("No model is left in the zoo. Leave out fewer.")
@@ -88,7 +88,7 @@ def _named(option: str, names: Any, members: list[Any]) -> set[int]:
         if not isinstance(name, Hashable) or name not in places:
             raise DataError(
                 f"{option} has {name!r:.200}, which is not in the zoo. Give the path of a "
-                "checkpoint or of a folder around it, or a tree's place in the list."
+                "checkpoint or of a folder around it, or a tree's position in the list."
             )
         found.update(places[name])
     return found

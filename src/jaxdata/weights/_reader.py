@@ -1,4 +1,4 @@
-"""Reads stretches of one model's tensors, wherever and however they are stored."""
+"""Reads ranges of values from one model's tensors, wherever and however they are stored."""
 
 import contextlib
 import math
@@ -50,7 +50,7 @@ class Reader:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Fill]:
-        """For one thread. It has one file open at a time."""
+        """Gives a `Fill` function for use in one thread. It keeps one file open at a time."""
         if self._others and self._origin:
             with self._origin.reading():  # Refuses a rewritten file.
                 pass
@@ -75,7 +75,7 @@ class Reader:
 
     @contextlib.contextmanager
     def mapped(self) -> Iterator[dict[int, np.ndarray]]:
-        """For each float32 tensor that can be used where it lies: the values from it on."""
+        """Maps the float32 tensors that need no conversion. Each view runs on past its tensor."""
         if not self._files or not (mapping := map_files(self._files)):
             yield {}
             return
@@ -103,7 +103,10 @@ class Reader:
 
 
 def _box_around(shape: tuple[int, ...], first: int, stop: int) -> tuple[int, list[slice]]:
-    """The least box that holds these places and is one stretch in C order, and where it starts."""
+    """The smallest slice that is contiguous in C order and holds the values `first` to `stop`.
+
+    Returns the flat index at which it starts, and the slice of each axis.
+    """
     start, box = 0, [slice(None)] * len(shape)
     for axis in range(len(shape)):
         row = math.prod(shape[axis + 1 :])

@@ -15,12 +15,15 @@ from jaxdata.weights._models import find_members, name_of, open_member, tensor_f
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Survey:
-    """What `survey` returns. It names a checkpoint by its path, and a tree by its place.
+    """The architectures and the broken models that `survey` found. Print it for a summary.
+
+    A checkpoint is named by its path, and a parameter tree by its position in the list.
 
     Attributes:
-        architectures: The sound models, in a list for each set of tensor names and shapes. The
-            longest list is first. Give one to `fit` and `zoo` as `only`.
-        problems: What is wrong with each of the others. Give it to them as `leave_out`.
+        architectures: The usable models, in one list for each set of tensor names and shapes. The
+            longest list is first. Pass one of them to `fit` and `zoo` as `only`.
+        problems: A dict that says what is wrong with each of the other models. Pass it to `fit` and
+            `zoo` as `leave_out`.
     """
 
     architectures: list[list[str | int]]
@@ -52,10 +55,22 @@ def survey(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> Survey:
-    """Reads a zoo once, sorts it by architecture, and names unreadable, NaN and diverged models.
+    """Groups a zoo's models by architecture, and finds the unreadable, NaN and diverged ones.
 
-    A model has diverged if one of its tensors is over 10 times as large as in the next models of
-    its architecture, which are the majority. The arguments are those of `fit`.
+    Each model is read once. A model counts as diverged if one of its tensors is over 10 times as
+    large as in the majority of models with its architecture, and over 3 times as large as a typical
+    tensor.
+
+    Args:
+        checkpoints: The models, in any form that `fit` takes.
+        include: Globs for the names of the tensors to look at.
+        exclude: Globs for the names of the tensors to leave out.
+        key: The part of each checkpoint to read, as for `checkpoints.read`.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+        progress: A function that is called with the number of models done, and the total.
+
+    Returns:
+        A `Survey`.
 
     >>> print(survey([{"w": np.array([-x, x])} for x in (1.0, 2.0, np.nan, 900.0)]))
     Architecture 0: 2 sound, such as Tree 0

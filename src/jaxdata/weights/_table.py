@@ -40,11 +40,11 @@ class Results(NamedTuple):
     def column(self, name: str) -> np.ndarray:
         cells = self.cells[name]
         if self.is_text:
-            self._refuse_doubtful_points(name)
+            self._refuse_ambiguous_points(name)
             cells = _parsed(cells, name, self.places)
         return _typed(cells, name)
 
-    def _refuse_doubtful_points(self, name: str) -> None:
+    def _refuse_ambiguous_points(self, name: str) -> None:
         """In a table with decimal commas, `1.400` may be a thousand and four hundred."""
         pointed = {at: cell.strip() for at, cell in enumerate(self.cells[name]) if "." in cell}
         if not pointed or not all(
@@ -86,7 +86,9 @@ def read_table(table: Any, access: Access) -> Results:
             f"{name} has no column 'path', but only {', '.join(map(repr, keys))[:300]}. Give that "
             "name to the column of checkpoints."
         )
-    found = _found([(place, row.get(named[0])) for place, row in rows], folder, access)
+    found = _checkpoints_of_rows(
+        [(place, row.get(named[0])) for place, row in rows], folder, access
+    )
     rows = [row for row, paths in zip(rows, found, strict=True) for _ in paths]
     paths, places = [path for each in found for path in each], [place for place, _ in rows]
     seen: dict[str, int] = {}
@@ -114,8 +116,10 @@ def _is_empty(cell: Any) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
-def _found(cells: Sequence[tuple[str, Any]], folder: str, access: Access) -> list[list[str]]:
-    """Each row's checkpoints. All relative paths start at one place, so that none is mistaken."""
+def _checkpoints_of_rows(
+    cells: Sequence[tuple[str, Any]], folder: str, access: Access
+) -> list[list[str]]:
+    """Each row's checkpoints. All relative paths start at one folder, so none finds a namesake."""
     paths = []
     for place, cell in cells:
         if _is_empty(cell) or not isinstance(cell, str | os.PathLike):
@@ -183,7 +187,7 @@ def _typed(cells: list[Any], name: str) -> np.ndarray:
     filled = [cell for cell in cells if cell is not None]
     if all(isinstance(cell, numbers.Real | np.bool_) for cell in filled):
         array = np.array([np.nan if cell is None else cell for cell in cells])
-        if array.dtype != object:  # Or it has integers beyond 64 bits, which are names.
+        if array.dtype != object:  # Integers beyond 64 bits are ids, and stay text.
             return array
     elif all(isinstance(cell, list | tuple | np.ndarray) for cell in filled):
         if len({np.shape(cell) for cell in cells}) > 1:

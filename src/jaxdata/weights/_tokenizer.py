@@ -33,12 +33,17 @@ FORMAT, VERSION = "jaxdata-weight-tokenizer", 1
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tokenizer:
-    """What `fit` and `load_tokenizer` return. It is immutable, and may be a static argument.
+    """Turns a model's parameters into tokens, and back. `fit` and `load_tokenizer` return one.
+
+    It is immutable, so it may be a static argument of `jax.jit`.
 
     Attributes:
+        token_size: The number of values in a token.
+        granularity: How values are cut into tokens: `"flat"`, `"layer"` or `"row"`.
         entries: The tokenized tensors in order, each with its shape and statistics.
-        constants: The other tensors, as in the first model.
-        names: Of both kinds, in the model's order. `coordinates` counts only `tensor_names`.
+        constants: The tensors that are not tokenized, with their values in the first model.
+        names: The names of both kinds of tensor, in the model's order. `coordinates` refers to
+            `tensor_names`, and not to these.
     """
 
     entries: tuple[TensorStats, ...]
@@ -57,21 +62,25 @@ class Tokenizer:
 
     @property
     def num_tokens(self) -> int:
+        """The number of tokens in one model."""
         return self.grid.num_tokens
 
     @property
     def mask(self) -> np.ndarray:
-        """Bool `[num_tokens, token_size]`, true on real values."""
+        """A bool array `[num_tokens, token_size]` that is true on weights and false on padding."""
         return self.grid.mask
 
     @property
     def coordinates(self) -> np.ndarray:
-        """Int32 `[num_tokens, 2]`: a place in `tensor_names`, and the token within the tensor."""
+        """An int32 array `[num_tokens, 2]` that says where each token comes from.
+
+        Each pair is its tensor's index in `tensor_names`, and its own number within that tensor.
+        """
         return self.grid.coordinates
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
-        """Of the tensors that have tokens, as `coordinates` numbers them. Constants have none."""
+        """The names of the tensors that have tokens, in order. Constants are not among them."""
         return tuple(entry.name for entry in self.entries)
 
     @property
@@ -82,18 +91,34 @@ class Tokenizer:
 
     @functools.cached_property
     def fingerprint(self) -> str:
+        """A hash of the options, the statistics and the constants."""
         return fingerprint(json.dumps(self._content()))
 
     def position_embedding(self, width: int | None = None, kind: str = "2d") -> np.ndarray:
-        """Float32 `[num_tokens, width]`; `width` is half the token size by default."""
+        """Computes a sinusoidal position embedding for each token of a model.
+
+        Args:
+            width: The size of each embedding. The default is half the token size.
+            kind: `"2d"` embeds the token's `coordinates`, as `sincos_2d` does. `"1d"` embeds its
+                number, as `sincos_1d` does. `"none"` gives zeros.
+
+        Returns:
+            A float32 NumPy array of shape `[num_tokens, width]`.
+        """
         check_choice("kind", kind, ("2d", "1d", "none"))
         width = max(self.token_size // 4, 1) * 2 if width is None else width
         return _embeddings.on_host(self.coordinates, width, kind)
 
     def encode(self, params: Any) -> Any:
-        """Float32 `[..., num_tokens, token_size]`, from a tree or a checkpoint, by name.
+        """Turns a model's parameters into tokens. Tensors are matched by name, in any order.
 
-        NumPy arrays give NumPy, and JAX arrays JAX. Leaves may have leading batch axes.
+        Args:
+            params: A parameter tree, an NNX module, or a checkpoint or its path. A tree's arrays
+                may have leading batch axes.
+
+        Returns:
+            A float32 array of shape `[..., num_tokens, token_size]`. It is a JAX array if the
+            parameters are, and otherwise a NumPy array.
         """
         if isinstance(params, str | os.PathLike | Checkpoint):
             where = params.path if isinstance(params, Checkpoint) else as_path(params)
@@ -123,17 +148,27 @@ class Tokenizer:
         return batch
 
     def decode(self, tokens: Any, *, restore_dtypes: bool = False) -> Any:
-        """The parameters, under the files' flat names or in the trees' nesting.
+        """Turns tokens back into a model's parameters.
 
-        They are float32, or with `restore_dtypes` of the first model's dtypes. To put those of
-        torch files into a Flax model use `checkpoints.restore(decoded, like)`: `nnx.update` knows
-        none of torch's names, and leaves the model as it was without a word.
+        To put the parameters of torch files into a Flax model, use
+        `checkpoints.restore(decoded, like)`. `nnx.update` knows none of torch's names, and silently
+        leaves the model as it was.
+
+        Args:
+            tokens: A NumPy or JAX array of shape `[..., num_tokens, token_size]`.
+            restore_dtypes: Whether to return the dtypes of the zoo's first model instead of
+                float32.
+
+        Returns:
+            A flat dict by name if the tokenizer was fitted on files, or a tree with the same
+            nesting if it was fitted on trees. Its arrays are of the same kind as `tokens`, and have
+            the same leading axes.
         """
         on_device = isinstance(tokens, jax.Array)
         tokens = as_array(tokens, "tokens", "decode")
         if tokens.shape[-2:] != (self.num_tokens, self.token_size):
             raise DataError(
-                f"The tokens have the shape {tokens.shape}, and this tokenizer's end in "
+                f"The tokens have the shape {tokens.shape}, but the shape must end in "
                 f"{(self.num_tokens, self.token_size)}. Join all the windows of one model, and "
                 "cut them to num_tokens."
             )
@@ -168,7 +203,13 @@ class Tokenizer:
         overwrite: bool = True,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        """One JSON file, which decodes without the zoo."""
+        """Writes the tokenizer as one JSON file, which `load_tokenizer` opens without the zoo.
+
+        Args:
+            path: The file to write.
+            overwrite: Whether to replace a file that is already there.
+            storage_options: Options for fsspec, such as credentials, if the path is a URL.
+        """
         content = {"format": FORMAT, "version": VERSION, **self._content()}
         access = access_with(storage_options)
         with new_file(as_path(path), overwrite=overwrite, access=access) as stream:

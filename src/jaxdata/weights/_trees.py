@@ -34,7 +34,7 @@ def flatten(tree: Any) -> tuple[dict[str, Any], Structure]:
             kind, items = "list" if isinstance(node, list) else "tuple", list(enumerate(node))
         elif not name:
             raise DataError(
-                f"A {type(node).__name__} is no tree of arrays. Give a dict of them, such as a "
+                f"A {type(node).__name__} is not a tree of arrays. Give a dict of them, such as a "
                 "state_dict() or a train state's params, or an NNX module."
             )
         elif node is None:
@@ -51,7 +51,7 @@ def flatten(tree: Any) -> tuple[dict[str, Any], Structure]:
 
 
 def _checked_key(key: Any) -> Any:
-    """A saved tokenizer must hold it. Tuples are what Flax's `flatten_dict` makes."""
+    """Refuses a key that a saved tokenizer cannot hold. Flax's `flatten_dict` makes tuple keys."""
     if not all(isinstance(part, str | int) for part in (key if type(key) is tuple else [key])):
         raise DataError(f"A tree has the key {key!r}. Make its keys strings or ints.")
     return key
@@ -71,13 +71,13 @@ def as_array(leaf: Any, name: str, where: str) -> Any:
             return array
         cause = f"a {type(leaf).__name__} of {array.dtype}"
     raise DataError(
-        f"{where}: {name!r} is no array of numbers that can be stored ({cause}). Convert it, or "
-        "leave it out."
+        f"{where}: {name!r} is not an array of numbers that can be stored ({cause}). Convert it, "
+        "or leave it out."
     )
 
 
 def check_structure(structure: Structure) -> None:
-    """For one that was read from a file, inside `parsing`."""
+    """Validates a structure that was read from a file. Call it inside `parsing`."""
     if not isinstance(structure, str | None):
         for _, below in validated(structure, _Node)[1]:
             check_structure(below)

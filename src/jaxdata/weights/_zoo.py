@@ -42,21 +42,34 @@ def zoo(
     runs_together: bool = True,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Zoo":
-    """Rows of `tokens`, `mask`, `coordinates`, `token_index` and `checkpoint_id`.
+    """Makes a source of models' tokens, which `jaxdata.loader` can shuffle and batch.
 
     Args:
-        checkpoints: What `fit` takes. They need not be the ones that it was given. A table is a
-            CSV, JSON Lines or Parquet file or a data frame, and its other columns become keys.
-        tokenizer: From `fit` or `load_tokenizer`.
-        window: Cuts each model into rows of this many consecutive tokens, the last one masked
-            past the end. A window reads only its own bytes.
-        condition: Adds the key `condition`: an array with a row for each model, or a function of
-            the path (or tree), which is called once for each.
-        columns: The columns of a table to keep.
-        leave_out, only: As for `fit`.
-        runs_together: False gives the order of earlier releases, to resume their saved states. It
-            differs only where names tie as numbers, as `lr0.01` and `lr0.001` do.
-        storage_options: For fsspec, where a path is a URL.
+        checkpoints: The models, in any form that `fit` takes. They need not be those that the
+            tokenizer was fitted on. A table is a CSV, JSON Lines or Parquet file, or a data frame,
+            with a `path` column. Its other columns become keys of the rows.
+        tokenizer: A tokenizer from `fit` or `load_tokenizer`.
+        window: Cuts each model into rows of this many consecutive tokens, and masks the last row
+            past the model's end. Each row reads only its own part of the file. By default, a row is
+            a whole model.
+        condition: Values for the extra key `condition`. It is an array with a row for each model,
+            or a function of a model's path (or tree), which is called once for each.
+        columns: The columns of a table to keep. By default, all are kept.
+        leave_out: Models to leave out, as for `fit`.
+        only: The only models to use, as for `fit`.
+        runs_together: Give False to resume a loader state that an earlier release saved. That
+            restores the earlier order of files, which differs only where the digits in two names
+            read as the same numbers, as in `lr0.01` and `lr0.001`.
+        storage_options: Options for fsspec, such as credentials, if a path is a URL.
+
+    Returns:
+        A `Zoo`, whose rows have `tokens`, `mask`, `coordinates`, `token_index` and `checkpoint_id`.
+
+    >>> from jaxdata import weights
+    >>> models = [{"w": np.arange(8.0) * scale} for scale in (1, 2, 3)]
+    >>> rows = zoo(models, weights.fit(models, token_size=4))
+    >>> len(rows), rows[0]["tokens"].shape
+    (3, (2, 4))
     """
     if not isinstance(tokenizer, Tokenizer):
         raise DataError("zoo needs a tokenizer from weights.fit or weights.load_tokenizer.")
@@ -100,7 +113,7 @@ def _hint_for_earlier_states(paths: list[str]) -> str:
 def _columns(table: Results | None, chosen: Any, taken: tuple[str, ...]) -> dict[str, np.ndarray]:
     if table is None:
         if chosen is not None:
-            raise DataError("columns chooses among those of a table. Give the zoo as one.")
+            raise DataError("columns needs a table. Give the zoo as a table, or leave columns out.")
         return {}
     names = list(table.cells if chosen is None else [chosen] if isinstance(chosen, str) else chosen)
     for name in names:
@@ -128,7 +141,7 @@ def _conditions(given: Any, count: int) -> np.ndarray:
 
 
 def _warn_of_unsure_order(paths: list[str]) -> None:
-    """Only in one folder, where all ways to sort agree, is it plain which row is whose."""
+    """Warns unless the files' order is obvious: one folder, in which all ways to sort agree."""
     in_one_folder = len(set(map(os.path.dirname, paths))) == 1
     if not (in_one_folder and paths == sorted(paths) == natural_order(paths)):
         warn(
@@ -139,7 +152,16 @@ def _warn_of_unsure_order(paths: list[str]) -> None:
 
 
 def from_name(*fields: str) -> Callable[[str], np.ndarray]:
-    """A `condition` that reads numbers from the names of a file and of its folders.
+    """Makes a `condition` for `zoo` that reads numbers from a checkpoint's path.
+
+    The field `"epoch"` matches `epoch3`, `epoch_3`, `epoch=3` and `epoch-3`. It is looked for in
+    the file's name, and then in those of its folders, from the nearest.
+
+    Args:
+        *fields: The words that come before the numbers.
+
+    Returns:
+        A function from a path to its number, or to an array of numbers for several fields.
 
     >>> from_name("class")("zoo/0012_acc0.9310_class0314_vit.pth").item()
     314
@@ -159,11 +181,11 @@ def from_name(*fields: str) -> Callable[[str], np.ndarray]:
 
 
 class Zoo(BaseSource):
-    """What `zoo` returns.
+    """A source whose rows are the tokens of models. `zoo` returns one.
 
     Attributes:
-        paths: The file of each `checkpoint_id`, or None for a tree.
-        columns: The table's columns, each with a value for each `checkpoint_id`.
+        paths: A list with the file of each `checkpoint_id`, or None where the model is a tree.
+        columns: A dict of the table's columns. Each is an array, indexed by `checkpoint_id`.
     """
 
     def __init__(
@@ -197,7 +219,10 @@ class Zoo(BaseSource):
 
     @functools.cached_property
     def runs(self) -> np.ndarray | None:
-        """A number for each checkpoint's run, if a column or the paths show runs; else None."""
+        """An array that numbers each checkpoint's training run, indexed by `checkpoint_id`.
+
+        It is None if neither a column of the table nor the paths show which runs there are.
+        """
         return runs_among(self.paths, self.columns)
 
     def _labels(self) -> dict[str, np.ndarray]:

@@ -30,7 +30,7 @@ def item_names(count: int, columns: Sequence[Any] | None = None) -> Sequence[Any
 
 
 def as_dict(row: Any) -> Any:
-    """A row with named items, if it is of a kind that has items. Any other is returned as it is."""
+    """Turns a mapping, a tuple or a dataclass into a dict. Anything else is returned as it is."""
     if type(row) is dict:
         return row
     if isinstance(row, Mapping):
@@ -77,7 +77,7 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def copied(value: Any) -> Any:
-    """So that a function that works in place cannot change the data set behind a row."""
+    """Copies a row, so that a function that works in place cannot change the data set."""
     if isinstance(value, dict):
         return {key: copied(each) for key, each in value.items()}
     if type(value) is tuple or (type(value) is list and value and type(value[0]) not in SCALARS):

@@ -1,4 +1,4 @@
-"""Stacks rows into a batch, and holds all batches to one form."""
+"""Stacks rows into a batch, and checks that all batches have the same keys, shapes and dtypes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -20,7 +20,7 @@ PAD = (
 
 
 def stack(rows: Sequence[dict[Any, Any]], name: RowName, above: Path = ()) -> dict[Any, Any]:
-    """For rows from `as_arrays`. The result shares no memory with them."""
+    """Stacks rows that `as_arrays` returned. The result shares no memory with them."""
     keys = rows[0].keys()
     for number, row in enumerate(rows):
         if type(row) is not dict or row.keys() != keys:
@@ -45,7 +45,7 @@ def stack_values(values: Sequence[Any], name: RowName, path: Path) -> Any:
     first = arrays[0]
     dtypes = {array.dtype for array in arrays}
     if len({array.shape for array in arrays}) > 1 or len({d.hasobject for d in dtypes}) > 1:
-        raise _unlike(arrays, name, path)
+        raise _mismatch_error(arrays, name, path)
     if len(dtypes) == 1 and first.ndim:
         stacked = buffers.empty((len(arrays), *first.shape), first.dtype)
         np.concatenate(arrays, out=stacked.reshape(len(arrays) * len(first), *first.shape[1:]))
@@ -59,7 +59,7 @@ def stack_values(values: Sequence[Any], name: RowName, path: Path) -> Any:
     return stacked
 
 
-def _unlike(arrays: list[np.ndarray], name: RowName, path: Path) -> DataError:
+def _mismatch_error(arrays: list[np.ndarray], name: RowName, path: Path) -> DataError:
     forms = [(array.shape, array.dtype.hasobject) for array in arrays]
     odd = next(number for number, form in enumerate(forms) if form != forms[0])
     fix = PAD
@@ -96,7 +96,7 @@ def with_filler(rows: dict[Any, Any], present: np.ndarray, blank: Any) -> dict[A
 
 
 class SameForm:
-    """Holds batches to the keys, shapes and dtypes of the first, since a change would recompile."""
+    """Checks that batches have the first one's keys, shapes and dtypes, or JAX would recompile."""
 
     def __init__(self, check_shapes: bool = True) -> None:
         self._check_shapes = check_shapes
@@ -126,7 +126,7 @@ class SameForm:
 
 
 def _as_dtype(values: np.ndarray, dtype: np.dtype, path: Path, name: RowName) -> np.ndarray:
-    """Such as floats that happen to be whole numbers in one batch, and were written as ints."""
+    """Casts to the first batch's dtype if that is safe, as when floats were written as ints."""
     if values.dtype == dtype:
         return values
     if not (values.dtype.hasobject or dtype.hasobject) and np.can_cast(values.dtype, dtype):

@@ -39,7 +39,7 @@ class RowMaker:
     collate: Callable[[list[Any]], Any] | None
     skips: bool
     on_row: Callable[[int], None] | None = None
-    """Is told each row's index. Only worker processes set it, and they seed global generators."""
+    """Called with each row's index. It is set only in worker processes, which seed each row."""
 
     def rows(self, task: Task) -> Made:
         """Rows for `collated` if there is a collate, and otherwise rows of arrays to stack."""
@@ -77,7 +77,7 @@ class RowMaker:
             return as_arrays(row)
         if isinstance(row, tuple) or type(row := as_dict(row)) is not dict:
             return row
-        # transformers' collators take a label that is no Python int for a float.
+        # transformers' collators treat any label that is not a Python int as a float.
         return map_leaves(lambda x: x.item() if isinstance(x, np.integer | np.bool_) else x, row)
 
     def is_repeatable(self, task: Task) -> bool:
@@ -87,7 +87,10 @@ class RowMaker:
         return True
 
     def collated(self, task: Task, made: Made) -> Made:
-        """Each skipped row is replaced by the first good one. With none, the result has no rows."""
+        """Collates the rows, with the first good one in place of each that was skipped.
+
+        If all were skipped, the result has no rows.
+        """
         if self.collate is None or not made.rows:
             return made
         good = iter(made.rows)
@@ -108,7 +111,10 @@ class RowMaker:
 
 
 def same_values(one: Made, other: Made) -> bool:
-    """Of the rows that both have. A row may have failed only once, as over a network."""
+    """Whether two results agree on the rows that both have.
+
+    If either has a failure, they count as equal, since a row may fail only once, as over a network.
+    """
     if one.failures or other.failures:
         return True
     rows = one.rows[: len(other.rows)] if type(one.rows) is list else one.rows
@@ -116,7 +122,7 @@ def same_values(one: Made, other: Made) -> bool:
 
 
 def _named(batch: Any, row: Any) -> Any:
-    """torch's own collate makes a list of rows that are tuples."""
+    """A collate's result as a dict. torch's default collate returns a list for tuple rows."""
     if type(batch) is list and isinstance(row, tuple) and len(batch) == len(row):
         batch = tuple(batch)
     if type(batch) is tuple and len(batch) > 2:

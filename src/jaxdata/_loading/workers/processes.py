@@ -59,7 +59,7 @@ class WorkerPool:
                 again = worker.ask(some)
                 self._is_repeatable = isinstance(again, Exception) or same_values(answer, again)
         except (EOFError, ConnectionError):
-            raise self._death(worker, task) from None
+            raise self._death_error(worker, task) from None
         finally:
             self._idle.put(worker)
         if isinstance(answer, Exception):
@@ -70,13 +70,13 @@ class WorkerPool:
         if not self._is_repeatable:
             self._is_repeatable = True
             warn(
-                "The source, the transform or the collate gives other values each time, though the "
-                "global generators are seeded. If it has a generator of its own, each worker has a "
-                "copy: their values repeat, and the run will not resume exactly. Draw on the "
-                "global generators or on the transform's rng, and give a collator no seed."
+                "The source, the transform or the collate gives different values each time, though "
+                "the global generators are seeded. If it has a generator of its own, each worker "
+                "has a copy: their values repeat, and the run will not resume exactly. Use the "
+                "global generators or the transform's rng, and give a collator no seed."
             )
 
-    def _death(self, worker: "_Worker", task: Task) -> DataError:
+    def _death_error(self, worker: "_Worker", task: Task) -> DataError:
         status, index = worker.process.wait(), worker.current_row()
         ending = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
         rows = f"rows {task.indices.tolist()!s:.200}"

@@ -16,7 +16,7 @@ from jaxdata._loading.workers.processes import WorkerPool
 from jaxdata._util.threads import map_ahead
 from jaxdata.errors import DataError
 
-_FEWEST_FOR_A_PROCESS = 16  # Rows, to be worth the messages.
+_FEWEST_FOR_A_PROCESS = 16  # Fewer rows than this are not worth a message to a process.
 _MOST_TRIES = 1000
 
 
@@ -142,6 +142,6 @@ class RowWork:
             if rows := self.maker.rows(Task(position, order.indices(position))).rows:
                 return rows[0]
         raise DataError(
-            f"{_MOST_TRIES:,} rows in a row cannot be made, so the fault is probably not in the "
+            f"{_MOST_TRIES:,} consecutive rows cannot be made, so the fault is probably not in the "
             f"rows. The first is {next(iter(made.failures.values()))}"
         )

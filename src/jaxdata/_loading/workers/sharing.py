@@ -50,7 +50,7 @@ def pack(value: object, file: int) -> Parcel:
 
 
 def unpack(parcel: Parcel, file: int, *, mapped: bool = False) -> Any:
-    """Copies the buffers out, so that the file can be used again; or else leaves them `mapped`."""
+    """Unpickles a parcel. Unless `mapped`, buffers are copied, so the file can be used again."""
     size = parcel.spans[-1][1] if parcel.spans else 0
     if mapped and size:
         memory = memoryview(mmap.mmap(file, size, access=mmap.ACCESS_COPY))

@@ -110,7 +110,7 @@ def _lies_within(batch: Any, start: int, size: int) -> bool:
 def _copy(batches: Iterator[Any], schema: Any, stream: Any) -> None:
     with arrow().ipc.new_stream(stream, schema) as writer:
         while True:
-            with damage_on(OSError):  # Or it would be taken for a failed write.
+            with damage_on(OSError):  # Otherwise it would be reported as a failed write.
                 batch = next(batches, None)
             if batch is None:
                 return

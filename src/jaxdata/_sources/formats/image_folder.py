@@ -44,7 +44,7 @@ class ImageFolder(RowSource):
         self._keys = options.chosen(["image", "label"] if classes else ["image"], root)
         self._decode = options.decoders(["image"], root).get("image")
         self._versions = None
-        if not is_url(root) and "image" in self._keys:  # A `File` for each would take far more.
+        if not is_url(root) and "image" in self._keys:  # `File` objects would take more memory.
             paths = (f"{root}/{name}" for name in names)
             self._versions = np.fromiter(map(_version, paths), _VERSION, len(names))
 
@@ -91,7 +91,7 @@ class ImageFolder(RowSource):
 def open_images(
     root: str, names: list[str], empty_folders: list[str], options: SourceOptions
 ) -> BaseSource:
-    """`empty_folders` are classes too, or a class with no held-out image would shift the labels."""
+    """Opens the images. `empty_folders` count as classes, or a missing one would shift labels."""
     folders = sorted({name.partition("/")[0] for name in names if "/" in name})
     if folders and (loose := [name for name in names if "/" not in name]):
         warn(
@@ -101,7 +101,7 @@ def open_images(
         names = [name for name in names if "/" in name]
     if options.classes is None and len(folders) > 1 and all(map(names_a_split, folders)):
         raise DataError(
-            f"{root} holds the splits {folders}, which are no classes. Give one of them, such as "
+            f"{root} holds the splits {folders}, which are not classes. Give one of them, such as "
             f"{root}/{folders[0]}; or if they are classes, list them as classes=."
         )
     if options.classes is None and folders and empty_folders:

@@ -69,7 +69,7 @@ class ParquetChunks(Chunks):
     def get(self, numbers: list[int], columns: list[str]) -> Iterator[Chunk]:
         if not numbers:
             return iter(())
-        # Reading in order goes on near where it was. Any other reading comes back to its groups.
+        # A read in order continues near the last one. A scattered one will need its groups again.
         scattered = (
             numbers[-1] - numbers[0] >= len(numbers)
             or abs(numbers[0] - self._last) >= _FEWEST_KEPT
@@ -146,7 +146,10 @@ def open_parquet(files: Sequence[File], name: str, options: SourceOptions) -> Ba
         for file in files
         for key in re.findall(r"/(\w+)=[^/]*(?=/)", file.path.removeprefix(name))
     }:
-        warn(f"{name} is partitioned by {sorted(keys)}. Those are in no file, so rows lack them.")
+        warn(
+            f"{name} is partitioned by {sorted(keys)}. Those columns are only in the folders' "
+            "names, so the rows lack them."
+        )
     return TableSource(ParquetChunks(files, name), options)
 
 

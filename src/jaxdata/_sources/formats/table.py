@@ -20,7 +20,7 @@ class SourceFormat(NamedTuple):
     ending: str
     """A regular expression for how its files' names end, in any case."""
     open: Callable[[Sequence[File], str, SourceOptions], BaseSource] | None
-    """Takes the files, and what to call them. Images have none: they are too many to look up."""
+    """Takes the files, and a name for errors. None for images, which are too many for `File`s."""
 
 
 IMAGES = SourceFormat("images", "|".join(map(re.escape, images.SUFFIXES)), None)

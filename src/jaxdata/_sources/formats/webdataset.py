@@ -31,7 +31,7 @@ from jaxdata._util.ranges import Runs
 from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError
 
-_CACHED_FROM = 1 << 24  # Bytes of a file. A smaller one is indexed as quickly as that is looked up.
+_CACHED_FROM = 1 << 24  # Bytes. A smaller file is indexed as quickly as the cache is read.
 _KIND = "a tar file"
 _INTEGERS = ("cls", "cls2", "class", "count", "index", "inx", "id")
 _TEXTS = ("txt", "text", "transcript")
@@ -70,7 +70,7 @@ class TarSource(RowSource):
         return {key: self._decoded(members, key) for key in keys}
 
     def _members(self, index: int) -> dict[str, Any]:
-        """The bytes of each, by all that follows the first dot of its name."""
+        """The bytes of each member of a row, keyed by what follows the first dot of its name."""
         number, row = self._place(index)
         start, stop = self._bounds[number][row : row + 2].tolist()
         data = bytes(self._files[number].read(start, stop - start))
