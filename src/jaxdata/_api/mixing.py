@@ -129,7 +129,7 @@ def _stages(weights: Any, names: list[str]) -> list[tuple[int, Weights]]:
     firsts = [whole_number("A stage's first row", first, 0) for first, _ in given]
     if firsts[:1] != [0] or firsts != sorted(set(firsts)):
         raise DataError(
-            f"Stages begin at rows {firsts}. Begin the first at 0, and each other one later than the last."
+            f"Stages begin at rows {firsts}. Begin at 0, and list them in increasing order."
         )
     if unused := [name for name in names if not any(name in shares for _, shares in given)]:
         raise DataError(f"No weight is given for {unused}. Give one, or 0.")

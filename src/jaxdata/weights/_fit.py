@@ -61,7 +61,7 @@ def fit(
             `"layer"` starts each tensor in a new token. `"row"` also keeps each of a tensor's rows
             within one token, if it fits. RPG's numbers for these, 0, 1 and 2, work too.
         fill_value: The value with which tokens are padded.
-        variance_floor: The smallest value that a BatchNorm variance decodes to, as a share of about
+        variance_floor: The smallest value that a BatchNorm variance decodes to, as a share of
             its mean.
         scaling: Which standard deviation a tensor is divided by. `"model"`, as in RPG, measures it
             within each model, and averages over the zoo. `"zoo"` measures it over the values of all
@@ -136,7 +136,8 @@ def fit(
         raise DataError(_describe_problems(broken, labels))
     if outliers := architecture.outliers(found):
         warn(
-            f"Outliers will flatten the tokens of all other models. {_describe_problems(outliers, labels)}"
+            "Outliers will flatten the tokens of all other models. "
+            + _describe_problems(outliers, labels)
         )
 
     by_name = dict(zip(architecture.names, np.transpose(found, (1, 2, 0)), strict=True))
