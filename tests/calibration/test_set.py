@@ -170,11 +170,21 @@ def test_a_file_is_what_its_suffix_says(name):
     assert (loaded.texts, loaded.parts.tolist()) == (rows.texts, rows.parts.tolist())
 
 
-@pytest.mark.parametrize("name", ["s.json", "s.parquet", "s.NPY", "s.pkl", "s.pt.gz", "s.py"])
-def test_a_suffix_of_another_format_is_refused(name):
-    with pytest.raises(DataError, match=r"\.safetensors, \.pt or \.npz"):
-        mixture().save(name)
-    assert not Path(name).exists()
+@pytest.mark.parametrize("name", ["s.json", "s.parquet", "s.NPY", "s.pkl", "s.pt.gz", "s.msgpack"])
+def test_a_suffix_of_another_format_gets_safetensors_and_a_warning(name):
+    with pytest.warns(DataWarning, match=r"written as safetensors.*\.safetensors, \.pt or \.npz"):
+        (rows := mixture()).save(name)
+    assert_same(safetensors.numpy.load_file(name), every_row(rows))
+    assert calibration.load(name).fingerprint == rows.fingerprint
+
+
+@pytest.mark.filterwarnings("default::jaxdata.errors.DataWarning")
+def test_the_command_writes_a_name_like_source_code_but_replaces_no_source(command):
+    for _ in range(2):
+        assert command("calibration", "build", "a.txt", "s.v", *SMALL, "--overwrite")[0] == 0
+    Path("b.py").write_text("pass")
+    errors = command("calibration", "build", "a.txt", "b.py", *SMALL, "--overwrite")[2]
+    assert "Give the file to write last" in errors
 
 
 @pytest.mark.parametrize("suffix", ["pt", "npz", "safetensors"])
@@ -212,8 +222,10 @@ def test_check_works_from_another_folder(data, folder, tmp_path, monkeypatch, co
     monkeypatch.chdir(tmp_path)
     Path("a.txt").write_text("Another file of that name.")
     assert calibration.rebuild(rows.recipe).checksum == rows.checksum
-    shutil.copy(folder / "out/set.pt", "alone.pt")
-    assert command("calibration", "check", "alone.pt", folder / "out/recipe.json")[0] == 0
+    assert (
+        command("calibration", "check", folder / "out/set.pt", folder / "out/recipe.json")[0] == 0
+    )
+    assert tmp_path.name.encode() not in (folder / "out/set.pt").read_bytes()
 
     shutil.copytree(folder, "copy")
     for path in "copy/a.txt", "copy/more/texts/a.txt":
@@ -221,6 +233,14 @@ def test_check_works_from_another_folder(data, folder, tmp_path, monkeypatch, co
     assert "DIFFERS" in command("calibration", "check", "copy/out/set.pt")[1]
     folder.rename("moved")
     assert command("calibration", "check", "moved/out/set.pt")[0] == 0
+
+
+def test_a_set_that_is_moved_beside_other_files_of_the_same_names(folder, command):
+    build("a.txt", "tokenizer", **SIZES).save("set.pt")
+    other = shutil.copytree(folder, folder.parent / "other")
+    (other / "a.txt").write_bytes(Path("a.txt").read_bytes().replace(b"cat", b"bat"))
+    assert calibration.read_recipe(other / "set.pt")["folder"] == str(folder)
+    assert command("calibration", "check", other / "set.pt")[0] == 0
 
 
 def test_a_recipe_with_no_folder_is_checked_beside_its_file(folder, monkeypatch, command):

@@ -197,7 +197,7 @@ def test_iterators_and_odd_layers(root):
     saved = {"cube": np.ones((2, 2, 3)), "empty": np.ones((0, 2)), "complex": np.ones(2, "c8")}
     (root / "models/mine/checkpoint_0/checkpoint_weights.pickle").write_bytes(pickle.dumps(saved))
     assert pythia.analyze("norm", "mine", root=root, steps=0, layers="empty").values == [[0]]
-    with pytest.warns(DataWarning, match="'cube' .* is measured as one kernel"):
+    with pytest.warns(DataWarning, match="measures 'cube' .* as a matrix of 2 rows and 2 x 3"):
         table = pythia.analyze("effective_rank", "mine", root=root, steps=0, layers="c*e")
     assert table.values == pytest.approx(1, abs=1e-4)
     with pytest.raises(DataError, match="'complex' is complex64"):

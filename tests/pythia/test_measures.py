@@ -1,5 +1,6 @@
 """Each measure against another formula for it, in float64."""
 
+import functools
 import itertools
 
 import jax
@@ -190,3 +191,74 @@ def test_distances_and_functions_of_ones_own(tmp_path):
             pythia.analyze(function, run)
     with pytest.raises(IndexError, match=r"While measuring .*'a.bias' at step 0, of shape \(2,\)"):
         pythia.analyze(lambda w: w[0, 0], run)
+
+
+def test_each_parameters_own_name_gives_its_layout(tmp_path):
+    rng = np.random.default_rng(0)
+    conv, fused = rng.normal(size=(8, 4, 3, 3)), rng.normal(size=(8, 24))
+    flax = conv.transpose(2, 3, 1, 0)
+    tensors = {
+        "a.conv.weight": conv,
+        "b.kernel": flax,
+        "conv2_d.w": flax,
+        "stem": conv,
+        "c.w": conv,
+    }
+    attention = {
+        "qkv.kernel": fused.reshape(8, 3, 2, 4),
+        "out.kernel": fused[:, :8].reshape(2, 4, 8),
+    }
+    expected = dict.fromkeys(tensors, conv.reshape(8, -1))
+    expected |= {"qkv.kernel": fused, "out.kernel": fused[:, :8]}
+    with pythia.Recorder(tmp_path / "recorded") as recorder:
+        recorder.record(0, tensors | attention)
+    checkpoints.write(tensors | attention, tmp_path / "step_0.npz")
+    for where in "recorded", "*.npz":
+        table = pythia.analyze("stable_rank", tmp_path / where)
+        ranks = {name: FORMULAS["stable_rank"](matrix) for name, matrix in expected.items()}
+        assert dict(zip(table.names, table.values[:, 0], strict=True)) == pytest.approx(ranks, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "matrix"),
+    [
+        ("layers.q_proj.kernel", (4, 8, 8), "8 x 8 rows and 4 columns"),
+        ("layers.o_proj.kernel", (4, 8, 8), "8 rows and 4 x 8 columns"),
+        ("layers.query.kernel", (4, 8, 2, 4), "8 x 2 x 4 rows and 4 columns"),
+        ("convnext.mlp.kernel", (4, 8, 8), "8 rows and 4 x 8 columns"),
+        ("blocks.conv.kernel", (4, 3, 3, 8, 8), "8 rows and 4 x 3 x 3 x 8 columns"),
+        ("experts.up.kernel", (2, 2, 8, 8), "8 rows and 2 x 2 x 8 columns"),
+        ("conv.weight", (3, 3, 8, 8), "3 rows and 3 x 8 x 8 columns"),
+        ("q_einsum.w", (4, 8, 8), "8 rows and 4 x 8 columns"),
+    ],
+)
+def test_axes_in_doubt_are_warned_of_with_the_matrix_that_is_measured(
+    tmp_path, name, shape, matrix
+):
+    run = saved(tmp_path, {0: {name: np.ones(shape, np.float32)}})
+    with pytest.warns(DataWarning, match=f"measures '{name}' .* as a matrix of {matrix}"):
+        pythia.analyze("spectral_norm", run)
+
+
+@pytest.mark.parametrize("shape", [(60, 5), (9, 30)])
+def test_debiased_cka_keeps_its_digits_beside_a_huge_row(shape):
+    x, noise = np.random.default_rng(0).standard_normal((2, *shape), np.float32)
+    for row, size in itertools.product((0, 5), (1e3, 1e5)):
+        one, other = x.copy(), x + noise
+        one[row, 3] = other[row, 3] = size
+        expected = pytest.approx(debiased_cka(one, other), abs=1e-4)
+        assert pythia.cka(one, other, debiased=True) == expected
+
+
+def test_a_partial_of_our_function_keeps_its_kind_and_reference(tmp_path):
+    maps = np.random.default_rng(0).standard_normal((2, 5, 4, 3, 2), np.float32)
+    run, partial = recorded(tmp_path, maps), functools.partial
+    for function, name in [
+        (partial(pythia.cka, debiased=True), "debiased_cka"),
+        (partial(pythia.cka, debiased=False), "cka"),
+        (partial(pythia.distance, relative=True), "relative_distance"),
+    ]:
+        table, expected = pythia.analyze(function, run), pythia.analyze(name, run)
+        assert (table.title, table.to_csv()) == (expected.title, expected.to_csv())
+    fixed = pythia.analyze(partial(pythia.cka, y=maps[1].reshape(60, 2), debiased=True), run)
+    assert fixed.to_csv() == pythia.analyze("debiased_cka", run).to_csv()

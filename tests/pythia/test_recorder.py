@@ -188,6 +188,43 @@ def test_positions(tmp_path):
         with pythia.Recorder(tmp_path / positions, "fc1", **options) as recorder:
             recorder.record(0, model)
         assert_step(pythia.run(tmp_path / positions, kind="activations"), 0, {"fc1": expected})
+        with pythia.Recorder(folder := tmp_path / f"own {positions}", positions=positions) as own:
+            own.record(0, model, activations={"a": hidden, "b": jax.numpy.asarray(hidden)})
+        assert_step(pythia.run(folder, kind="activations"), 0, {"a": expected, "b": expected})
+
+
+class Jitted(nnx.Linear):
+    @nnx.jit
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_a_jitted_module_and_a_model_of_one_layer_have_activations(tmp_path):
+    layer = Jitted(4, 2, rngs=nnx.Rngs(0))
+    for name, model in {"layers.0": nnx.Sequential(layer), "output": layer}.items():
+        with pythia.Recorder(tmp_path / name, batch=X) as recorder:
+            recorder.record(0, model)
+        assert_step(pythia.run(tmp_path / name, kind="activations"), 0, {name: layer(X)})
+    with pytest.raises(DataError, match="Make loss call the model"):
+        pythia.Recorder(tmp_path / "none", batch=X, loss=lambda m, x: x.sum()).record(0, layer)
+
+
+def test_only_steps_that_were_recorded_get_later_gradients(tmp_path):
+    def gradient_steps(name):
+        run = pythia.run(tmp_path / name, kind="gradients")
+        return {step: run.gradient_steps(step) for step in run.steps}
+
+    record(tmp_path / "a", [100, 200, 201], 1, gradient_steps=2)
+    record(tmp_path / "a", [203], 1, gradient_steps=2)
+    assert gradient_steps("a") == {100: [100], 200: [200, 201], 201: [201], 203: [203]}
+    record(tmp_path / "b", range(1, 8), 1, every=5, gradient_steps=2)
+    assert gradient_steps("b") == {5: [5, 6]}
+
+
+def test_a_new_run_that_counts_from_1_in_a_used_folder_is_warned_of(tmp_path):
+    record(tmp_path, range(5), 1, every=2)
+    with pytest.warns(DataWarning, match="keeps that run's step 0.*remove start_1"):
+        record(tmp_path, range(1, 3), 2, every=2)
 
 
 @pytest.mark.parametrize("in_bucket", [False, True])
@@ -278,7 +315,8 @@ def test_version_1_opens_and_is_what_is_written(tmp_path):
     golden = DATA / "recording_v1"
     assert history(golden) == {0: 1, 2: 2}
     record(tmp_path, range(3), 1, every=2)
-    record(tmp_path, [2], 2, every=2)
+    with pytest.warns(DataWarning, match="taken to resume"):
+        record(tmp_path, [2], 2, every=2)
     for path in golden.rglob("*.*"):
         assert (tmp_path / path.relative_to(golden)).read_bytes() == path.read_bytes()
     stock = safetensors.numpy.load_file(golden / "start_1/step_2.gradients_2.safetensors")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jaxdata import DataError, DataWarning, checkpoints
 from jaxdata._files.paths import natural_order
-from jaxdata._tensors.collection import find_checkpoints, number_in, steps_of
+from jaxdata._tensors.collection import find_checkpoints, number_in
 
 BESIDE = ["optimizer.pt", "scheduler.pt", "rng_state_0.pth", "training_args.bin", "scaler.pt"]
 
@@ -119,10 +119,3 @@ def test_runs_stay_together_and_an_order_without_ties_stays(tmp_path_factory, ru
 )
 def test_numbers(path, field, number):
     assert repr(number_in(path, field)) == repr(number)
-
-
-def test_steps_are_read_in_the_way_that_tells_checkpoints_apart():
-    assert steps_of(["e/epoch=0-step=5.ckpt", "e/epoch=0-step=9.ckpt"]) == [5, 9]
-    assert steps_of(["/step3/run/epoch_1.pt", "/step3/run/epoch_2.pt"]) == [1, 2]
-    assert steps_of(["/x/checkpoint-7/model.safetensors"]) == [7]
-    assert steps_of(["/run1/best.pt", "/run1/last.pt"]) == [None, None]

@@ -81,13 +81,39 @@ def test_a_source_tree_is_read_whole_and_in_order():
 
 def test_files_of_records_go_first_unless_plain_text_is_asked_for():
     write("r/a.json", "r/b.py", "r/c.txt", "r/d/e.md", "r/f.foo")
-    with pytest.warns(DataWarning, match=r"left out.*b\.py.*document='file'"):
+    with (
+        pytest.warns(DataWarning, match=r"left out.*b\.py.*document='file'"),
+        pytest.warns(DataWarning, match=r"subfolders are left out.*d/e\.md"),
+    ):
         assert texts("r") == ["r/a.json", "r/c.txt"]
     with pytest.warns(DataWarning, match=r"left out.*a\.json, r/f\.foo"):
         assert texts("r", document="file") == ["r/b.py", "r/c.txt", "r/d/e.md"]
     assert texts("r/*.foo", document="file") == ["r/f.foo"]
     write("books/README.md", "books/a.txt")
     assert texts("books", document="file") == ["books/a.txt"]
+
+
+def test_what_lies_below_a_folder_is_looked_at():
+    write("set/README.md", "set/prepare.py", "set/data/train.json")
+    for data in "set", "set/*":
+        with pytest.raises(DataError, match="only in its subfolders: set/data/train.json"):
+            texts(data)
+    assert texts("set/*.py") == ["set/prepare.py"]
+    write("set/requirements.txt")
+    with (
+        pytest.warns(DataWarning, match="read as set/requirements.txt.*set/data/train.json"),
+        pytest.warns(DataWarning, match="left out.*prepare.py"),
+    ):
+        assert texts("set") == ["set/requirements.txt"]
+    write("code/README.md", "code/src/deep/a.py", "docs/README.md", "docs/x/README.md")
+    assert texts("code") == ["code/README.md", "code/src/deep/a.py"]
+    assert texts("docs/**/*.md") == ["docs/README.md", "docs/x/README.md"]
+    with pytest.raises(DataError, match="A README or a licence alone"):
+        texts("docs/x")
+    write("code/requirements.txt", "plain/a.txt", "plain/out/about.json")
+    with pytest.warns(DataWarning, match=r"such as code/src/deep/a\.py.*document='file'"):
+        assert texts("code") == ["code/requirements.txt"]
+    assert texts("plain") == ["plain/a.txt"]
 
 
 def test_texts_that_end_like_source_files_stay_texts():
@@ -106,7 +132,7 @@ def test_errors_name_their_cause():
         ("a.py", "page", "one of 'line', 'paragraph', 'file'"),
         ("a.foo", None, "no known format.*--document"),
         (["a.py", "gone.py"], None, "gone.py does not exist"),
-        ("s", None, "subfolders are searched"),
+        ("s", None, "only in its subfolders: s/test/a.txt, s/train/a.txt"),
         ("s", "file", "both training and held-out"),
         ("binary.py", None, "line 2: there is a NUL"),
         ("latin.md", None, "line 3: this is not utf-8"),

@@ -1,10 +1,8 @@
 """Many checkpoints: finding them as training code leaves them, and the numbers in their paths."""
 
 import glob
-import itertools
 import os
 import re
-from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from jaxdata._files.access import DEFAULT_ACCESS, Access, is_url
@@ -47,7 +45,11 @@ _TRAINING_STATE = re.compile(
 
 
 def find_checkpoints(
-    where: Paths, access: Access = DEFAULT_ACCESS, *, runs_together: bool = True
+    where: Paths,
+    access: Access = DEFAULT_ACCESS,
+    *,
+    runs_together: bool = True,
+    required: bool = True,
 ) -> list[str]:
     """The paths of checkpoints, each of which `checkpoints.read` opens.
 
@@ -57,6 +59,7 @@ def find_checkpoints(
             and unfinished saves are passed over.
         access: For URLs.
         runs_together: Without it, `lr0.01` and `lr0.001` tie, so their checkpoints alternate.
+        required: Whether it is an error to find none.
     """
     if not isinstance(where, str | os.PathLike):
         return [_absolute(path) for path in as_paths(where)]
@@ -70,7 +73,7 @@ def find_checkpoints(
         files, folders = _matches(path, access)
     else:
         return [_absolute(path)]
-    if not (found := natural_order(_choose(path, files, folders, access))):
+    if not (found := natural_order(_choose(path, files, folders, access))) and required:
         raise DataError(f"{path} holds no checkpoints. Check the folder or the glob.")
     return [_absolute(each) for each in (_untangled(found) if runs_together else found)]
 
@@ -261,43 +264,12 @@ def number_in(path: str, field: str) -> int | float | None:
     return None
 
 
-def steps_of(paths: Sequence[str]) -> list[int | float | None]:
-    """How far into one run each checkpoint is, or None where its path does not tell.
-
-    All are read in one way, the one that tells most of them apart: by one of `STEP_FIELDS`, by a
-    name that is only a number, as Orbax's are, or by the last number in a name.
-
-    >>> steps_of(["out/checkpoint-500", "out/checkpoint-1000", "out/model.safetensors"])
-    [500, 1000, None]
-    >>> steps_of(["seed1/10/default", "seed1/20/default"]), steps_of(["m_5.pt", "m_7.pt"])
-    ([10, 20], [5, 7])
-    """
-    levels = zip(*(path.rstrip("/").split("/")[:-1] for path in paths), strict=False)
-    alike = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
-    shared = sum(len(names[0]) + 1 for names in alike)
-    # A word in the folders that all share is no step, unless it is all that there is.
-    for own in ([path[shared:] for path in paths], paths):
-        ways = [[number_in(path, field) for path in own] for field in STEP_FIELDS]
-        ways.append([_last(map(_bare_number, path.split("/")[-2:])) for path in own])
-        if own is not paths:
-            ways.append([_last(re.findall(r"\d+", _stem(path))) for path in own])
-        best = max(ways, key=lambda steps: len(set(steps) - {None}))
-        if any(step is not None for step in best):
-            break
-    return best
-
-
 def _stem(name: str) -> str:
     return re.sub(r"(\.[A-Za-z]\w*)+$", "", name)
 
 
 def _bare_number(name: str) -> str | None:
     return stem if re.fullmatch(_NUMBER, stem := _stem(name)) else None
-
-
-def _last(texts: Iterable[str | None]) -> int | float | None:
-    found = list(filter(None, texts))
-    return _number(found[-1]) if found else None
 
 
 def _number(text: str) -> int | float:

@@ -1,12 +1,18 @@
 """Finds what a recipe names by a relative path, from any working folder."""
 
+import contextlib
 import glob
+import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxdata._files.access import is_url
-from jaxdata._files.paths import as_path, is_glob
+from jaxdata._files.paths import as_path, is_glob, list_folder, match_glob
+from jaxdata._util.fingerprint import fingerprint
+from jaxdata.errors import DataError
+
+_SAMPLED_FILES, _SAMPLED_BYTES = 4, 1 << 16
 
 
 def located(name: str, folder: str | None) -> str:
@@ -16,11 +22,36 @@ def located(name: str, folder: str | None) -> str:
     return _within(folder, name) or name
 
 
-def best_folder(recipe: Mapping[str, Any], folders: Sequence[str]) -> str | None:
-    """The first of those that hold the most of the recipe's relative paths, if any holds one."""
+def best_folder(
+    recipe: Mapping[str, Any], folders: Sequence[str], sample: str | None = None
+) -> str | None:
+    """The folder that holds the most of the recipe's relative paths; None if none holds any.
+
+    On a tie it is the first whose files give this `sample`, or else simply the first.
+    """
     names = list(_names(recipe))
     counts = [sum(_within(folder, name) is not None for name in names) for folder in folders]
-    return os.path.abspath(folders[counts.index(max(counts))]) if any(counts) else None
+    if not any(counts):
+        return None
+    most = (f for f, count in zip(folders, counts, strict=True) if count == max(counts))
+    best = list(dict.fromkeys(map(os.path.abspath, most)))
+    if sample is None or len(best) == 1:
+        return best[0]
+    return next((each for each in best if sample_of_files(recipe, each) == sample), best[0])
+
+
+def sample_of_files(recipe: Mapping[str, Any], folder: str) -> str:
+    """A hash of the sizes and first bytes of a few files, to tell them from others of that name."""
+    found = []
+    for path in filter(None, (_within(folder, name) for name in _names(recipe))):
+        with contextlib.suppress(OSError, DataError):
+            files = [path] if os.path.exists(path) else match_glob(path)
+            files = list_folder(path) if os.path.isdir(path) else files
+            for each in filter(os.path.isfile, files[:_SAMPLED_FILES]):
+                with open(each, "rb") as stream:
+                    head = hashlib.sha256(stream.read(_SAMPLED_BYTES)).hexdigest()
+                found.append((os.path.getsize(each), head))
+    return fingerprint(found)
 
 
 def _names(recipe: Mapping[str, Any]) -> Iterator[str]:

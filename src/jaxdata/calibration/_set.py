@@ -21,11 +21,10 @@ from jaxdata._util import limits
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata._util.parsing import expect, parsing, validated
 from jaxdata.calibration import _parts, _storage
-from jaxdata.calibration._locating import best_folder
+from jaxdata.calibration._locating import best_folder, sample_of_files
 from jaxdata.errors import DataError, require
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
-_WAY_BACK = "folder_from_file"
 
 
 class _RecipePart(TypedDict):
@@ -54,6 +53,7 @@ class _SavedRecipe(TypedDict):
     selected: NotRequired[list[_Count]]
     folder: NotRequired[str]
     folder_from_file: NotRequired[str]
+    sample_of_files: NotRequired[str]
 
 
 class SampledTexts(NamedTuple):
@@ -199,8 +199,11 @@ class CalibrationSet(BaseSource):
         if not len(self):
             raise DataError(f"This slice has no rows, so {path} is not written. Check its bounds.")
         recipe = dict(self.recipe)
-        if "folder" in recipe and not is_url(path):
-            recipe[_WAY_BACK] = os.path.relpath(recipe["folder"], _folder_of(path))
+        # A saved set is shared, so it does not keep the absolute path, with the user's name in it.
+        if (folder := recipe.pop("folder", None)) is not None:
+            recipe["sample_of_files"] = sample_of_files(recipe, folder)
+            if not is_url(path):
+                recipe["folder_from_file"] = os.path.relpath(folder, _folder_of(path))
         notes = {"recipe": json.dumps(recipe)}
         notes["fingerprint"] = fingerprint(self.fingerprint, notes["recipe"])
         if texts:
@@ -246,11 +249,13 @@ def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) ->
         expect(fits and max(chosen) < total, "its recipe is not that of its rows")
         if notes.keys() & {"texts", "texts_fingerprint"}:
             saved._texts = _stored_texts(notes, saved)
-    way_back = recipe.pop(_WAY_BACK, None)
-    if way_back is not None and "folder" in recipe and not file.is_remote:
-        # The set may have been moved or copied together with its data.
-        beside = os.path.join(_folder_of(file.path), way_back)
-        recipe["folder"] = best_folder(recipe, [beside, recipe["folder"]]) or recipe["folder"]
+    relative, sample = recipe.pop("folder_from_file", None), recipe.pop("sample_of_files", None)
+    # The set may have been moved, with its data or without it.
+    folders = [recipe.get("folder"), sample and os.curdir]
+    if relative is not None and not file.is_remote:
+        folders.insert(0, os.path.join(_folder_of(file.path), relative))
+    if folder := best_folder(recipe, list(filter(None, folders)), sample):
+        recipe["folder"] = folder
     return saved
 
 

@@ -19,7 +19,7 @@ from jaxdata._tensors.torch import writer as torch_writer
 from jaxdata._text.records.formats.table import format_of, is_source
 from jaxdata._util import limits
 from jaxdata._util.parsing import Damaged, check_version, damage_on, expect, validated
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 
 FORMAT, VERSION = "jaxdata calibration set", 1
 KIND = "a calibration set"
@@ -36,13 +36,15 @@ _OTHER_SUFFIXES = {
 
 
 def format_for(path: str) -> str:
-    """Safetensors, unless the suffix names another format."""
+    """The format for a new file: torch's or npz if its suffix says so, and else safetensors."""
     suffix = os.path.splitext(path)[1].lower()
     if suffix in _OTHER_SUFFIXES or format_of(path) or is_source(path):
-        raise DataError(
-            f"{path} is named as a {suffix} file, which a calibration set is not. End the name in "
-            ".safetensors, .pt or .npz. For Parquet or JSON, write the set's to_dataset()."
+        warn(
+            f"{path} is written as safetensors, though it is named as a {suffix} file, so other "
+            "programs may not open it. End the name in .safetensors, .pt or .npz. For Parquet or "
+            "JSON, write the set's to_dataset()."
         )
+        return "safetensors"
     named = format_named_by(suffix)
     return named.name if named else "safetensors"
 

@@ -1,6 +1,7 @@
 """`jaxdata calibration list | build | check`."""
 
 import json
+import os
 from typing import Annotated, Any
 
 import typer
@@ -105,7 +106,9 @@ def build(
     from jaxdata._files.destinations import check_new_file
     from jaxdata._text.records.formats.table import format_of, is_source
 
-    if format_of(output) or is_source(output):
+    # The user may have forgotten the output, so that the last input stands in its place.
+    is_input = is_source(output) and os.path.exists(output) and not calibration.is_saved_set(output)
+    if format_of(output) or is_input:
         raise DataError(
             f"{output} is named like a file of text. Give the file to write last, and end its name "
             "in .safetensors, .pt or .npz."

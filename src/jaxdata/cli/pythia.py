@@ -22,6 +22,12 @@ Kind = Annotated[str | None, typer.Option(help=KINDS)]
 Stacked = Annotated[
     list[str] | None, typer.Option(metavar="GLOB", help="Tensors whose first axis counts layers.")
 ]
+Holds = Annotated[
+    str | None,
+    typer.Option(
+        help="What plain checkpoint files hold, if not weights: activations or gradients."
+    ),
+]
 Split = Annotated[str | None, typer.Option(help="For pico-train: train or val.")]
 Root = Annotated[str | None, typer.Option(help="A folder, URL or hub id; by default Pythia's.")]
 Revision = Annotated[str | None, typer.Option(help="Of the hub's repository.")]
@@ -66,6 +72,7 @@ def analyze(
     key: Key = None,
     stacked: Stacked = None,
     split: Split = None,
+    holds: Holds = None,
     model: Annotated[str | None, typer.Option(help=f"To compute with: {MODEL_HELP}")] = None,
     batch: Annotated[
         str | None, typer.Option(metavar="PATH", help="A data set of inputs, such as an .npz.")
@@ -91,7 +98,7 @@ def analyze(
     measure = _function(metric) if ":" in metric else metric.replace("-", "_")
     chosen = _chosen(root, revision, steps, gradient_steps, layers)
     chosen |= _given(key=key, stacked=stacked, split=split, positions=positions, rules=rules)
-    chosen |= _given(ignore=ignore, loss=loss and _function(loss), download=download)
+    chosen |= _given(ignore=ignore, loss=loss and _function(loss), download=download, holds=holds)
     if batch is not None:
         chosen |= _inputs(batch, rows, two=measure == "gradient_similarity" and loss is not None)
     chosen |= {"kind": kind, "reference": reference, "ov": ov, "num_heads": num_heads}
@@ -108,21 +115,24 @@ def analyze(
 def show(
     size: SizeOrRun,
     root: Root = None,
-    kind: Annotated[str, typer.Option(help=KINDS)] = "weights",
+    kind: Kind = None,
     steps: Steps = None,
     layers: Layers = None,
     key: Key = None,
     stacked: Stacked = None,
     split: Split = None,
+    holds: Holds = None,
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
     """List a run's steps and layers."""
     chosen = _chosen(root, revision, steps, None, layers)
-    source = _opened(size, kind, chosen | _given(key=key, stacked=stacked, split=split))
+    source = _opened(
+        size, kind, chosen | _given(key=key, stacked=stacked, split=split, holds=holds)
+    )
     shapes = source.shapes
     if as_json:
-        print(json.dumps({"kind": kind, "steps": source.steps, "layers": shapes}))
+        print(json.dumps({"kind": source.kind, "steps": source.steps, "layers": shapes}))
         return
     print(f"{len(source.steps):,} steps: {', '.join(map(str, source.steps))}")
     print(f"{len(shapes):,} layers:")
@@ -171,7 +181,7 @@ def convert(
     print(printable(f"Wrote {len(source.steps):,} checkpoints to {destination}."))
 
 
-def _opened(size: str, kind: str, options: dict[str, Any]) -> Any:
+def _opened(size: str, kind: str | None, options: dict[str, Any]) -> Any:
     from jaxdata.pythia._shared import open_metrics
 
     return open_metrics(size, kind, **options)

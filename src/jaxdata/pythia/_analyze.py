@@ -11,7 +11,7 @@ from jaxdata._util.progress import Progress
 from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.pythia._circuits import circuit_layers, circuits
 from jaxdata.pythia._measures.named import MEASURES, Measure, measure_of
-from jaxdata.pythia._measures.shapes import as_matrix, is_matrix, may_be_a_stack
+from jaxdata.pythia._measures.shapes import as_matrix, flattening, is_matrix
 from jaxdata.pythia._measures.similarity import cka
 from jaxdata.pythia._metrics import Metrics
 from jaxdata.pythia._opening import open_metrics
@@ -54,12 +54,14 @@ def analyze(
         progress: Is given the bytes read, and their total.
         options: These and the other arguments go to `run`, or for a size to `metrics`.
     """
-    own_kind = size.kind if isinstance(size, Metrics) else "weights"
     measure = measure_of(metric)
-    kind = kind or _usual_kind(measure, own_kind)
     compares = measure.against in ("first", "last")
-    if measure.against and kind.startswith("gradients") == compares:
-        raise DataError(f"{measure.name} is not a measure of {kind}. Choose another kind.")
+    if kind is None and isinstance(size, Metrics):
+        kind = _usual_kind(measure, size.kind)
+    elif kind is None and measure.kind != "weights":  # Otherwise it is whatever the run holds.
+        kind = measure.kind
+    if kind is not None:
+        _check_kind(measure, kind)
     if reference is not None:
         if not compares:
             raise DataError(f"{measure.name} compares with no reference step. Leave that out.")
@@ -68,6 +70,7 @@ def analyze(
         num_heads = whole_number("num_heads", num_heads)
 
     source = open_metrics(size, kind, root=root, steps=steps, layers=layers, **options)
+    _check_kind(measure, kind := source.kind)
     order = shown = (
         _with_two_gradients(source) if measure.against and not compares else source.steps
     )
@@ -95,6 +98,11 @@ def analyze(
     return Table(subject[0].upper() + subject[1:], measure.name, names, shown, table)
 
 
+def _check_kind(measure: Measure, kind: str) -> None:
+    if measure.against and kind.startswith("gradients") != (measure.kind == "gradients"):
+        raise DataError(f"{measure.name} is not a measure of {kind}. Choose another kind.")
+
+
 def _usual_kind(measure: Measure, own: str) -> str:
     """A run that was opened for gradients or activations is measured by those, where that works."""
     fits = not measure.against or own.startswith("gradients") == (measure.kind == "gradients")
@@ -110,11 +118,17 @@ def _measurable(measure: Measure, source: Metrics) -> list[str]:
             f"{measure.name} is of matrices, and {source.name} has none among {listed(shapes, 6)}. "
             "Choose other layers."
         )
-    if odd := [name for name in names if may_be_a_stack(source.kind, name, shapes[name])]:
-        warn(
-            f"{odd[0]!r} {shapes[odd[0]]} is measured as one kernel, as a convolution's is. If its "
-            "first axis counts layers or experts, name it in run's stacked (--stacked)."
-        )
+    if source.kind != "activations":
+        ways = {name: flattening(name, shapes[name], source.first.layout) for name in names}
+        if unsure := [
+            f"{n!r} {shapes[n]} as {way}" for n, way in ways.items() if not way.is_certain
+        ]:
+            warn(
+                f"{source.name} has tensors whose names and shapes do not show which axes are "
+                f"inputs and which are outputs. {measure.name} measures {listed(unsure, 3)}. If a "
+                "tensor's first axis counts layers or experts, name it in run's stacked "
+                "(--stacked). To measure another matrix, give a function that reshapes it."
+            )
     return names
 
 

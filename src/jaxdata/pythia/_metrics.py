@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxdata import checkpoints
 from jaxdata._files.access import is_url
 from jaxdata._files.destinations import check_new_file
 from jaxdata._files.paths import PathLike, as_path
@@ -33,6 +32,7 @@ from jaxdata.pythia._runs.choosing import (
     matches,
     plain,
 )
+from jaxdata.pythia._runs.converted import OWN_OUTPUT, write_step
 from jaxdata.pythia._runs.store import RunStore, StepTensors
 
 _BYTES_AHEAD = 1 << 28
@@ -223,15 +223,15 @@ class Metrics(BaseSource):
         with transfer(self.cost(places), progress, remote=self.is_remote) as advance:
             self._open(places, advance, complete=True)
             parents = {n[:at] for n in self.layers for at, each in enumerate(n) if each == "."}
-            names = {layer: layer + "._output" * (layer in parents) for layer in self.layers}
+            names = {layer: layer + OWN_OUTPUT * (layer in parents) for layer in self.layers}
             for step, folder in folders.items():
                 tensors = {
                     (name if key[1] is None else f"{key[1]}.{name}"): self._tensor(key, layer)
                     for key in self.keys_at(step)
                     for layer, name in names.items()
                 }
-                checkpoints.write(
-                    tensors, folder, overwrite=overwrite, progress=by_increments(advance)
+                write_step(
+                    tensors, folder, self.kind, self.first, overwrite, by_increments(advance)
                 )
 
     def _identity(self) -> tuple[object, ...]:

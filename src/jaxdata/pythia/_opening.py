@@ -25,7 +25,8 @@ def run(
     *,
     layers: Layers = None,
     steps: Steps = None,
-    kind: str = "weights",
+    kind: str | None = None,
+    holds: Literal["weights", "activations", "gradients"] | None = None,
     key: str | None = None,
     stacked: Layers = None,
     split: str | None = None,
@@ -64,7 +65,10 @@ def run(
         storage_options: For fsspec; or `{"token": ...}` for the hub.
         restore_options: Such as `rules`, `ignore` and `mesh`, for `checkpoints.restore`.
     """
-    check_choice("kind", kind, KINDS)
+    if kind is not None:
+        check_choice("kind", kind, KINDS)
+    if holds is not None:
+        check_choice("holds", holds, KINDS[:3])
     if unknown := restore_options.keys() - _OF_RESTORE:
         raise DataError(f"run has no argument {min(unknown)!r}. See help(pythia.run).")
     for_model = {"batch": batch, "loss": loss, "gradient_batches": gradient_batches}
@@ -81,6 +85,7 @@ def run(
         access_with(storage_options),
         key=key,
         split=split,
+        holds=holds,
         download=download,
         needs_checkpoints=model is not None,
     )
@@ -89,7 +94,7 @@ def run(
         probe = Probe(globs, batches[0] if batch is None else batch, loss, positions)
         store = ComputedRun(store, model, probe, batches, restore_options)
     stacks = [] if stacked is None else as_globs(stacked, "stacked")
-    return Metrics(store, TensorChoice.of(kind, steps, None, globs, stacks))
+    return Metrics(store, TensorChoice.of(kind or store.usual_kind, steps, None, globs, stacks))
 
 
 def metrics(
@@ -130,7 +135,7 @@ def metrics(
 
 def open_metrics(
     given: Any,
-    kind: str,
+    kind: str | None,
     *,
     root: PathLike = METRICS_ROOT,
     steps: Steps = None,
@@ -143,7 +148,7 @@ def open_metrics(
     if isinstance(given, Metrics):
         if unknown := [*options, *["root"] * (root != METRICS_ROOT)]:
             raise DataError(f"The run is open already, so {unknown[0]} has no effect. Omit it.")
-        is_same = kind == given.kind and all(each is None for each in chosen.values())
+        is_same = kind in (None, given.kind) and all(each is None for each in chosen.values())
         return given if is_same else given.of(kind, **chosen)
     if root != METRICS_ROOT or (isinstance(given, str) and _SIZE.fullmatch(given)):
         if unknown := sorted(options.keys() - _OF_METRICS):
@@ -151,6 +156,6 @@ def open_metrics(
                 f"{given!r} is taken for a size in {root}, where {unknown[0]} means nothing. Omit "
                 "that, or give the path of a run with no root."
             )
-        return metrics(kind, given, root=root, **chosen, **options)
+        return metrics(kind or "weights", given, root=root, **chosen, **options)
     source = run(given, kind=kind, steps=steps, layers=layers, **options)
     return source if gradient_steps is None else source.of(gradient_steps=gradient_steps)

@@ -7,7 +7,6 @@ of `scan` or `remat`.
 import collections
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -23,13 +22,16 @@ from jaxdata.checkpoints._tracing.values import leaves
 
 _MARK = "jaxdata output of "
 _PATH = "_jaxdata_path"
+_WHOLE_MODEL = "output"
 
 
 def module_outputs(make: Callable[[], Any], call: Callable[[Any], object]) -> dict[str, jax.Array]:
     """Each module's first floating-point output by its path, in the order in which calls end.
 
-    A module that is called several times, as by `scan`, has `path#0`, `path#1` and so on. Use it
-    under `jit`, which drops the work for outputs that are not wanted.
+    A module that is called several times, as by `scan`, has `path#0`, `path#1` and so on. The
+    model's own output is left out, unless it is the only one. Then it is named `output`.
+
+    Use this under `jit`, which drops the work for outputs that are not wanted.
 
     Args:
         make: Returns a bound Linen module, or an NNX module that may be changed.
@@ -43,9 +45,11 @@ def module_outputs(make: Callable[[], Any], call: Callable[[Any], object]) -> di
     with jax.disable_jit():  # Then `scan` is a Python loop.
         program = _MarkedProgram(jax.make_jaxpr(run)())
     values = program.constants | program.run(program.operations, program.constants.__getitem__)
+    marked = {path: calls for path, calls in program.marked.items() if path}
+    marked = marked or {_WHOLE_MODEL: program.marked[""]}
     return {
         f"{path}#{number}" if len(calls) > 1 else path: values[value]
-        for path, calls in program.marked.items()
+        for path, calls in marked.items()
         for number, value in enumerate(calls)
     }
 
@@ -64,10 +68,10 @@ class _MarkedProgram(Program):
         return super().segment([*wanted, *marked], known)
 
 
-def _mark(path: str, module: Any, result: Any) -> None:
+def _mark(path: str | None, module: Any, result: Any) -> None:
     arrays = (each for _, each in leaves(result) if isinstance(each, jax.Array))
     first = next((each for each in arrays if jnp.issubdtype(each.dtype, jnp.floating)), None)
-    if path and first is not None:
+    if path is not None and first is not None:
         checkpoint_name(_with_heads_joined(module, first), _MARK + path)
 
 
@@ -93,11 +97,13 @@ def _marking(model: Any) -> Iterator[None]:
         return result
 
     def wrapped(owner: type, method: Any) -> Callable[..., Any]:
-        @functools.wraps(method)
+        @functools.wraps(method, updated=())
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            result = method(self, *args, **kwargs)
+            # Under a decorator such as `nnx.jit`, the method is an object and not a function.
+            bound = method.__get__(self, type(self)) if hasattr(method, "__get__") else method
+            result = bound(*args, **kwargs)
             if _owner(type(self)) is owner:  # And not a call through `super()`.
-                _mark(vars(self).get(_PATH, ""), self, result)
+                _mark(vars(self).get(_PATH), self, result)
             return result
 
         return call
@@ -109,9 +115,9 @@ def _marking(model: Any) -> Iterator[None]:
         for path, module in modules:
             setattr(module, _PATH, dotted(path))  # It stays on the copies that transforms make.
         for owner in filter(None, {_owner(type(module)) for _, module in modules}):
-            if inspect.isfunction(method := vars(owner)["__call__"]):
-                stack.callback(type.__setattr__, owner, "__call__", method)
-                type.__setattr__(owner, "__call__", wrapped(owner, method))
+            method = vars(owner)["__call__"]
+            stack.callback(type.__setattr__, owner, "__call__", method)
+            type.__setattr__(owner, "__call__", wrapped(owner, method))
         yield
 
 

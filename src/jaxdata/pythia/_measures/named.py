@@ -66,9 +66,7 @@ def measure_of(metric: str | Callable[..., Any]) -> Measure:
     if not callable(metric):
         check_choice("metric", metric, MEASURES)
         return MEASURES[metric]
-    if metric is similarity.gradient_similarity:
-        return MEASURES["gradient_similarity"]
-    if known := next((each for each in MEASURES.values() if each.function is metric), None):
+    if known := _built_in(metric):
         return known
     if (count := _arguments_needed(metric)) > 2:
         raise DataError(
@@ -77,6 +75,26 @@ def measure_of(metric: str | Callable[..., Any]) -> Measure:
     name = getattr(getattr(metric, "func", metric), "__name__", "")
     name = name if name.isidentifier() else "value"
     return Measure(name, metric, against="last" if count == 2 else None, is_users=True)
+
+
+def _built_in(metric: Callable[..., Any]) -> Measure | None:
+    """One of our functions is measured as it is by name, even inside `functools.partial`."""
+
+    def parts(function: Any) -> tuple[Any, list[str]]:
+        """The function inside, and the flags that are switched on."""
+        if not isinstance(function, functools.partial) or function.args:
+            return function, []
+        return function.func, [name for name, on in function.keywords.items() if on is not False]
+
+    function, given = parts(metric)
+    if function is similarity.gradient_similarity:
+        return MEASURES["gradient_similarity"]
+    # `partial(cka, y=fixed)` needs no reference step, but still takes activations as matrices.
+    flags = [name for name in given if name not in ("y", "start")]
+    known = next((m for m in MEASURES.values() if parts(m.function) == (function, flags)), None)
+    if known and flags != given:
+        return dataclasses.replace(known, function=metric, against=None)
+    return known
 
 
 def _arguments_needed(function: Callable[..., Any]) -> int:

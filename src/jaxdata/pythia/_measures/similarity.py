@@ -19,6 +19,7 @@ from jaxdata.pythia._measures.arrays import (
 )
 
 _ROUNDING = 64  # A direction this many epsilons of the strongest one, or less, is only rounding.
+_OUTLIERS = 32  # This many of the largest rows are kept apart from the sums of the others.
 
 
 @functools.partial(jax.jit, static_argnames="debiased")
@@ -41,7 +42,7 @@ def cka(x: ArrayLike, y: ArrayLike, *, debiased: bool = False) -> jax.Array:
         raise DataError(f"Debiased CKA needs at least four rows, and x is {x.shape}. Give more.")
 
     def alignment(x: jax.Array, y: jax.Array) -> jax.Array:
-        x, y = _centred(x), _centred(y)
+        x, y = map(_centred_without_outliers if debiased else _centred, (x, y))
         # With few rows, their products are the smaller, and the unbiased sum cancels less.
         hsic = _hsic_by_rows if x.shape[-2] < max(x.shape[-1], y.shape[-1]) else _hsic_by_columns
         xy, xx, yy = (hsic(*pair, debiased) for pair in ((x, y), (x, x), (y, y)))
@@ -51,7 +52,7 @@ def cka(x: ArrayLike, y: ArrayLike, *, debiased: bool = False) -> jax.Array:
 
 
 def _hsic_by_rows(x: jax.Array, y: jax.Array, debiased: bool) -> jax.Array:
-    """Of centred matrices, and without the constant factor."""
+    """HSIC from the `[n, n]` products of rows, without its constant factor."""
     n = x.shape[-2]
 
     def gram(m: jax.Array) -> jax.Array:
@@ -69,12 +70,24 @@ def _hsic_by_rows(x: jax.Array, y: jax.Array, debiased: bool) -> jax.Array:
 
 def _hsic_by_columns(x: jax.Array, y: jax.Array, debiased: bool) -> jax.Array:
     """The same value, with no `[n, n]` matrix."""
-    n, biased = float(x.shape[-2]), (einsum("...ia,...ib->...ab", x, y) ** 2).sum(MATRIX)
     if not debiased:
-        return biased
-    a, b = (x * x).sum(-1), (y * y).sum(-1)
-    own_rows = n / (n - 2) * einsum("...i,...i->...", a, b)
-    return biased - own_rows + a.sum(-1) / (n - 1) * b.sum(-1) / (n - 2)
+        return (einsum("...ia,...ib->...ab", x, y) ** 2).sum(MATRIX)
+    # The estimator leaves out each row's product with itself. For a huge row, as language models
+    # have at their first token, subtracting that afterwards would cancel all other digits.
+    n, own = float(x.shape[-2]), (x * x).sum(-1) * (y * y).sum(-1)
+    large = _largest_rows(own)
+    others = 1 - large.sum(-2)
+    pairs = _hsic_by_columns(x * others[..., None], y, False) - (own * others).sum(-1)
+    k, m = (einsum("...ka,...ja->...kj", einsum("...ki,...ia->...ka", large, z), z) for z in (x, y))
+    pairs += (k * m * (1 - large) * (1 + others[..., None, :])).sum(MATRIX)
+    a, b = ((z * (z.sum(-2, keepdims=True) - z)).sum(-1) for z in (x, y))
+    return pairs + (a.sum(-1) / (n - 1) * b.sum(-1) - 2 * (a * b).sum(-1)) / (n - 2)
+
+
+def _largest_rows(sizes: jax.Array) -> jax.Array:
+    """One-hot `[..., k, n]`, for the k largest of n sizes."""
+    n = sizes.shape[-1]
+    return jax.nn.one_hot(jax.lax.top_k(sizes, min(_OUTLIERS, n // 2))[1], n, dtype=sizes.dtype)
 
 
 @jax.jit
@@ -143,6 +156,14 @@ def _of_the_same_inputs(x: ArrayLike, y: ArrayLike) -> tuple[jax.Array, jax.Arra
 def _centred(m: jax.Array) -> jax.Array:
     m = scaled(m - m[..., :1, :], MATRIX)  # So that a constant column is exactly zero.
     return m - m.mean(-2, keepdims=True)
+
+
+def _centred_without_outliers(m: jax.Array) -> jax.Array:
+    """No shift changes the unbiased HSIC. The plain mean would spread a huge row over all rows."""
+    distances = (_centred(m) ** 2).sum(-1)
+    typical = jnp.take_along_axis(m, distances.argmin(-1)[..., None, None], -2)
+    m, kept = scaled(m - typical, MATRIX), 1 - _largest_rows(distances).sum(-2)[..., None]
+    return m - (m * kept).sum(-2, keepdims=True) / kept.sum(-2, keepdims=True)
 
 
 def _over_roots(product: jax.Array, one: jax.Array, other: jax.Array) -> jax.Array:

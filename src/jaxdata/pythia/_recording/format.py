@@ -12,13 +12,13 @@ from jaxdata._files.decoding import read_json
 from jaxdata._files.trees import Tree
 from jaxdata._util.parsing import check_version, parsing, validated
 from jaxdata.pythia._runs.choosing import Key
+from jaxdata.pythia._runs.steps import numbered
 
 VERSION = 1
 VERSION_NOTE = "jaxdata.recording"
 """In the metadata of each safetensors file."""
 ABOUT = "recording.json"
 KIND = "a recording"
-_START = re.compile(r"start_([0-9]{1,18})")
 _FILE = re.compile(
     r"step_([0-9]{1,18})\.(?:(weights|activations)|gradients_([0-9]{1,18}))\.safetensors"
 )
@@ -56,10 +56,10 @@ def before(paths: dict[tuple[str, Key], str], step: int) -> dict[tuple[str, Key]
 
 def recordings_in(tree: Tree, names: list[str]) -> Recordings:
     """`names` are those at the top of the tree."""
-    starts = sorted((int(each[1]), each[0]) for each in map(_START.fullmatch, names) if each)
+    starts = numbered(names, "start_")
     paths: dict[tuple[str, Key], str] = {}
     latest: About | None = None
-    for _, folder in starts:
+    for folder in starts.values():
         files = tree.names(folder)
         found = {
             (each[2] or "gradients", Key(int(each[1]), int(each[3]) if each[3] else None)): each[0]
@@ -73,4 +73,4 @@ def recordings_in(tree: Tree, names: list[str]) -> Recordings:
             latest = about = validated(content, About)
         paths = before(paths, about["first_step"])
         paths |= {place: f"{folder}/{name}" for place, name in found.items()}
-    return Recordings(paths, latest, f"start_{starts[-1][0] + 1 if starts else 0}")
+    return Recordings(paths, latest, f"start_{max(starts, default=-1) + 1}")

@@ -110,11 +110,16 @@ class Probe:
     def _outputs(self, structure: Any, parameters: Any, rest: Any, batch: Any) -> dict[str, Any]:
         make = functools.partial(_merged, structure, parameters, rest)
         outputs = module_outputs(make, lambda model: (self.loss or _call)(model, batch))
+        if not outputs:
+            raise DataError(
+                "No module of the model returned a floating-point array, so there are no "
+                "activations. Make loss call the model, or leave out batch."
+            )
         # A glob may name only a parameter, such as a table of positions, which has no output.
         self._order = [name for name in outputs if self._wants("activations", name)]
         if not self._order:
             check_globs(outputs, self.globs, "The model's call", lambda *_: False)
-        return {name: _pooled(outputs[name], self.positions) for name in self._order}
+        return {name: pooled(outputs[name], self.positions) for name in self._order}
 
     def _derivatives(self, structure: Any, parameters: Any, rest: Any, batch: Any) -> Any:
         def loss(parameters: Any) -> Any:
@@ -187,8 +192,8 @@ def _call(model: Any, batch: Any) -> Any:
     return model(*batch) if isinstance(batch, tuple) else model(batch)
 
 
-def _pooled(output: jax.Array, positions: str) -> jax.Array:
-    """Positions are the axes between the batch and the features."""
+def pooled(output: Any, positions: str) -> Any:
+    """Keeps all positions, the last, or their mean. They lie between the batch and the features."""
     if positions == "all" or output.ndim < 3:
         return output
 
@@ -197,6 +202,8 @@ def _pooled(output: jax.Array, positions: str) -> jax.Array:
             return output[(slice(None), *[-1] * (output.ndim - 2))]
         return output.mean(tuple(range(1, output.ndim - 1)), dtype=jnp.float32)
 
+    if not isinstance(output, jax.Array):
+        return pool(output)
     # The model may have made this output with other axis types than its caller has.
     mesh = jax.typeof(output).sharding.mesh
     with contextlib.nullcontext() if mesh.empty else jax.sharding.use_abstract_mesh(mesh):

@@ -1,6 +1,8 @@
 """Records a Flax training run as it goes."""
 
+import collections
 import contextlib
+import itertools
 import json
 import operator
 import os
@@ -23,7 +25,7 @@ from jaxdata._tensors.lazy import InMemory
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.pythia._recording import format
-from jaxdata.pythia._recording.probe import Loss, Probe
+from jaxdata.pythia._recording.probe import Loss, Probe, pooled
 from jaxdata.pythia._runs.choosing import Key, Layers, Steps, as_globs, chosen_steps
 
 
@@ -68,6 +70,8 @@ class Recorder:
         self._is_due = _schedule(every, steps)
         self._gradient_steps = whole_number("gradient_steps", gradient_steps)
         self._last_step = -1
+        self._recent: collections.deque[int] = collections.deque()
+        """The recorded steps that may still get the gradients of later steps."""
         self._start: str | None = None
         self._writer: threading.Thread | None = None
         self._failures: list[BaseException] = []
@@ -100,8 +104,11 @@ class Recorder:
         self._last_step = step
         if self._start is None:
             self._start = self._begin(step)
-        # Each recorded step that is near enough gets this step's gradients.
-        owners = [*filter(self._is_due, range(max(step - self._gradient_steps + 1, 0), step + 1))]
+        owners = self._recent  # Each of these gets this step's gradients.
+        while owners and owners[0] <= step - self._gradient_steps:
+            owners.popleft()
+        if self._is_due(step):
+            owners.append(step)
         if not owners:
             return False
         self.wait()  # So that the host holds one recording at a time.
@@ -110,6 +117,7 @@ class Recorder:
             files["weights", Key(step, None)] = self._copied(probe.weights(model))
             if activations is not None:
                 own = probe.chosen("activations", dict(activations), "activations")
+                own = {name: pooled(x, probe.positions) for name, x in _with_values(own).items()}
                 files["activations", Key(step, None)] = self._copied(own)
             elif probe.batch is not None:
                 files["activations", Key(step, None)] = self._copied(probe.activations(model))
@@ -154,14 +162,7 @@ class Recorder:
         return step
 
     def _copied(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        for name, array in arrays.items():
-            if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
-                raise DataError(f"{name} has no values. Call record outside jit, on a real model.")
-            if isinstance(array, jax.Array) and array.is_deleted():
-                raise DataError(
-                    f"{name} was donated to a step, and is gone. Record what that step returned."
-                )
-        return self._probe.on_host(arrays, keep=jax.process_index() == 0)
+        return self._probe.on_host(_with_values(arrays), keep=jax.process_index() == 0)
 
     def _begin(self, step: int) -> str:
         """Makes the folder of this start, even if the step is not due: it supersedes others."""
@@ -173,15 +174,34 @@ class Recorder:
             "positions": self._probe.positions,
         }
         _check_hosts_agree(about)
-        if jax.process_index():
-            return ""
+        start, earlier = ("", set()) if jax.process_index() else self._new_start(about)
+        # After a resume, the last recordings before it may still wait for gradients.
+        near = range(max(step - self._gradient_steps + 1, 0), step)
+        is_recorded = np.array([each in earlier for each in near], np.int32)
+        if near and jax.process_count() > 1:
+            is_recorded = multihost_utils.broadcast_one_to_all(is_recorded)
+        self._recent.extend(itertools.compress(near, is_recorded))
+        return start
+
+    def _new_start(self, about: format.About) -> tuple[str, set[int]]:
+        """Makes the folder. Returns it, and the earlier recorded steps that stay in the run."""
         if not is_url(self.folder):
             with writing(self.folder):
                 os.makedirs(self.folder, exist_ok=True)
         tree = open_tree(self.folder, None, self._access, download=False)
         found = format.recordings_in(tree, tree.names(""))
-        if found.latest and format.before(found.paths, step):
+        step = about["first_step"]
+        kept = {key.step for _, key in format.before(found.paths, step)}
+        if found.latest and kept:
             self._check_same_choices(found.latest, about)
+            if len(kept) == 1 and any(key.step >= step for _, key in found.paths):
+                # A new run that counts from 1 looks just like a resume after step 0.
+                warn(
+                    f"This run starts at step {step}, so it is taken to resume the one in "
+                    f"{self.folder}: it keeps that run's step {min(kept)}, and supersedes the "
+                    f"rest. If it is a new run, remove {found.next_folder} there, and record into "
+                    "a new folder."
+                )
         elif found.paths:
             warn(
                 f"This run starts at step {step}, so it supersedes all recordings in "
@@ -191,7 +211,7 @@ class Recorder:
         start = f"{self.folder}/{found.next_folder}"
         with new_file(f"{start}/{format.ABOUT}", overwrite=False, access=self._access) as stream:
             stream.write(json.dumps(about, indent=1).encode())
-        return start
+        return start, kept
 
     def _check_same_choices(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
         for name in "layers", "batch", "positions":
@@ -212,6 +232,17 @@ class Recorder:
                     safetensors.write(tensors, stream, notes)
         except Exception as error:
             self._failures.append(error)
+
+
+def _with_values(arrays: Mapping[str, Any]) -> Mapping[str, Any]:
+    for name, array in arrays.items():
+        if isinstance(array, jax.core.Tracer | jax.ShapeDtypeStruct):
+            raise DataError(f"{name} has no values. Call record outside jit, on a real model.")
+        if isinstance(array, jax.Array) and array.is_deleted():
+            raise DataError(
+                f"{name} was donated to a step, and is gone. Record what that step returned."
+            )
+    return arrays
 
 
 def _schedule(every: int | str | None, steps: Steps) -> Callable[[int], bool]:

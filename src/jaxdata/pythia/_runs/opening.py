@@ -24,6 +24,7 @@ def open_store(
     *,
     key: str | None,
     split: str | None,
+    holds: str | None,
     download: bool,
     needs_checkpoints: bool,
 ) -> RunStore:
@@ -33,9 +34,13 @@ def open_store(
         store = HubRun(where, key, access, download)
     elif isinstance(where, str | os.PathLike):
         store = _in_folder(as_path(where), access, key, split, whole)
-    store = store or saved_run(where, key, access)
+    if store is not None and holds is not None:
+        raise DataError(f"{store.name} says itself what it holds. Give kind instead of holds.")
+    store = store or saved_run(where, key, access, holds)
     if split is not None and not isinstance(store, PicoRun):
         raise DataError(f"split is for what pico-train stored, and {store.name} is not. Omit it.")
+    if needs_checkpoints and store.usual_kind != "weights":
+        raise DataError(f"{store.name} holds {store.usual_kind}, not weights. Leave out model.")
     if whole and not isinstance(store, CheckpointRun):
         raise DataError(
             f"{store.name} holds chosen layers, and no whole checkpoints. Leave out model and key."

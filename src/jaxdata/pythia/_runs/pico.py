@@ -8,17 +8,17 @@ from jaxdata._tensors.state_dict import state_dict_in
 from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError
 from jaxdata.pythia._runs.choosing import Key, listed
+from jaxdata.pythia._runs.steps import numbered
 from jaxdata.pythia._runs.store import FileStore, StepTensors
 
-_STEP = re.compile(r"step_([0-9]{1,18})")
 _FILE = re.compile(r"(.+)_(weights|activations|gradients)\.pt")
 
 
 def pico_folders(tree: Tree, names: list[str]) -> dict[int, str]:
     """That of each step, from the names in a run's folder or in its `checkpoints`."""
     parent = "checkpoints/" if "checkpoints" in names else ""
-    steps = filter(None, map(_STEP.fullmatch, tree.names("checkpoints") if parent else names))
-    return {int(each[1]): parent + each[0] for each in steps}
+    steps = numbered(tree.names("checkpoints") if parent else names, "step_")
+    return {step: parent + name for step, name in steps.items()}
 
 
 def pico_files(tree: Tree, steps: dict[int, str]) -> dict[str, dict[tuple[str, int], str]]:

@@ -15,12 +15,12 @@ from jaxdata._util.threads import map_waiting
 from jaxdata.checkpoints._shared import layout_by_names
 from jaxdata.errors import DataError, whole_number
 from jaxdata.pythia._runs.choosing import Key, matches_whole
+from jaxdata.pythia._runs.steps import numbered
 from jaxdata.pythia._runs.store import FileStore, StepTensors
 
 METRICS_ROOT = "rdiehlmartinez/pythia-training-metrics"
 EVALS_ROOT = "rdiehlmartinez/pythia-training-evals"
 _HEADS = {"14m": 4, "70m": 8, "160m": 12, "410m": 16, "1b": 8, "1.4b": 16, "2.8b": 32, "6.9b": 32}
-_STEP = re.compile(r"checkpoint_([0-9]{1,18})")
 _GRADIENTS = re.compile(r"checkpoint_gradients_(mini_)?([0-9]{1,18})\.pickle")
 
 
@@ -49,7 +49,7 @@ def open_size(
 
 def is_published(tree: Tree, names: list[str]) -> bool:
     """Whether a folder with these names in it is that of one size."""
-    first = next(filter(_STEP.fullmatch, natural_order(names)), None)
+    first = next(iter(numbered(names, "checkpoint_").values()), None)
     return first is not None and any(
         name.startswith("checkpoint_") and name.endswith(".pickle") for name in tree.names(first)
     )
@@ -64,8 +64,8 @@ class PublishedRun(FileStore):
         super().__init__(tree)
         self.name = f"{tree.name}/{prefix}".rstrip("/")
         self.title = self.name.rpartition("/")[2]
-        found = filter(None, map(_STEP.fullmatch, tree.names(prefix.rstrip("/"))))
-        self._folders = dict(sorted((int(each[1]), prefix + each[0]) for each in found))
+        found = numbered(tree.names(prefix.rstrip("/")), "checkpoint_")
+        self._folders = {step: prefix + name for step, name in found.items()}
 
     def _paths_at(self, kind: str, steps: set[int] | None) -> dict[Key, str]:
         folders = {s: folder for s, folder in self._folders.items() if not steps or s in steps}

@@ -1,7 +1,6 @@
 """A model on the hub with a revision for each step, which is how EleutherAI published Pythia."""
 
 import fnmatch
-import re
 from collections.abc import Collection
 
 from jaxdata._files.access import Access
@@ -11,8 +10,7 @@ from jaxdata._files.remote.clients import AccessDenied, call_client
 from jaxdata.errors import DataError
 from jaxdata.pythia._runs.choosing import Key
 from jaxdata.pythia._runs.saved import CheckpointRun
-
-_STEP = re.compile(r"(?<![a-z])step[-_]?([0-9]{1,18})(?![0-9])", re.IGNORECASE)
+from jaxdata.pythia._runs.steps import number_after
 
 
 class HubRun(CheckpointRun):
@@ -53,11 +51,12 @@ class HubRun(CheckpointRun):
     def _listed(self) -> dict[int, str]:
         found: dict[int, str] = {}
         for name in self._revisions():
-            step = _STEP.search(name)
-            is_chosen = step and fnmatch.fnmatchcase(name, self._glob or "*")
-            if step and is_chosen and found.setdefault(int(step[1]), name) != name:
+            number = number_after("step", name)
+            if number is None or number % 1 or not fnmatch.fnmatchcase(name, self._glob or "*"):
+                continue
+            if found.setdefault(step := int(number), name) != name:
                 raise DataError(
-                    f"{self._model} has both {found[int(step[1])]} and {name} at step {step[1]}. "
+                    f"{self._model} has both {found[step]} and {name} at step {step}. "
                     f"Choose one series with a glob, such as {self._model}@{name[:4]}*."
                 )
         if not found:

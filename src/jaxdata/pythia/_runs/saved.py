@@ -1,47 +1,80 @@
 """Runs that are a series of ordinary checkpoints."""
 
-import collections
+import contextlib
 import dataclasses
-import itertools
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxdata import checkpoints
 from jaxdata._files.access import Access, is_url
 from jaxdata._files.file import ChangedError
+from jaxdata._files.find import find_file
 from jaxdata._files.paths import Paths, as_path
-from jaxdata._tensors.collection import find_checkpoints, steps_of
 from jaxdata._tensors.dtypes import is_float
+from jaxdata._tensors.formats import format_named_by
+from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.orbax.reader import MARKER
+from jaxdata._util.threads import map_waiting
 from jaxdata.checkpoints._shared import dequantized, layout_by_names, model_config
-from jaxdata.errors import DataError, warn, whole_number
-from jaxdata.pythia._runs.choosing import Key, listed, plain
+from jaxdata.errors import DataError, whole_number
+from jaxdata.pythia._runs.choosing import Key, plain
+from jaxdata.pythia._runs.converted import OWN_OUTPUT, by_gradient_step, note_in
+from jaxdata.pythia._runs.finding import checkpoints_by_step
+from jaxdata.pythia._runs.steps import shared_folders
 from jaxdata.pythia._runs.store import RunStore, StepTensors
 
 _TRAINING_STATE = re.compile(r"(^|\.)(opt_state|optimizer(_state)?|optim|rngs?)(\.|$)")
 
 
 class CheckpointRun(RunStore):
-    kinds = ("weights",)
+    """One checkpoint for each step. All hold the same kind of tensors, which is usually weights."""
 
-    def __init__(self, name: str, paths: dict[int, str], key: str | None, access: Access) -> None:
+    def __init__(
+        self,
+        name: str,
+        paths: dict[int, str],
+        key: str | None,
+        access: Access,
+        holds: str = "weights",
+    ) -> None:
         self.name, self.title = name, _title(name)
         self.paths = paths
+        self.kinds, self.usual_kind = (holds,), holds
+        self.other_kinds = f"It holds only {holds}."
+        if holds == "weights":
+            self.other_kinds = (
+                "To compute them, give run a model and a batch, and for gradients a loss. If the "
+                "files hold activations or gradients and not weights, say so with holds (--holds)."
+            )
         self.is_remote = any(map(is_url, paths.values()))
         self._key, self._access = key, access
         self._versions: dict[int, tuple[object, ...]] = {}
 
     def _keys_at(self, kind: str, steps: set[int] | None) -> Collection[Key]:
-        return [Key(step, None) for step in self.paths]
+        if not kind.startswith("gradients"):
+            return [Key(step, None) for step in self.paths]
+        chosen = [step for step in self.paths if steps is None or step in steps]
+        found = map_waiting(self.checkpoint, chosen, remote=self.is_remote)
+        return [
+            Key(step, gradient_step)
+            for step, each in zip(chosen, found, strict=True)
+            for gradient_step in _gradients_in(each, step)
+        ]
 
     def checkpoint(self, step: int) -> checkpoints.Checkpoint:
-        """Unless a key was given, it lacks the state of the optimizer and of random streams."""
+        """Opens a step. Unless a key was given, optimizer and random state are left out."""
         options = self._access.storage_options
         found = checkpoints.read(self.paths[step], key=self._key, storage_options=options)
         version = found.file.size, found.file.stamp
         if self._versions.setdefault(step, version) != version:
             raise ChangedError(f"{found.path} has changed since it was opened. Open the run again.")
+        if (note := note_in(found.file)) and note["kind"] != self.usual_kind:
+            raise DataError(
+                f"{found.path} holds {note['kind']}, but the run is read as {self.usual_kind}. "
+                "Leave out holds, and convert each kind into a folder of its own."
+            )
         if self._key is not None or found.format == "torch":  # There the reader has chosen.
             return found
         kept = {n: each for n, each in found.tensors.items() if not _TRAINING_STATE.search(n)}
@@ -50,57 +83,52 @@ class CheckpointRun(RunStore):
     def open(self, kind: str, key: Key) -> StepTensors:
         found = self.checkpoint(key.step)
         config = model_config(found)
-        tensors = dequantized(found.tensors, config, found.path)
-        if self._key != "":  # Counters, such as the step, are no weights.
-            tensors = {n: each for n, each in tensors.items() if each.shape or is_float(each.dtype)}
-        # safetensors says `torch` whoever wrote it, so the names have the first word.
-        layout = "flax" if layout_by_names(tensors) == "flax" else found.layout or "torch"
+        # safetensors says `torch` whoever wrote it, so the names are asked first.
+        layout = "flax" if layout_by_names(found.tensors) == "flax" else found.layout or "torch"
+        if key.gradient_step is not None:
+            tensors = _gradients_in(found, key.step)[key.gradient_step]
+        elif kind == "activations":
+            tensors = {name.removesuffix(OWN_OUTPUT): x for name, x in found.tensors.items()}
+            layout = found.layout or "flax"
+        else:
+            tensors = dequantized(found.tensors, config, found.path)
+            if self._key != "":  # Counters, such as the step, are not weights.
+                tensors = {n: x for n, x in tensors.items() if x.shape or is_float(x.dtype)}
+        if note := note_in(found.file):
+            return StepTensors(found.path, tensors, note["layout"], note["num_heads"])
         heads = (config or {}).get("num_attention_heads")
         return StepTensors(found.path, tensors, layout, heads if type(heads) is int else None)
 
 
-def saved_run(where: Paths | Mapping[Any, Any], key: str | None, access: Access) -> CheckpointRun:
+def _gradients_in(found: checkpoints.Checkpoint, step: int) -> dict[int, dict[str, Lazy]]:
+    """`convert` writes several gradient steps into one Orbax checkpoint. Other files have one."""
+    several = by_gradient_step(found.tensors) if found.format == "orbax" else {}
+    return several or {step: found.tensors}
+
+
+def saved_run(
+    where: Paths | Mapping[Any, Any], key: str | None, access: Access, holds: str | None
+) -> CheckpointRun:
     if isinstance(where, Mapping):
         paths = {whole_number("Each step", plain(s), 0): as_path(p) for s, p in where.items()}
         if not paths:
             raise DataError("The dict of checkpoints is empty. Give a path for each step.")
     else:
-        paths = _by_step(find_checkpoints(where, access))
-    if isinstance(where, str | os.PathLike):
-        return CheckpointRun(as_path(where).rstrip("/"), paths, key, access)
-    levels = zip(*(path.split("/")[:-1] for path in paths.values()), strict=False)
-    shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
-    return CheckpointRun("/".join(names[0] for names in shared) or "run", paths, key, access)
+        paths = checkpoints_by_step(where, access)
+    is_one_path = isinstance(where, str | os.PathLike)
+    name = as_path(where).rstrip("/") if is_one_path else "/".join(shared_folders(paths.values()))
+    holds = holds or _noted_kind(paths[min(paths)], access)
+    return CheckpointRun(name or "run", paths, key, access, holds)
 
 
-def _by_step(paths: list[str]) -> dict[int, str]:
-    fix = "Give a glob of one run's checkpoints, or a dict from each step to its path."
-    found: dict[int, list[str]] = collections.defaultdict(list)
-    unnumbered = []
-    # What lies inside a checkpoint's folder, such as pico-train's tensors, is no step of its own.
-    folders = {path.rstrip("/") for path in paths}
-    paths = [path for path in paths if folders.isdisjoint(_parents(path))]
-    for path, step in zip(paths, steps_of(paths), strict=True):
-        if step is not None and step >= 0 and step == int(step):
-            found[int(step)].append(path)
-        elif step is None:
-            unnumbered.append(path)
-        else:
-            raise DataError(f"{path} is numbered {step}, which is no step. {fix}")
-    if not found:
-        raise DataError(f"The name of {paths[0]} has no step, such as step_100. {fix}")
-    for step, alike in found.items():
-        # A link such as `latest` is the same checkpoint.
-        if len({path if is_url(path) else os.path.realpath(path) for path in alike}) > 1:
-            raise DataError(f"{alike[0]} and {alike[-1]} are both at step {step}. {fix}")
-    taken = {os.path.realpath(path) for alike in found.values() for path in alike}
-    if unnumbered := [path for path in unnumbered if os.path.realpath(path) not in taken]:
-        warn(f"The run leaves out what has no step in its name: {listed(unnumbered, 4)}. {fix}")
-    return {step: found[step][0] for step in sorted(found)}
-
-
-def _parents(path: str) -> Iterator[str]:
-    return itertools.accumulate(path.rstrip("/").split("/")[:-1], "{}/{}".format)
+def _noted_kind(path: str, access: Access) -> str:
+    with contextlib.suppress(DataError):  # A damaged step is an error only once it is read.
+        marker = f"{path.rstrip('/')}/{MARKER}"
+        if not format_named_by(path) and (
+            note := note_in(find_file(marker, access, optional=True))
+        ):
+            return note["kind"]
+    return "weights"
 
 
 def _title(name: str) -> str:

@@ -33,11 +33,10 @@ class RunStore(abc.ABC):
     """Whether a step's tensors are all made together, so that they are best used together."""
     kinds: Collection[str] = ("weights", "activations", "gradients")
     """Those that it may have."""
-    other_kinds = (
-        "To compute them, give run a model and a batch, and for gradients a loss. Or measure "
-        "kind='weights'."
-    )
-    """How to get a kind that it lacks."""
+    usual_kind = "weights"
+    """The kind that is read if the user names none."""
+    other_kinds = "To compute them, give run a model and a batch, and for gradients a loss."
+    """Tells the user how to get a kind that the run lacks."""
 
     def keys(self, kind: str, steps: Steps, gradient_steps: Steps = None) -> list[Key]:
         if kind.removesuffix("_mini") not in self.kinds:
