@@ -301,3 +301,33 @@ def test_a_local_tokenizer_has_no_revision():
     assert "tokenizer_revision" not in mixture().recipe
     with pytest.raises(DataError, match="Leave it out for a path"):
         build("a.txt", "tokenizer", tokenizer_revision="v1")
+
+
+def test_messages_name_the_part_of_a_mixture(folder, command):
+    mixture().save("set.pt")
+    Path("b.jsonl").write_text('{"q": "other"}\n' * 9)
+    printed = command("calibration", "check", "set.pt")[1]
+    assert f"The rows of b.jsonl differ. Relative paths were read from {folder}" in printed
+    Path("src").mkdir()
+    Path("src/a.py").write_text("pass")
+    flags = *SMALL, "--share", 3, "--share", 1, "--strategy", "src=windows"
+    errors = command("calibration", "build", "a.txt", "src/", "s", *flags)[2]
+    assert "src/ (data set 2, whose share is 2 rows) has too little text" in errors
+    assert "a window needs" in errors
+
+
+def test_a_list_may_name_folders():
+    Path("src").mkdir()
+    Path("src/a.py").write_text("def cat(): pass\n" * 9)
+    Path("c.txt").write_text("a dog\n")
+    rows = build(["src", "c.txt"], "tokenizer", num_samples=2, length=2, strategy="documents")
+    assert sorted(rows.texts) == ["a dog\n", "def cat(): pass\n" * 9]
+    assert calibration.rebuild(rows.recipe).checksum == rows.checksum
+    rows = build(["src", "a text"], TOKENIZER, num_samples=2, length=2, strategy="documents")
+    assert sorted(rows.texts) == ["a text\n", "src\n"]
+
+
+def test_rows_that_are_cut_to_the_same_start_are_warned_of():
+    texts = [f"the cat sat on a mat {number}" for number in range(8)]
+    with pytest.warns(DataWarning, match="only 1 of its 8 rows differ"):
+        build(texts, TOKENIZER, num_samples=8, length=3, strategy="documents")

@@ -262,3 +262,15 @@ def test_a_partial_of_our_function_keeps_its_kind_and_reference(tmp_path):
         assert (table.title, table.to_csv()) == (expected.title, expected.to_csv())
     fixed = pythia.analyze(partial(pythia.cka, y=maps[1].reshape(60, 2), debiased=True), run)
     assert fixed.to_csv() == pythia.analyze("debiased_cka", run).to_csv()
+
+
+def test_channels_that_seem_to_come_first_and_a_start_of_zeros_are_warned_of(tmp_path):
+    maps = np.random.default_rng(0).standard_normal((2, 5, 2, 4, 4), np.float32)
+    with pytest.warns(DataWarning, match="'a' .* is taken to have its channels last"):
+        pythia.analyze("stable_rank", recorded(tmp_path / "a", maps), kind="activations")
+    with pytest.warns(DataWarning, match="channels last"):
+        with pythia.Recorder(tmp_path / "b", positions="mean") as recorder:
+            recorder.record(0, {"w": np.ones(2)}, activations={"a": maps[0]})
+    run = saved(tmp_path / "c", {step: {"bias": np.full(2, float(step))} for step in (0, 1)})
+    with pytest.warns(DataWarning, match="infinite for what is all zeros at step 0: bias"):
+        pythia.analyze("relative_distance", run)

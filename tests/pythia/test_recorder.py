@@ -299,7 +299,7 @@ def test_mistakes(tmp_path):
         "w has no values": lambda: jax.jit(lambda w: recording({"w": w}, 0))(X),
         "w was donated": lambda: recording({"w": gone}, 0),
         "no layer that matches 'fc3'. It has: fc1": lambda: recording(Mlp(), 0, layers="fc3"),
-        "need a model to call": lambda: recording({"w": X}, 0, batch=X),
+        "need a Flax model to call": lambda: recording({"w": X}, 0, batch=X),
         "holds no weights": lambda: recording(LinenMlp(), 0),
         "needs a batch": lambda: recording(Mlp(), loss=loss),
         "holds a str": lambda: recording(Mlp(), batch="text"),
@@ -357,3 +357,24 @@ def test_a_kill_in_the_middle_of_a_file_and_a_resume(tmp_path):
     assert_the_programs_run(tmp_path, [0, 1, 2])
     subprocess.run([*PROGRAM, tmp_path, "2", "5"], check=True, **options)
     assert_the_programs_run(tmp_path, [0, 1, 2, 3, 4])
+
+
+def test_a_torch_loop(tmp_path):
+    torch = pytest.importorskip("torch")
+    conv = torch.nn.Conv2d(2, 5, 3)
+    (maps := conv(torch.randn(4, 2, 5, 5))).square().mean().backward()
+    gradients = {name: each.grad for name, each in conv.named_parameters()}
+    with pythia.Recorder(tmp_path / "a") as recorder:
+        for step, model in enumerate([conv, conv.state_dict()]):
+            recorder.record(step, model, gradients, activations={"conv": maps})
+    run = pythia.run(tmp_path / "a")
+    for step in run.steps:
+        assert_step(run, step, {name: x.numpy() for name, x in conv.state_dict().items()})
+        assert_step(run.of("gradients"), step, {n: x.numpy() for n, x in gradients.items()}, step)
+        assert_step(
+            run.of("activations"), step, {"conv": maps.detach().permute(0, 2, 3, 1).numpy()}
+        )
+    with pytest.raises(DataError, match="need a Flax model to call.*In a torch loop"):
+        pythia.Recorder(tmp_path / "b", batch=X).record(0, conv)
+    with pytest.raises(DataError, match="must be a Flax model"):
+        pythia.run(tmp_path / "a", model=conv, batch=X)

@@ -95,7 +95,7 @@ def test_what_is_no_single_run(tmp_path):
         "does not exist": lambda: pythia.run(tmp_path / "missing"),
         "no weights at step 3. Choose among: 0, 2, 10": lambda: pythia.run(folder, steps=3),
         "no layer that matches 'fc3'": lambda: pythia.analyze("norm", run, layers="fc3"),
-        "give run a model and a batch": lambda: pythia.analyze("cka", run),
+        "give run a Flax model and a batch": lambda: pythia.analyze("cka", run),
         "batch is for running a model": lambda: pythia.run(folder, batch=X),
         "split is for what pico-train": lambda: pythia.run(folder, split="val"),
         "no argument 'step'": lambda: pythia.run(folder, step=2),

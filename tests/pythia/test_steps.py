@@ -27,6 +27,7 @@ def steps(names):
         ("weights.01-0.93.pt weights.02-1e-3.pt", [1, 2]),
         ("vit_b16_500_fp16.pt vit_b16_2k_fp16.pt vit_b16.pt", [500, 2000, None]),
         ("100_steps_3_layers.pt 200_steps_3_layers.pt", [100, 200]),
+        ("resnet18_03_loss0.186.pt resnet18_04_loss0.1.pt", [3, 4]),
         ("a/10/default b/20/default best", [10, 20, None]),
         ("checkpoint-7/model.safetensors", [7]),
         ("resnet18.pt", [None]),
@@ -44,6 +45,7 @@ def test_steps(names, expected):
         ("epoch1_iter500.pt epoch2_iter100.pt epoch2_iter300.pt", "by its iter, but after it"),
         ("ep1_step100.pt ep2_step200.pt ep3_step100.pt", "by its ep, but after it"),
         ("model_100_v2.pt model_200_v3.pt", "which number is the step"),
+        ("e1_acc30.pt e2_acc50.pt", "which number is the step"),
         ("model_0.93.pt model_0.53.pt", "which number is the step"),
         ("last-v1.ckpt last-v2.ckpt", "which number is the step"),
         ("seed1/best.pt seed2/best.pt", "which number is the step"),
@@ -63,15 +65,22 @@ def save(path, value):
     if path.suffix in ("", ".msgpack"):
         path.write_bytes(flax.serialization.to_bytes(tensors))
     elif path.suffix == ".tar":
-        checkpoints.write(tensors, path.with_suffix(""))
-        path.with_suffix("").rename(path)
+        checkpoints.write(tensors, path.with_suffix(".pt"))
+        path.with_suffix(".pt").rename(path)
     else:
         checkpoints.write(tensors, path)
 
 
 @pytest.mark.parametrize(
     "name",
-    ["step_{}.npz", "m_{}.msgpack", "checkpoint_{}", "checkpoint_{}.pth.tar", "step_{}/params.npz"],
+    [
+        "step_{}.npz",
+        "m_{}.msgpack",
+        "checkpoint_{}",
+        "checkpoint_{}.pth.tar",
+        "step_{}/params.npz",
+        "m_{}.tar",
+    ],
 )
 def test_checkpoints_with_suffixes_that_data_has_too(tmp_path, name):
     for step in 2, 10:

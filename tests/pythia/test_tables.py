@@ -82,3 +82,19 @@ def test_runs_side_by_side():
     assert list(pythia.side_by_side([small, small]).tables) == ["small (1)", "small (2)"]
     with pytest.raises(DataError, match="hold cka and norm"):
         pythia.side_by_side({"a": small, "b": dataclasses.replace(small, metric="cka")})
+
+
+def test_evenly_spaced_steps_get_a_linear_axis():
+    for steps, scale in ([1, 100, 200, 300, 350], "linear"), ([0, 1, 2, 4, 8], "symlog"):
+        (axes,) = pythia.Table("", "cka", ["a"], steps, np.ones((1, 5))).plot().axes
+        assert axes.get_xscale() == scale
+
+
+def test_a_table_prints_briefly_and_gives_a_layers_row():
+    values = np.arange(5000.0).reshape(100, 50)
+    table = pythia.Table("Weights", "norm", [f"a{n}" for n in range(100)], [*range(50)], values)
+    lines = str(table).splitlines()
+    assert (len(lines), lines[-1].split()[::7]) == (22, ["a99", "4999"])
+    assert table["a3"].tolist() == values[3].tolist()
+    with pytest.raises(DataError, match="no row 'b'. It has: a0"):
+        table["b"]

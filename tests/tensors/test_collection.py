@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from jaxdata import DataError, DataWarning, checkpoints
 from jaxdata._files.paths import natural_order
-from jaxdata._tensors.collection import find_checkpoints, number_in
+from jaxdata._tensors.collection import checkpoints_in, find_checkpoints, number_in
 
 BESIDE = ["optimizer.pt", "scheduler.pt", "rng_state_0.pth", "training_args.bin", "scaler.pt"]
 
@@ -113,9 +113,47 @@ def test_runs_stay_together_and_an_order_without_ties_stays(tmp_path_factory, ru
         ("a_shift-3.pt", "shift", -3),
         ("shift=-3-a.pt", "shift", -3),
         ("net-heads-3.pt", "heads", 3),
+        ("max_epoch=100-epoch=3.ckpt", "epoch", 3),
+        ("val_loss=0.2-loss=0.1.ckpt", "loss", 0.1),
+        ("class0_0012_class5.pt", "class", 0),
+        ("epoch_3_0.93.pt", "epoch", 3),
+        ("lr0.1_seed2/checkpoints/a.pt", "lr", 0.1),
         ("substep3.pt", "step", None),
         ("step10k.pt", "step", None),
     ],
 )
 def test_numbers(path, field, number):
     assert repr(number_in(path, field)) == repr(number)
+
+
+def test_numbers_in_doubt():
+    with pytest.raises(DataError, match="both 0.5 and 0.99"):
+        number_in("train_acc=0.99-val_acc=0.5.ckpt", "acc")
+    for path in "lr0p01.pt", "lr0_001.pt", "lr0_001/a.pt", "lr1p5_s1/a.pt":
+        with pytest.raises(DataError, match="or a decimal written with"):
+            number_in(path, "lr")
+    with pytest.warns(DataWarning, match="below /data/epoch200_sweep is taken from"):
+        assert number_in("/data/epoch200_sweep/run1/best.pt", "epoch") == 200
+
+
+def test_a_runs_folder_loses_no_checkpoint_silently(tmp_path):
+    def inside(run):
+        return [os.path.relpath(path, tmp_path) for path in checkpoints_in(f"{tmp_path}/{run}")]
+
+    lay_out(tmp_path, ["a/pytorch_model.bin", "a/checkpoint-1/pytorch_model.bin"])
+    assert inside("a") == ["a", "a/checkpoint-1"]
+    lay_out(tmp_path, names := ["b/best.pt", "b/checkpoints/epoch_1.pt"])
+    assert inside("b") == names
+    lay_out(tmp_path, ["c/model.safetensors", "c/original/whole.pth"])
+    lay_out(tmp_path, ["d/pytorch_model.bin", "d/epoch_1.pt"])
+    for run, left in ("c", "whole.pth"), ("d", "epoch_1.pt"):
+        with pytest.warns(DataWarning, match=f"{left}, are left out"):
+            assert inside(run) == [run]
+
+
+def test_models_that_are_named_like_training_state(tmp_path):
+    lay_out(tmp_path, ["a/optimizer_0/model.pt", "a/optimizer_1/model.pt", "b/rng_0.pt"])
+    lay_out(tmp_path, ["c/1/model.pt", "c/1/rng_0.pt"])
+    assert found(tmp_path, "a") == ["a/optimizer_0", "a/optimizer_1"]
+    assert found(tmp_path, "b") == ["b/rng_0.pt"]
+    assert find_checkpoints(tmp_path / "c") == [f"{tmp_path}/c/1/model.pt"]

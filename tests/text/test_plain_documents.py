@@ -114,6 +114,9 @@ def test_what_lies_below_a_folder_is_looked_at():
     with pytest.warns(DataWarning, match=r"such as code/src/deep/a\.py.*document='file'"):
         assert texts("code") == ["code/requirements.txt"]
     assert texts("plain") == ["plain/a.txt"]
+    write("mixed/chats.json", "mixed/notes/a.md")
+    with pytest.warns(DataWarning, match=r"such as mixed/notes/a\.md"):
+        assert texts("mixed") == ["mixed/chats.json"]
 
 
 def test_texts_that_end_like_source_files_stay_texts():

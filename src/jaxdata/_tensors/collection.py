@@ -39,9 +39,11 @@ _INDEXES = tuple(suffix + INDEX_SUFFIX for suffix in FILE_SUFFIXES)
 _ADAPTERS = ("adapter_model.safetensors", "adapter_model.bin")
 _NAMES_OF_A_MODEL = (*file_names.TRANSFORMERS_NAMES, *_ADAPTERS, *file_names.FLAX_NAMES)
 _TRAINING_STATE = re.compile(
-    r"(optim|optimizer|(lr_)?scheduler|sampler|dl_state_dict|rng)(_state)?([-_]\d+)?\.(bin|pth?)"
-    r"|optimizer_\d+"  # A folder, from FSDP.
+    r"(optim|optimizer|(lr_)?scheduler|sampler|dl_state_dict|rng_state)(_state)?([-_]\d+)?\.(bin|pth?)"
+    r"|rng\.(bin|pth?)"
 )
+_RANDOM_STATE_OR_SEED = re.compile(r"rng[-_]\d+\.(bin|pth?)")
+_FSDP_OPTIMIZER = re.compile(r"optimizer_\d+")
 
 
 def find_checkpoints(
@@ -79,9 +81,16 @@ def find_checkpoints(
 
 
 def checkpoints_in(folder: str, access: Access = DEFAULT_ACCESS) -> list[str]:
-    """A folder that is one model, or else every checkpoint below it. There may be none."""
-    scanned = _scan(folder.rstrip("/"), access)
-    found = [scanned.path] if scanned.is_one and len(scanned.found) > 1 else scanned.found
+    """Every checkpoint of the run in a folder, or the one model that it is. There may be none."""
+    scanned = _scan(folder := folder.rstrip("/"), access)
+    found = scanned.found
+    # The folders in a model's own, such as `original/`, hold its parts or other forms of it.
+    if scanned.is_one and found[1:] and not any(_has_step(each[len(folder) :]) for each in found):
+        warn(
+            f"{folder} is read as one model, so the checkpoints below it, such as {found[-1]}, are "
+            "left out. To choose, give a glob: ** reaches all of them."
+        )
+        found = [scanned.path]
     return [_absolute(each) for each in _untangled(natural_order(found))]
 
 
@@ -131,7 +140,7 @@ def _choose(where: str, files: list[str], folders: list[str], access: Access) ->
         whole = _is_whole(folder, access)  # Otherwise its own files are listed, and stand for it.
         return _Scanned(folder, whole, [folder] * whole)
 
-    wanted = natural_order(each for each in folders if not _is_training_state(each))
+    wanted = natural_order(each for each in folders if not _is_fsdp_optimizer(each, access))
     scanned = [each for each in map_waiting(look, wanted, remote=is_url(where)) if each.found]
     ones = {each.path.rstrip("/") for each in scanned if each.found == [each.path]}
     scanned = [each for each in scanned if os.path.dirname(each.path.rstrip("/")) not in ones]
@@ -151,6 +160,18 @@ def _choose(where: str, files: list[str], folders: list[str], access: Access) ->
 def _is_training_state(path: str) -> bool:
     name = os.path.basename(path.rstrip("/"))
     return file_names.is_of_a_run(name) or bool(_TRAINING_STATE.fullmatch(name))
+
+
+def _is_fsdp_optimizer(folder: str, access: Access) -> bool:
+    """A run in a sweep of optimizers may be named `optimizer_0` too, but holds ordinary files."""
+    if not _FSDP_OPTIMIZER.fullmatch(os.path.basename(folder.rstrip("/"))):
+        return False
+    names = map(os.path.basename, list_folder(f"{folder.rstrip('/')}/", access))
+    return _has_marker(folder, access) or any(map(format_of_parts, names))
+
+
+def _has_step(path: str) -> bool:
+    return bool(re.search(rf"(?i)(?<![a-z])({'|'.join(STEP_FIELDS)})[-=_]?\d|/\d+(/|\.|$)", path))
 
 
 def _without_shards(files: list[str], access: Access) -> list[str]:
@@ -192,18 +213,24 @@ def _scan(path: str, access: Access, around: tuple[str, ...] = ()) -> _Scanned:
     inner = [
         _scan(f"{folder}/{name}", access, (*around, real))
         for name in subfolders(folder, access)
-        if UNFINISHED not in name and not _is_training_state(name)
+        if UNFINISHED not in name and not _is_fsdp_optimizer(f"{folder}/{name}", access)
         if not (is_trainers and name.startswith("global_step"))
     ]
     below = [found for each in inner for found in each.found]
     if STEP_MARKER in names and below:
         return _Scanned(path, True, [path])
     weights = [name for name in names if not _is_training_state(name)]
-    chosen = file_names.weights_among(weights)
+    others = [name for name in weights if not _RANDOM_STATE_OR_SEED.fullmatch(name)]
+    chosen = file_names.weights_among(others) or file_names.weights_among(weights)
     chosen = chosen or [name for name in file_names.FLAX_NAMES if name in names][:1]
     if set(chosen) == set(_ADAPTERS):
         return _Scanned(path, False, [f"{folder}/{_ADAPTERS[0]}", *below])
     if len(chosen) == 1 and chosen[0] in _NAMES_OF_A_MODEL:
+        if left := [name for name in others if name.endswith(FILE_SUFFIXES) and _has_step(name)]:
+            warn(
+                f"{folder} is read as its {chosen[0]}, so the checkpoints beside that, such as "
+                f"{left[0]}, are left out. To choose, give a glob: ** reaches all of them."
+            )
         return _Scanned(path, True, [path, *below])
     files = [f"{folder}/{name}" for name in chosen]
     files = [each for each in files if _holds_weights(each, access)]
@@ -233,35 +260,67 @@ def _holds_weights(path: str, access: Access) -> bool:
 
 STEP_FIELDS = ("step", "steps", "iter", "iteration", "checkpoint", "ckpt", "epoch", "ep")
 """The words that count a run's progress, with the finest first."""
-_NEVER_NEGATIVE = {*STEP_FIELDS, "seed", "run", "version", "fold", "trial", "class", "model"}
-_NEVER_NEGATIVE |= {"lr", "wd", "bs", "acc", "width", "depth", "rank", "dropout", "momentum"}
+_COUNTS = {*STEP_FIELDS, "seed", "run", "version", "fold", "trial", "class", "model"}
+_COUNTS |= {"bs", "width", "depth", "rank"}
+_RATES = {"lr", "wd", "acc", "dropout", "momentum"}
 _NUMBER = r"\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+(?![kKmMbB](?![A-Za-z]))"  # Not the 10 of `10k`.
 
 
 def number_in(path: str, field: str) -> int | float | None:
     """The number after a word in a file's name, or else in the nearest folder's that has one.
 
+    A name that could be read in two ways is an error.
+
     >>> [number_in("lr0.01_seed4/epoch=3-step=100.ckpt", each) for each in ("lr", "epoch", "acc")]
     [0.01, 3, None]
     >>> number_in("out/checkpoint-500/model.safetensors", "checkpoint")
     500
     """
-    word, parts = re.escape(field), path.rstrip("/").split("/")
-    # The plainest spelling goes first, so that `max_acc=1_acc0.9` has an acc of 0.9.
-    patterns = (
-        rf"(?:^|_){word}()(-?{_NUMBER})(?=[_.]|$)",
-        rf"(?i)(?<![a-z]){word}([=_: ]?)(-?{_NUMBER})",
-    )
-    for at in reversed(range(len(parts))):
-        for found in filter(None, (re.search(each, parts[at]) for each in patterns)):
-            text = found[2]
-            around = parts[at][found.start() - 1 : found.start()], parts[at][found.end() :][:1]
-            if not found[1] and (field.lower() in _NEVER_NEGATIVE or "-" in around):
-                text = text.removeprefix("-")  # The dash only separates.
-            return _number(text)
-        if at and parts[at - 1].lower() == field.lower() and (bare := _bare_number(parts[at])):
+    parts = path.rstrip("/").split("/")
+    for up, part in enumerate(reversed(parts)):
+        if (number := _labelled_number(path, part, field, is_file=not up)) is not None:
+            # `lr0.1/checkpoints/a.pt` is clear, but `epoch200_sweep/run1/a.pt` is not.
+            if up > 1 and (field.lower() in STEP_FIELDS or not part[-1].isdigit()):
+                warn(
+                    f"The {field} of checkpoints below {'/'.join(parts[:-up])} is taken from that "
+                    "folder's name, as no nearer name has one. If it is wrong, give a table."
+                )
+            return number
+        is_under_field = parts[-up - 2 : -up - 1] and parts[-up - 2].lower() == field.lower()
+        if is_under_field and (bare := _bare_number(part)):
             return _number(bare)
     return None
+
+
+def _labelled_number(path: str, name: str, field: str, *, is_file: bool) -> int | float | None:
+    word, is_count = re.escape(field), field.lower() in _COUNTS
+    # The first release read only this spelling, in the file's own name, and took the first.
+    plain = re.search(rf"(?:^|_){word}()(-?{_NUMBER})(?=[_.]|$)", name) if is_file else None
+    found = (
+        [plain] if plain else [*re.finditer(rf"(?i)(?<![a-z]){word}([=_: ]?)(-?{_NUMBER})", name)]
+    )
+    # In `max_epoch=100-epoch=3`, the first is the end of another field's name.
+    found = [each for each in found if not re.search("[A-Za-z]_$", name[: each.start()])] or found
+    numbers = []
+    for each in found:
+        text, after = each[2], name[each.end() :]
+        has_other_point = text.lstrip("-").isdecimal() and re.match(r"[p_]\d", after)
+        is_doubtful = text == "0" and field.lower() in _RATES if plain else not is_count
+        if has_other_point and is_doubtful:
+            raise DataError(
+                f"In {path}, the {field} may be {text} or a decimal written with {after[0]!r} for "
+                "its point. Give the zoo as a table, or a function that reads these names."
+            )
+        is_dashed = "-" in (name[each.start() - 1 : each.start()], after[:1])
+        if not each[1] and (is_count or field.lower() in _RATES or is_dashed):
+            text = text.removeprefix("-")  # The dash only separates.
+        numbers.append(_number(text))
+    if len(set(numbers)) > 1:
+        raise DataError(
+            f"{path} gives {field} as both {min(numbers)} and {max(numbers)}. Give the field's "
+            f"whole name, such as val_{field}, or give the zoo as a table."
+        )
+    return numbers[0] if numbers else None
 
 
 def _stem(name: str) -> str:

@@ -139,7 +139,11 @@ def build(
         clean = Cleaner(part, _own(part.separator, separator), encoder.render)
         sampler, places = Sampler(records, clean, seed, number), np.flatnonzero(owners == number)
         size, shortest = (len(places), length - start), max(_own(part.min_length, min_length), 1)
-        job = Job(sampler, encoder, *size, shortest, part.limit, records.name)
+        name = records.name
+        if len(shares) > 1:
+            given = os.fspath(part.data) if isinstance(part.data, str | os.PathLike) else name
+            name = f"{given} (data set {number + 1}, whose share is {len(places):,} rows)"
+        job = Job(sampler, encoder, *size, shortest, part.limit, name)
         counts = {"share": share, "rows": len(places), "documents": 0, "cut": 0}
         for row, place in zip(
             _rows(_own(part.strategy, strategy), job, clean), places, strict=True
@@ -154,8 +158,11 @@ def build(
                 progress(done := done + 1, num_samples)
         counts["padding"] = padding_of(mask[places])
         if num_samples > 1:  # One row is a look at a document, and calibrates nothing.
-            _warn_of_padding(counts["padding"], records.name, length)
-        parts.append(_parts.described(part, records) | counts | {"dropped": _dropped(job, clean)})
+            _warn_of_padding(counts["padding"], name, length)
+        if counts["cut"] > 3:
+            _warn_of_equal_rows(input_ids[places], name)
+        notes = {"dropped": _dropped(job, clean), "checksum": checksum_of(input_ids[places])}
+        parts.append(_parts.described(part, records) | counts | notes)
 
     values = num_samples, length, seed, strategy, separator, bos, min_length, pad_id, chat_template
     recipe = {
@@ -195,6 +202,15 @@ def _warn_of_padding(share: float, name: str, length: int) -> None:
             f"{(1 - share) * length:,.0f} of {length:,} tokens on average. A quantizer that has no "
             "mask would calibrate mostly on that. Use strategy='concat', lower length, or raise "
             "min_length; of plain text, document='paragraph' or 'file' makes longer documents."
+        )
+
+
+def _warn_of_equal_rows(rows: np.ndarray, name: str) -> None:
+    if 4 * (distinct := len({row.tobytes() for row in rows})) <= len(rows):
+        warn(
+            f"{name}: only {distinct:,} of its {len(rows):,} rows differ, because its documents "
+            f"start alike, as with a system prompt, and are cut after {rows.shape[1]:,} tokens. "
+            "Raise length, or use strategy='concat' or 'windows'."
         )
 
 

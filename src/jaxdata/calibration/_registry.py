@@ -3,9 +3,12 @@
 import dataclasses
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from jaxdata._files.hub.ids import is_hub_id
+from jaxdata._files.paths import is_glob
+from jaxdata._text.records.formats.table import format_of, is_source
 from jaxdata.calibration._data import ROW_OPTIONS, Data
 from jaxdata.errors import DataError
 
@@ -61,8 +64,10 @@ def registered() -> dict[str, Entry]:
 
 
 def resolved(data: Data) -> Data:
-    """With a registered name replaced by what it stands for."""
+    """Replaces a registered name by what it stands for, and names of folders by paths."""
     name = data.data
+    if _lists_folders(name):
+        return Data([each if "://" in str(each) else Path(each) for each in name], **data.options)
     if isinstance(name, Data):
         return resolved(Data(name.data, **data.options).overridden(name.options))
     if not isinstance(name, str) or not _NAME.fullmatch(name):
@@ -75,6 +80,19 @@ def resolved(data: Data) -> Data:
             "one of those, files, or a hub id as owner/name."
         )
     return data
+
+
+def _lists_folders(data: Any) -> bool:
+    """Whether a list has a folder in it, and nothing that could only be a document's text."""
+
+    def is_path(each: Any) -> bool:
+        if not isinstance(each, str):
+            return isinstance(each, os.PathLike)
+        is_named_so = format_of(each) or is_source(each) or (is_glob(each) and " " not in each)
+        return "\n" not in each and bool(is_named_so or os.path.exists(each))
+
+    is_list = isinstance(data, list | tuple)
+    return is_list and all(map(is_path, data)) and any(map(os.path.isdir, data))
 
 
 register("wikitext", "Salesforce/wikitext", config="wikitext-103-raw-v1", title="WikiText-103")

@@ -171,9 +171,10 @@ def _by_part(
 def _owners(value: str, inputs: list[str]) -> tuple[list[int], str]:
     """The numbers of the inputs that a value starts with, or else 0; and the rest of it."""
     # A path may itself hold a =, as in lang=en/, so the longest name wins.
-    for name in sorted(inputs, key=len, reverse=True):
-        if value.startswith(f"{name}="):
-            return [n for n, each in enumerate(inputs, 1) if each == name], value[len(name) + 1 :]
+    for at in reversed([at for at, each in enumerate(value) if each == "=" and at]):
+        name = os.path.normpath(value[:at])  # So `src` names the input `src/`.
+        if numbers := [n for n, each in enumerate(inputs, 1) if os.path.normpath(each) == name]:
+            return numbers, value[at + 1 :]
     for number in range(1, len(inputs) + 1) if len(inputs) > 1 else ():
         if value.startswith(f"{number}="):
             return [number], value.partition("=")[2]
@@ -251,7 +252,7 @@ def check(
                     rows = calibration.rebuild(
                         recipe, data=_moved(data, recipe), tokenizer=tokenizer, progress=progress
                     )
-                    verdict = _compared(recipe, rows.recipe)
+                    verdict = _compared(recipe, rows.recipe, None if data else recipe.get("folder"))
                     failed |= rows.checksum != recipe.get("checksum")
             print(printable(f"{target}: {verdict}"), flush=True)
         except DataError as error:  # One gated set should not hide the others' results.
@@ -276,11 +277,19 @@ def _recipe(path: str) -> dict[str, Any]:
     return calibration.read_recipe(path)
 
 
-def _compared(old: dict[str, Any], new: dict[str, Any]) -> str:
+def _compared(old: dict[str, Any], new: dict[str, Any], folder: str | None) -> str:
     if new["checksum"] == old.get("checksum"):
         return f"matches {new['checksum']}"
     cause = "tokenizer" if new["text_checksum"] == old.get("text_checksum") else "data or tokenizer"
-    return f"DIFFERS, {new['checksum']} and not {old.get('checksum')}; the {cause} has changed"
+    verdict = f"DIFFERS, {new['checksum']} and not {old.get('checksum')}; the {cause} has changed"
+    changed = [
+        str(was["data"])
+        for was, now in zip(old["data"], new["data"], strict=True)
+        if was.get("checksum", now["checksum"]) != now["checksum"]  # Older recipes have none.
+    ]
+    if changed:
+        verdict += f". The rows of {' and '.join(changed)} differ"
+    return verdict + (f". Relative paths were read from {folder}" if folder else "")
 
 
 def describe_recipe(recipe: dict[str, Any]) -> str:

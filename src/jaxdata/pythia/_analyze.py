@@ -11,7 +11,7 @@ from jaxdata._util.progress import Progress
 from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.pythia._circuits import circuit_layers, circuits
 from jaxdata.pythia._measures.named import MEASURES, Measure, measure_of
-from jaxdata.pythia._measures.shapes import as_matrix, flattening, is_matrix
+from jaxdata.pythia._measures.shapes import as_matrix, flattening, is_matrix, warn_of_channels
 from jaxdata.pythia._measures.similarity import cka
 from jaxdata.pythia._metrics import Metrics
 from jaxdata.pythia._opening import open_metrics
@@ -93,6 +93,12 @@ def analyze(
     if not (names := [n for n in names if any(values[n, step] is not None for step in shown)]):
         raise DataError(f"{measure.name} returned None for every layer. Return a number.")
     table = np.array([[values[name, step] for step in shown] for name in names], np.float64)
+    if measure.name == "relative_distance" and (rows := np.isinf(table).any(axis=1)).any():
+        warn(
+            f"{source.name}: relative_distance is infinite for what is all zeros at step "
+            f"{reference}: {listed(itertools.compress(names, rows), 4)}. Use distance, a later "
+            "reference, or other layers."
+        )
     against = f" against step {reference:,}" if compares else ""
     subject = f"{'OV circuits of ' * ov}{kind}{against}, {source.title}"
     return Table(subject[0].upper() + subject[1:], measure.name, names, shown, table)
@@ -118,7 +124,9 @@ def _measurable(measure: Measure, source: Metrics) -> list[str]:
             f"{measure.name} is of matrices, and {source.name} has none among {listed(shapes, 6)}. "
             "Choose other layers."
         )
-    if source.kind != "activations":
+    if source.kind == "activations":
+        warn_of_channels(shapes, source.first.layout)
+    else:
         ways = {name: flattening(name, shapes[name], source.first.layout) for name in names}
         if unsure := [
             f"{n!r} {shapes[n]} as {way}" for n, way in ways.items() if not way.is_certain

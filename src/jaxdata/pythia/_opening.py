@@ -8,7 +8,7 @@ from jaxdata._files.access import access_with
 from jaxdata._files.paths import PathLike, Paths
 from jaxdata.errors import DataError, check_choice
 from jaxdata.pythia._metrics import Metrics, TensorChoice
-from jaxdata.pythia._recording.probe import Loss, Probe
+from jaxdata.pythia._recording.probe import Loss, Probe, is_torch_module
 from jaxdata.pythia._runs.choosing import KINDS, Layers, Steps, as_globs
 from jaxdata.pythia._runs.computed import ComputedRun
 from jaxdata.pythia._runs.opening import open_store
@@ -71,6 +71,11 @@ def run(
         check_choice("holds", holds, KINDS[:3])
     if unknown := restore_options.keys() - _OF_RESTORE:
         raise DataError(f"run has no argument {min(unknown)!r}. See help(pythia.run).")
+    if is_torch_module(model):
+        raise DataError(
+            "model must be a Flax model, and this one is torch's. Port it, or take activations "
+            "with hooks in torch and give them to a Recorder."
+        )
     for_model = {"batch": batch, "loss": loss, "gradient_batches": gradient_batches}
     given = [name for name, value in (for_model | restore_options).items() if value is not None]
     if model is None and (given := given + ["positions"] * (positions != "all")):

@@ -2,11 +2,13 @@
 
 import math
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxdata._tensors.lazy import Shape
+from jaxdata.errors import warn
 
 _LAYOUT_OF_LEAF = {"kernel": "flax", "weight": "torch"}
 _VECTORS = ("bias", "scale")
@@ -57,6 +59,19 @@ def as_matrix(kind: str, name: str, array: np.ndarray, layout: str) -> np.ndarra
     shape, cut, rows_first, _ = flattening(name, array.shape, layout)
     matrix = array.reshape(math.prod(shape[:cut]), math.prod(shape[cut:]))
     return matrix if rows_first else matrix.T
+
+
+def warn_of_channels(shapes: Mapping[str, Shape], layout: str) -> None:
+    """Warns of an activation that would be a batch of square images only in the other layout."""
+    taken, other = ("first", "last") if layout == "torch" else ("last", "first")
+    for name, shape in shapes.items():
+        axes = shape[1:] if layout == "torch" else shape[:0:-1]  # Channels, and two sides.
+        if len(axes) == 3 and axes[0] == axes[1] != axes[2]:
+            warn(
+                f"The activation {name!r} {shape} is taken to have its channels {taken}, but it "
+                f"looks as if they were {other}. If so, transpose it before it is saved."
+            )
+            return
 
 
 def flattening(name: str, shape: Shape, file_layout: str) -> Flattening:

@@ -6,6 +6,7 @@ It works on a copy in evaluation mode, so the model's random streams and statist
 import contextlib
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -17,6 +18,7 @@ from jax.experimental import multihost_utils
 
 from jaxdata._files.paths import natural_order
 from jaxdata._loading.explicit_axes import across_shards
+from jaxdata._tensors.given import from_torch, is_tensor
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata.checkpoints._shared import module_outputs, target_of, without_variables
 from jaxdata.errors import DataError, check_choice
@@ -98,9 +100,10 @@ class Probe:
         module, variables = _linen_parts(model)
         if module is None:
             raise DataError(
-                f"Activations and gradients need a model to call, and this is a "
+                f"Activations and gradients need a Flax model to call, and this is a "
                 f"{type(model).__name__}. Give an NNX module, (Linen module, variables), or a "
-                "TrainState."
+                "TrainState. In a torch loop, leave out batch and loss, and give record the "
+                "activations and gradients themselves."
             )
         if self._linen is None or self._linen.module != module:
             self._linen = _Static(module)
@@ -162,7 +165,15 @@ def _linen_parts(model: Any) -> tuple[linen.Module | None, Any]:
     return module if variables and isinstance(module, linen.Module) else None, variables
 
 
+def is_torch_module(model: Any) -> bool:
+    """Whether it is a torch module, or a class of one. Whoever has one has imported torch."""
+    kind, torch = model if isinstance(model, type) else type(model), sys.modules.get("torch")
+    return torch is not None and issubclass(kind, torch.nn.Module)
+
+
 def _parameters_of(model: Any) -> Any:
+    if is_torch_module(model):
+        return dict(model.named_parameters())
     if isinstance(model, nnx.Module):
         return nnx.state(model, nnx.Param)
     variables = _linen_parts(model)[1]
@@ -175,6 +186,8 @@ def _named(tree: Any) -> dict[str, Any]:
     """Linen's `params.` is left off, so that weights have the names of their modules."""
     if isinstance(tree, Mapping) and not isinstance(tree, nnx.State) and "params" in tree:
         tree = tree["params"]
+    if isinstance(tree, dict) and "torch" in sys.modules:
+        tree = jax.tree.map(lambda leaf: from_torch(leaf) if is_tensor(leaf) else leaf, tree)
     return {name: leaf.value for name, leaf in target_of(tree).leaves.items()}
 
 

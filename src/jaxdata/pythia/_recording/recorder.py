@@ -21,9 +21,11 @@ from jaxdata._files.destinations import new_file
 from jaxdata._files.paths import PathLike, as_path
 from jaxdata._files.trees import open_tree
 from jaxdata._tensors import safetensors
+from jaxdata._tensors.given import is_tensor
 from jaxdata._tensors.lazy import InMemory
 from jaxdata._util.fingerprint import fingerprint
 from jaxdata.errors import DataError, warn, whole_number
+from jaxdata.pythia._measures.shapes import warn_of_channels
 from jaxdata.pythia._recording import format
 from jaxdata.pythia._recording.probe import Loss, Probe, pooled
 from jaxdata.pythia._runs.choosing import Key, Layers, Steps, as_globs, chosen_steps
@@ -116,9 +118,7 @@ class Recorder:
         if step in owners:
             files["weights", Key(step, None)] = self._copied(probe.weights(model))
             if activations is not None:
-                own = probe.chosen("activations", dict(activations), "activations")
-                own = {name: pooled(x, probe.positions) for name, x in _with_values(own).items()}
-                files["activations", Key(step, None)] = self._copied(own)
+                files["activations", Key(step, None)] = self._copied(self._given(activations))
             elif probe.batch is not None:
                 files["activations", Key(step, None)] = self._copied(probe.activations(model))
         if gradients is not None or probe.loss:
@@ -160,6 +160,18 @@ class Recorder:
                 "across epochs. To go back to a checkpoint, make a new Recorder."
             )
         return step
+
+    def _given(self, activations: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's own activations, with channels last and the chosen positions."""
+
+        def channels_last(x: Any) -> Any:
+            return x.movedim(1, -1) if is_tensor(x) and x.ndim > 3 else x
+
+        given, positions = jax.tree.map(channels_last, dict(activations)), self._probe.positions
+        chosen = _with_values(self._probe.chosen("activations", given, "activations"))
+        if positions != "all":  # Afterwards, `analyze` could no longer tell.
+            warn_of_channels({name: x.shape for name, x in chosen.items()}, "flax")
+        return {name: pooled(x, positions) for name, x in chosen.items()}
 
     def _copied(self, arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
         return self._probe.on_host(_with_values(arrays), keep=jax.process_index() == 0)

@@ -12,13 +12,12 @@ from jaxdata._files.access import Access, is_url
 from jaxdata._files.find import find_file
 from jaxdata._files.paths import Paths, as_path, is_folder, is_glob, match_glob
 from jaxdata._tensors.collection import find_checkpoints
-from jaxdata._tensors.formats import FILE_SUFFIXES, FORMATS, SHARED_SUFFIXES
+from jaxdata._tensors.formats import FORMATS, SHARED_SUFFIXES
 from jaxdata._tensors.orbax.reader import UNFINISHED
 from jaxdata.errors import DataError, warn
 from jaxdata.pythia._runs.choosing import listed
 from jaxdata.pythia._runs.steps import NAME_THE_STEPS, has_step_word, steps_of
 
-_OTHER_SUFFIXES = (*SHARED_SUFFIXES, *(f"{suffix}.tar" for suffix in FILE_SUFFIXES))
 _TRAINING_STATE = re.compile(r"(opt|optim|optimizer|scheduler|rngs?)(?![a-z])")
 _DEEPEST = 3  # As in `checkpoints/step_100/params.npz`.
 
@@ -60,9 +59,11 @@ def _other_files(where: Paths, access: Access) -> Iterator[list[str]]:
 def _may_be_weights(path: str, access: Access) -> bool:
     if _TRAINING_STATE.match(name := os.path.basename(path)) or UNFINISHED in path:
         return False
-    if "." in name:
-        return name.endswith(_OTHER_SUFFIXES)
-    file = find_file(path, access) if has_step_word(name) else None  # Flax's `checkpoint_100`.
+    if name.endswith(SHARED_SUFFIXES):
+        return True
+    # torch's `.pth.tar` is no archive, and Flax's `checkpoint_100` has no suffix.
+    is_candidate = name.endswith(".tar") or ("." not in name and has_step_word(name))
+    file = find_file(path, access) if is_candidate else None
     return file is not None and any(each.recognizes(file) for each in FORMATS)
 
 

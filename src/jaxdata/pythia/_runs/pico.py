@@ -34,7 +34,7 @@ def pico_files(tree: Tree, steps: dict[int, str]) -> dict[str, dict[tuple[str, i
 
 
 class PicoRun(FileStore):
-    other_kinds = "Choose another split, or give run a model, a batch and a loss."
+    other_kinds = "Choose another split, or give run a Flax model, a batch and a loss."
 
     def __init__(
         self, tree: Tree, files: dict[str, dict[tuple[str, int], str]], split: str | None

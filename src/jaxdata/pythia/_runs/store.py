@@ -35,7 +35,7 @@ class RunStore(abc.ABC):
     """Those that it may have."""
     usual_kind = "weights"
     """The kind that is read if the user names none."""
-    other_kinds = "To compute them, give run a model and a batch, and for gradients a loss."
+    other_kinds = "To compute them, give run a Flax model and a batch, and for gradients a loss."
     """Tells the user how to get a kind that the run lacks."""
 
     def keys(self, kind: str, steps: Steps, gradient_steps: Steps = None) -> list[Key]:

@@ -1,4 +1,4 @@
-"""Lines over training steps, on a logarithmic axis that also has a place for step 0."""
+"""Plots tables as lines over training steps."""
 
 import re
 from collections.abc import Mapping
@@ -46,6 +46,7 @@ def drawn(title: str, metric: str | None, runs: Mapping[str, _Values]) -> Any:
     rows = -(-len(cells) // columns)
     figure = figures.Figure((4 * columns + 1.2, 3.2 * rows + 0.4), dpi=120, layout="constrained")
     figure.suptitle(title, parse_math=False)
+    is_linear = all(_are_evenly_spaced(steps) for _, steps, _ in runs.values())
     handles, scales = {}, dict[str, Any]()
     for number, (panel, run) in enumerate(cells):
         if panel not in panels[run]:
@@ -56,7 +57,7 @@ def drawn(title: str, metric: str | None, runs: Mapping[str, _Values]) -> Any:
         for depth, row in panels[run][panel]:
             colour = scale.to_rgba(depth or 0)
             (handles[depth],) = axes.plot(steps, row, ".-", color=colour, linewidth=1.3)
-        _label(axes, f"{run}: {panel}" if run else panel, steps)
+        _label(axes, f"{run}: {panel}" if run else panel, steps, is_linear)
         if metric and number % columns == 0:
             axes.set_ylabel(_LABELS.get(metric, metric.replace("_", " ")), parse_math=False)
         lines = [row for own in panels.values() for _, row in own.get(panel, ())]
@@ -90,10 +91,19 @@ def _places(names: list[str], by_depth: bool) -> dict[str, tuple[str, int | None
     return places
 
 
-def _label(axes: Any, name: str, steps: list[int]) -> None:
+def _are_evenly_spaced(steps: list[int]) -> bool:
+    """The first gap and the last may be shorter, as in 1, 100, 200, 300, 350."""
+    gaps = np.diff(steps).tolist()
+    return gaps.count(max(gaps, default=0)) >= max(2, len(gaps) - 2)
+
+
+def _label(axes: Any, name: str, steps: list[int], is_linear: bool) -> None:
     axes.set_title("".join(c if c.isprintable() else "?" for c in name), parse_math=False, size=10)
-    axes.set_xscale("symlog", linthresh=1, linscale=0.4)
-    axes.set_xlim(0.8 * steps[0] - 0.2, 1.3 * steps[-1] + 0.2)
+    if is_linear:
+        axes.locator_params("x", integer=True, nbins=5)
+    else:  # Unlike a plain logarithmic axis, this one has a place for step 0.
+        axes.set_xscale("symlog", linthresh=1, linscale=0.4)
+        axes.set_xlim(0.8 * steps[0] - 0.2, 1.3 * steps[-1] + 0.2)
     low, high = axes.get_xlim()
     if sum(low <= tick <= high for tick in axes.get_xticks()) < 2:  # Those are powers of ten.
         axes.set_xticks(sorted({steps[0], steps[-1]}))

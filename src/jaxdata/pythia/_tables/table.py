@@ -14,7 +14,9 @@ import numpy as np
 
 from jaxdata._files.destinations import check_new_file, new_file
 from jaxdata._files.paths import PathLike, as_path
+from jaxdata._util.fingerprint import spread
 from jaxdata.errors import DataError, require
+from jaxdata.pythia._runs.choosing import listed
 from jaxdata.pythia._tables.plot import drawn
 
 SUFFIXES = (".csv", ".json", ".png", ".svg", ".pdf")
@@ -75,6 +77,26 @@ class Table(_Result):
     names: list[str]
     steps: list[int]
     values: np.ndarray
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        """Returns the values of one layer, with one for each of `steps`."""
+        if name not in self.names:
+            raise DataError(f"The table has no row {name!r}. It has: {listed(self.names, 6)}.")
+        return self.values[self.names.index(name)]
+
+    def __repr__(self) -> str:
+        """A grid of a few layers and steps, spread over the whole table."""
+        rows, columns = spread(len(self.names), 20), spread(len(self.steps), 7)
+        width = max((len(self.names[row]) for row in rows), default=0)
+        lines = [
+            f"{self.title}: {self.metric or 'values'}, {len(rows)} of {len(self.names):,} rows "
+            f"and {len(columns)} of {len(self.steps):,} steps",
+            " " * width + "".join(f" {self.steps[column]:>10}" for column in columns),
+        ]
+        for row in rows:
+            cells = "".join(f" {self.values[row, column]:>10.4g}" for column in columns)
+            lines.append(self.names[row].ljust(width) + cells)
+        return "\n".join(lines)
 
     def records(self) -> list[dict[str, Any]]:
         """One for each step and layer, as `pandas.DataFrame` takes them; for evals, one a step."""
