@@ -268,9 +268,9 @@ def test_channels_that_seem_to_come_first_and_a_start_of_zeros_are_warned_of(tmp
     maps = np.random.default_rng(0).standard_normal((2, 5, 2, 4, 4), np.float32)
     with pytest.warns(DataWarning, match="'a' .* is taken to have its channels last"):
         pythia.analyze("stable_rank", recorded(tmp_path / "a", maps), kind="activations")
-    with pytest.warns(DataWarning, match="channels last"):
-        with pythia.Recorder(tmp_path / "b", positions="mean") as recorder:
-            recorder.record(0, {"w": np.ones(2)}, activations={"a": maps[0]})
+    recorder = pythia.Recorder(tmp_path / "b", positions="mean")
+    with pytest.warns(DataWarning, match="channels last"), recorder:
+        recorder.record(0, {"w": np.ones(2)}, activations={"a": maps[0]})
     run = saved(tmp_path / "c", {step: {"bias": np.full(2, float(step))} for step in (0, 1)})
     with pytest.warns(DataWarning, match="infinite for what is all zeros at step 0: bias"):
         pythia.analyze("relative_distance", run)

@@ -108,7 +108,7 @@ def test_an_arrow_file_is_opened_without_reading_or_copying_it(tmp_path, cache):
         (pa.large_list(pa.list_(pa.uint8())), lambda data: [[], list(data)]),
         (pa.struct([("a", pa.null()), ("b", pa.binary(2))]), lambda data: {"b": data}),
     ],
-    ids=str,
+    ids=lambda each: "" if callable(each) else str(each),
 )
 def test_the_bytes_that_are_asked_for_are_the_rows_own(kind, make):
     array = pa.array(map(make, [b"ab", b"cd", b"ef", b"gh"]), kind)[1:]

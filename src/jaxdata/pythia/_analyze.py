@@ -93,10 +93,11 @@ def analyze(
     if not (names := [n for n in names if any(values[n, step] is not None for step in shown)]):
         raise DataError(f"{measure.name} returned None for every layer. Return a number.")
     table = np.array([[values[name, step] for step in shown] for name in names], np.float64)
-    if measure.name == "relative_distance" and (rows := np.isinf(table).any(axis=1)).any():
+    if measure.name == "relative_distance" and np.isinf(table).any():
+        infinite = [name for name, row in zip(names, table, strict=True) if np.isinf(row).any()]
         warn(
             f"{source.name}: relative_distance is infinite for what is all zeros at step "
-            f"{reference}: {listed(itertools.compress(names, rows), 4)}. Use distance, a later "
+            f"{reference}: {listed(infinite, 4)}. Use distance, a later "
             "reference, or other layers."
         )
     against = f" against step {reference:,}" if compares else ""

@@ -45,8 +45,9 @@ class CheckpointRun(RunStore):
         self.other_kinds = f"It holds only {holds}."
         if holds == "weights":
             self.other_kinds = (
-                "To compute them, give run a Flax model and a batch, and for gradients a loss. If the "
-                "files hold activations or gradients and not weights, say so with holds (--holds)."
+                "To compute them, give run a Flax model and a batch, and for gradients a loss. If "
+                "the files hold activations or gradients and not weights, say so with holds "
+                "(--holds)."
             )
         self.is_remote = any(map(is_url, paths.values()))
         self._key, self._access = key, access
