@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import zstandard
+from flax import nnx
 
 from jaxdata import calibration, checkpoints
 from tests.helpers import CPU_ONLY, ROOT, write_raw
@@ -83,6 +84,20 @@ def write_model(folder):
     checkpoints.write(tensors, folder / "model.safetensors")
 
 
+def readers_own_model():
+    torch = pytest.importorskip("torch")
+
+    class FlaxModel(nnx.Module):
+        def __init__(self):
+            self.head = nnx.Linear(4, 2, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.head(x)
+
+    torch_model = torch.nn.Sequential(torch.nn.Linear(4, 2)).eval()
+    return {"torch_model": torch_model, "inputs": torch.randn(3, 4), "FlaxModel": FlaxModel}
+
+
 def run_shell(block, command):
     """Plain `jaxdata` commands run in this process, which spares importing JAX for each."""
     lines = [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()]
@@ -121,7 +136,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch, command):
         write_model(tmp_path / name)
     if "\nimport torch\n" in page.read_text():
         pytest.importorskip("torch")
-    names = {}
+    names = readers_own_model() if "FlaxModel" in page.read_text() else {}
     for language, block in BLOCK.findall(page.read_text()):
         assert language in ("python", "sh", "text")
         if language == "python":
@@ -130,7 +145,11 @@ def test_code_blocks_run(page, tmp_path, monkeypatch, command):
             run_shell(block, command)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: os.path.relpath(page, ROOT))
+@pytest.mark.parametrize(
+    "page",
+    [*PAGES, *sorted(ROOT.glob("docs/tutorials/*.md"))],
+    ids=lambda page: os.path.relpath(page, ROOT),
+)
 def test_links_lead_somewhere(page):
     broken = []
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):

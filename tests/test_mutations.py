@@ -58,6 +58,11 @@ CONFIGS = {
         "hidden_act": "silu",
     },
 }
+WINDOWS = {"sliding_window": 4, "use_sliding_window": True, "layer_types": ["sliding_attention"]}
+CONFIGS |= {
+    family: CONFIGS["llama"] | WINDOWS | {"num_key_value_heads": 2, "max_window_layers": 0}
+    for family in ("mistral", "ministral", "qwen2", "qwen3")
+}
 
 # Each case writes into a folder, and returns the file to damage and a call that reads everything.
 
@@ -491,7 +496,10 @@ CASES = {
     "cache entry": cache_entry,
     **{name: partial(records, name) for name in (*map("a.{}".format, TEXTS), "a.parquet", *PACKED)},
     **{name: partial(data_set, name, pattern) for name, pattern in DATA_SETS.items()},
-    **{form: partial(image, form) for form in ("jpeg", "png", "webp", "tiff", "gif", "bmp")},
+    **{
+        form: partial(image, form)
+        for form in ("jpeg", "png", "webp", "tiff", "gif", "bmp", "avif", "ppm")
+    },
     **JSON_CASES,
 }
 # Nearly any bytes are sound in these, or are put right.

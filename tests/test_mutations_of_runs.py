@@ -2,18 +2,25 @@
 
 import json
 import shutil
+import tempfile
+from functools import partial
 
+import ml_dtypes
 import numpy as np
 import pytest
 from flax import nnx
 
-from jaxdata import checkpoints, pythia, weights
+from jaxdata import checkpoints, pythia, tokens, weights
 from jaxdata._text.records.opening import open_records
 from tests.helpers import DATA
 from tests.mutations import assert_only_data_errors, json_mutants, mutants
 from tests.test_mutations import SEED, TRIALS
+from tests.tiny_tokenizer import tiny_tokenizer
+from tests.tokens.chats.helpers import WITH_TOOLS
 
 STATE = {"fc.weight": np.ones((2, 2), np.float32), "fc.bias": np.ones(2, np.float32)}
+FP8 = {"w": np.ones((2, 2), ml_dtypes.float8_e4m3fn), "w_scale_inv": np.ones((1, 1), np.float32)}
+MXFP4 = {"w_blocks": np.ones((1, 2, 1, 16), np.uint8), "w_scales": np.ones((1, 2, 1), np.uint8)}
 
 
 def like():
@@ -47,6 +54,49 @@ def quantization(folder):
     config["config_groups"] = {"group_0": {"targets": ["Linear"], "weights": scheme}}
     model, path = like(), with_json(folder / "config.json", {"quantization_config": config})
     return path, lambda: checkpoints.restore(folder, model)
+
+
+def scaled(method, tensors, shape, folder):
+    model = {"w": np.ones(shape, np.float32)}
+    checkpoints.write(tensors, folder / "model.safetensors")
+    config = {"quant_method": method, "weight_block_size": [2, 2], "activation_scheme": "dynamic"}
+    path = with_json(folder / "config.json", {"quantization_config": config})
+    return path, lambda: checkpoints.restore(folder, model)
+
+
+def sentence_modules(folder):
+    (original := folder / "original").mkdir()
+    checkpoints.write(STATE, original / "model.safetensors")
+    with_json(original / "config.json", {"model_type": "bert"})
+    (original / "1_Pooling").mkdir()
+    with_json(original / "1_Pooling/config.json", {"pooling_mode_mean_tokens": True})
+    modules = [{"idx": 0, "path": ""}, {"idx": 1, "path": "1_Pooling"}]
+    model, path = checkpoints.restore(STATE, like()), with_json(original / "modules.json", modules)
+    return path, lambda: checkpoints.export(model, folder / "out", like=original, overwrite=True)
+
+
+def tool_chat(folder):
+    call = {"type": "function", "function": {"name": "cat", "arguments": '{"a": 1}'}}
+    messages = [
+        {"role": "user", "content": "a cat"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": [{"type": "text", "text": "mat"}]},
+        {"role": "assistant", "content": "the mat"},
+    ]
+    chat = {"messages": messages, "tools": [{"type": "function", "function": {"name": "cat"}}]}
+    path, tokenizer = with_json(folder / "a.json", [chat]), tiny_tokenizer(template=WITH_TOOLS)
+    return path, lambda: tokens.tokenize(path, tempfile.mkdtemp(dir=folder), tokenizer)
+
+
+def converted_run(folder):
+    shutil.copytree(DATA / "converted_run_v1", folder, dirs_exist_ok=True)
+    return folder / "2/_METADATA", lambda: list(pythia.run(folder))
+
+
+def pico_train(folder):
+    path = folder / "checkpoints/step_0/learning_dynamics/train_weights.pt"
+    checkpoints.write({"fc": STATE["fc.weight"]}, path)
+    return path, lambda: list(pythia.run(folder))
 
 
 def trainer_state(folder):
@@ -101,6 +151,12 @@ CASES = {
     "rules": rules,
     "adapter": adapter,
     "quantization": quantization,
+    "fp8": partial(scaled, "fp8", FP8, (2, 2)),
+    "mxfp4": partial(scaled, "mxfp4", MXFP4, (1, 32, 2)),
+    "sentence modules": sentence_modules,
+    "tool chat": tool_chat,
+    "converted run": converted_run,
+    "pico-train": pico_train,
     "trainer state": trainer_state,
     "optimizer": optimizer,
     "recording": recording("start_1/recording.json"),
@@ -120,5 +176,5 @@ def test_damage_gives_only_data_errors(name, tmp_path, monkeypatch):
         path.write_bytes(content)
         read()
 
-    mutate = json_mutants if path.suffix == ".json" else mutants
+    mutate = json_mutants if path.name.endswith((".json", "_METADATA")) else mutants
     assert_only_data_errors(path.read_bytes(), read_bytes, TRIALS, 0.05, seed=SEED, mutate=mutate)

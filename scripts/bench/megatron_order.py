@@ -79,6 +79,8 @@ def main(folder: Path) -> None:
     print_table(None, ("Task", "jaxdata, s", "megatron-core, s", "Speed"), rows)
     reading = times["Reading"]
     headline("Megatron's rows", reading["jaxdata"], {"megatron-core": reading["core"]}, {})
+    blend = times[f"Blending {BLEND:,} rows of 30 data sets"]
+    headline("Planning Megatron's blend", blend["jaxdata"], {"megatron-core": blend["core"]}, {})
 
 
 if __name__ == "__main__":

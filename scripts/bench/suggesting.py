@@ -1,7 +1,7 @@
 """Finding rules
 
-`suggest` with a trace, on the pairs in `tests/ports`, with no rule written. The JAX halves were
-written without sight of the matcher, which has since been tuned on them. Times include compiling,
+`suggest` with a trace, on the pairs in `tests/ports`, with no rule written. The matcher is tuned on
+these pairs, so expect less of it on your own. Times include compiling,
 since JAX's caches are cleared for each pair. The difference is the largest in the outputs, as a
 share of the largest output, from a separate run of the restored model. The last column is for a
 state dict with no trace: "flagged" means that a rule was wrong, and that the result came with the

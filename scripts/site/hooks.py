@@ -19,13 +19,12 @@ PAGES = {
     "README.md": "index.md",
     "tpu/README.md": "tpu.md",
     "LICENSE": "licence.md",
-    "src/jaxdata/_demo/training.py": "examples/training.md",
     "tests/ports/rules.py": "examples/rules.md",
 } | {path: f"examples/{Path(path).stem}.md" for path in EXAMPLES}
 """Files outside docs/, and the page that each becomes."""
 
 _LINK = re.compile(r"(?<=\]\()(?!https?:|#)[^)#]+")
-_QUOTATION = re.compile(r"^<!-- code: (\S+) (.+) -->$", re.MULTILINE)
+_QUOTATION = re.compile(r"^See (`.+`) in \[`(\w+\.py)`\]\(\S+\)\.$", re.MULTILINE)
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
@@ -53,7 +52,9 @@ def on_page_markdown(markdown: str, page: Page, **_: object) -> str:
         markdown = markdown.replace("```\n\n```text\n", '```\n\n```text title="Output"\n')
     parts = re.split(r"(^```.*?^```)", markdown, flags=re.MULTILINE | re.DOTALL)
     parts[::2] = [_LINK.sub(linked, prose) for prose in parts[::2]]
-    return _QUOTATION.sub(lambda match: quoted(match[1], match[2].split()), "".join(parts))
+    return _QUOTATION.sub(
+        lambda match: quoted(match[2], re.findall(r"`(\w+)`", match[1])), "".join(parts)
+    )
 
 
 def _content(path: str) -> str:
@@ -68,7 +69,7 @@ def _content(path: str) -> str:
 
 
 def quoted(example: str, names: list[str]) -> str:
-    """`<!-- code: sft.py train_step -->` shows those definitions, so no tutorial holds a copy."""
+    """Returns the definitions that replace a tutorial's link to them, so that it holds no copy."""
     text = (ROOT / "scripts/examples" / example).read_text()
     lines, found = text.splitlines(), {}
     for node in ast.parse(text).body:

@@ -23,7 +23,7 @@ BUILT_BY_USERS = {"Conventions", "Data", "Decoder", "DecoderConfig", "Layout", "
 MEMBERS = {
     "Source": "fingerprint read",
     "Loader": "__len__ steps_per_epoch epoch at indices",
-    "LoaderIterator": "get_state set_state epoch skipped close",
+    "LoaderIterator": "get_state set_state seek epoch skipped close",
     "Corpus": "num_tokens eos_id kind fingerprint tokenizer",
     "PackedBatch": "batch fits pack unpack",
     "Planned": "stats documents",

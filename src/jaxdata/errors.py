@@ -6,7 +6,7 @@ import importlib
 import inspect
 import numbers
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 
@@ -81,6 +81,14 @@ def checked_pad_id(pad_id: int) -> int:
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise DataError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def checked_globs(name: str, given: object) -> tuple[str, ...]:
+    """Returns the argument `name` as a tuple of glob patterns. A string counts as one."""
+    listed = [*given] if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(each, str) for each in listed):
+        raise DataError(f"{name} must be a glob or a list of globs, not {given!r}.")
+    return tuple(map(str, listed))
 
 
 def require(module: str, extra: str, purpose: str) -> Any:

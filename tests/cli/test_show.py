@@ -7,7 +7,7 @@ import tokenizers
 
 from jaxdata import DataError, DataWarning, tokens
 from jaxdata._text.vocabulary import vocabulary_fingerprint
-from jaxdata.cli.examples import show
+from jaxdata.cli.show import show_examples as show
 from tests.helpers import write_raw
 from tests.tiny_tokenizer import tiny_tokenizer
 

@@ -30,8 +30,8 @@ def mix(
 ) -> Source:
     """Makes one source from several, drawing rows from each in the given proportions.
 
-    At every point, each source's count of rows is within two of what its weight asks for. Each
-    source is shuffled, and shuffled anew whenever it runs out, so give the loader no seed.
+    At every point, each source's count of rows is within about two of what its weight asks for.
+    Each source is shuffled, and shuffled anew whenever it runs out, so give the loader no seed.
 
     Args:
         sources: A dict from name to source. All must have the same keys and shapes.

@@ -47,6 +47,7 @@ _TURNS = {
 """What makes an image of each EXIF orientation upright. It is applied last, after resizing."""
 _SIDEWAYS = {_TURNS[orientation] for orientation in (5, 6, 7, 8)}
 _PILLOW_ERRORS = OSError, SyntaxError, ValueError, EOFError, struct.error, OverflowError, TypeError
+_AVIF_ERRORS = RuntimeError, ZeroDivisionError
 
 
 def is_encoded_image(value: object) -> bool:
@@ -63,7 +64,7 @@ class ImageDecoder:
     def __call__(self, data: bytes, name: str = "The image") -> np.ndarray:
         with parsing(name, "an image in a known format"):
             try:
-                with damage_on(*_PILLOW_ERRORS):
+                with damage_on(*_PILLOW_ERRORS, *_AVIF_ERRORS):
                     return self._decoded(data)
             except Image.DecompressionBombError as error:
                 raise OverLimit(str(error).rstrip(".")) from None

@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxdata.cli import examples
 from jaxdata.cli.calibration import describe_recipe
-from jaxdata.cli.data_sets import describe_columns, is_data_set, list_columns
+from jaxdata.cli.data_sets import describe_columns, is_data_set
 from jaxdata.cli.options import Dtype, EosId, Json, Key, one_or_paths
 from jaxdata.cli.output import printable, progress_bar, table
+from jaxdata.cli.show import show_examples
 from jaxdata.cli.weights import describe_tokenizer, list_tokenizer
 from jaxdata.errors import DataError
 
@@ -66,7 +66,7 @@ def inspect(
 
     if show is not None:
         corpus = tokens.load(paths, dtype=dtype, eos_id=eos_id)
-        print(examples.show(corpus, show, tokenizer, as_json))
+        print(show_examples(corpus, show, tokenizer, as_json))
         return
     if tokenizer is not None:
         raise DataError("--tokenizer is for decoding examples. Add --show N, or leave it out.")
@@ -89,6 +89,8 @@ def inspect(
         return
 
     if not dtype and is_data_set(paths):
+        from jaxdata._sources.listing import list_columns
+
         listing = list_columns(one_or_paths(paths))
         print(json.dumps(listing, indent=2) if as_json else describe_columns(listing))
         return

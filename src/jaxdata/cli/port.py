@@ -49,7 +49,7 @@ def port(
             rules=rules,
             keep=keep or (),
             overwrite=overwrite,
-            show=lambda text: print(printable(text)),
+            log=lambda text: print(printable(text)),
             progress=progress,
         )
     print(printable(f"Wrote {output / 'rules.json'} and {output / 'checkpoint'}."))

@@ -11,8 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
-from jaxdata.cli import examples, options
+from jaxdata.cli import options
 from jaxdata.cli.output import printable, progress_bar
+from jaxdata.cli.show import show_examples
 from jaxdata.errors import DataError, require, warn
 
 _TRIED = 1000
@@ -154,11 +155,11 @@ def tokenize(
     if dry_run:
         with tempfile.TemporaryDirectory() as folder:
             result = run(destination=folder, limit=max(show, _TRIED))
-            print(examples.show(tokens.load(result), show, tokenizer, as_json))
+            print(show_examples(tokens.load(result), show, tokenizer, as_json))
         if not as_json:
             print(
-                f"\nThe first {result.records:,} {result.kind} have {result.tokens:,} tokens, and "
-                f"{result.targets:,} targets with loss. Nothing was written."
+                f"\nThis trial made {result.tokens:,} tokens, with loss on {result.targets:,} "
+                f"targets, from the first {result.records:,} of the records. Nothing was written."
             )
         return
     with _cluster(dask) as executor, progress_bar("Tokenizing") as progress:

@@ -4,7 +4,7 @@ import dataclasses
 import fnmatch
 import os
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxdata._files.access import Access
 from jaxdata._files.file import File
 from jaxdata._tensors.collection import find_checkpoints
 from jaxdata._tensors.lazy import InMemory, Lazy
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, checked_globs
 from jaxdata.weights._table import is_table, read_table
 from jaxdata.weights._trees import Structure, as_array, flatten
 
@@ -36,16 +36,7 @@ def tensor_filter(
 ) -> TensorFilter:
     if key and not any(isinstance(member, str) for member in members):
         raise DataError(f"key chooses a part of a file. For trees, pass each one's [{key!r}].")
-    return TensorFilter(_globs("include", include), _globs("exclude", exclude), key)
-
-
-def _globs(option: str, globs: str | Sequence[str]) -> tuple[str, ...]:
-    listed = (
-        tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
-    )
-    if not all(isinstance(each, str) for each in listed):
-        raise DataError(f"{option} must be a glob or a list of globs, not {globs!r}.")
-    return tuple(map(str, listed))
+    return TensorFilter(checked_globs("include", include), checked_globs("exclude", exclude), key)
 
 
 def find_members(zoo: Any, access: Access, *, runs_together: bool = True) -> list[Any]:

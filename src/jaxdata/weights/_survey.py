@@ -37,7 +37,7 @@ class Survey:
         return "\n".join(
             [
                 *(
-                    f"Architecture {number}: {len(members):,} sound, such as {named(members[0])}"
+                    f"Architecture {number}: {len(members):,} usable, such as {named(members[0])}"
                     for number, members in enumerate(self.architectures)
                 ),
                 f"Problems in {len(self.problems):,} of {total:,} models",
@@ -73,7 +73,7 @@ def survey(
         A `Survey`.
 
     >>> print(survey([{"w": np.array([-x, x])} for x in (1.0, 2.0, np.nan, 900.0)]))
-    Architecture 0: 2 sound, such as Tree 0
+    Architecture 0: 2 usable, such as Tree 0
     Problems in 2 of 4 models
     Tree 2: 'w' holds NaN, infinity or a negative variance
     Tree 3: 'w' is 450 times as large as in any usual model

@@ -1,6 +1,6 @@
 """Nested dicts. A *path* is the keys that lead to a leaf."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 Path: TypeAlias = tuple[Any, ...]
@@ -38,6 +38,6 @@ def map_leaves(function: Callable[[Any], Any], tree: Mapping[Any, Any]) -> dict[
     }
 
 
-def dotted(path: Path) -> str:
+def dotted(path: Iterable[object]) -> str:
     """How messages and options name a leaf."""
     return ".".join(map(str, path))

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
+from jaxdata._loading.rows.trees import dotted
 from jaxdata._tensors.dtypes import is_float
 from jaxdata._tensors.given import Traced
 from jaxdata._tensors.lazy import Lazy, same_bits
@@ -12,7 +13,7 @@ from jaxdata.checkpoints._matching.link import FACTORS_DO_NOT_FOLLOW, Link
 from jaxdata.checkpoints._matching.linker import Linker
 from jaxdata.checkpoints._matching.offer import LORA, FlaxOffer, Offer
 from jaxdata.checkpoints._matching.report import Mismatch
-from jaxdata.checkpoints._matching.target import Target, dotted
+from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._published.derived import refuse_other_schemes
 from jaxdata.checkpoints._published.quantized import is_fp8
 from jaxdata.checkpoints._published.refusals import has_scale, refuse_codes
@@ -136,10 +137,16 @@ def _match_flax(
     start += ", and fits the model as it is"
     if not ruled.mismatch:
         if ruled.recipes != plain.recipes:
-            warn(f"{start}. The rules are applied too. If they are for torch's, leave them out.")
+            warn(
+                f"{start}. The rules are applied too, and change the result. If you wrote them for "
+                "the original torch checkpoint, leave them out."
+            )
         return ruled
     if not any(link.missing for link in ruled.links.values()):  # They may be meant for it.
-        warn(f"{start}, so the rules are left out. With them, {ruled.mismatch.report('it')}")
+        warn(
+            f"{start}, so the rules are left out. If they were applied, "
+            f"{ruled.mismatch.report('the checkpoint')}"
+        )
     return plain
 
 
@@ -277,8 +284,9 @@ def _warn_of_untransposed_kernels(matched: Match, target: Target) -> None:
             and not any(each.name in ("transpose", "apply") for each in expressions_in(source))
         ):
             warn(
-                f"{name} takes the square {link.found[0]} as it is, and a torch Linear's is "
-                "(out, in). For Linen, give (module, *inputs) as like; otherwise use transpose. "
-                f"If it is (in, out) already: layouts={{{dotted(leaf.place[:-1])!r}: 'conv1d'}}."
+                f"{name} gets the square matrix {link.found[0]} without a transpose, though a "
+                "torch Linear stores its weight as (out, in). For Linen, give (module, *inputs) as "
+                "like; otherwise use transpose in its rule. If the matrix is (in, out) already, "
+                f"give layouts={{{dotted(leaf.place[:-1])!r}: 'conv1d'}}."
             )
             return

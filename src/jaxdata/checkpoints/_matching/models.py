@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from flax import linen, nnx, traverse_util
 
+from jaxdata._loading.rows.trees import dotted
 from jaxdata._tensors.dtypes import is_float
-from jaxdata.checkpoints._matching.target import Leaf, Place, Target, dotted
+from jaxdata.checkpoints._matching.target import Leaf, Place, Target
 from jaxdata.errors import DataError
 
 _NOT_WEIGHTS = (nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation)

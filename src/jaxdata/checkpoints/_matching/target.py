@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from flax import linen, nnx
+
+from jaxdata._loading.rows.trees import dotted
 
 Place: TypeAlias = tuple[str, ...]
 
@@ -74,7 +76,3 @@ class Target:
                 key = key.removeprefix("layers").lstrip("_")
             keys.append(key)
         return ".".join(filter(None, keys))
-
-
-def dotted(path: Iterable[Any]) -> str:
-    return ".".join(map(str, path))

@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxdata.checkpoints._layers.layouts import LayerRule
 from jaxdata.checkpoints._rules.names import Rename
-from jaxdata.checkpoints._rules.table import GivenRules, as_rules, globs
+from jaxdata.checkpoints._rules.table import GivenRules, as_rules
+from jaxdata.errors import checked_globs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Conventions:
         rules = as_rules(self.rules)
         object.__setattr__(self, "rules", rules or None)
         for name, more in (("ignore", rules.ignore), ("keep", rules.keep)):
-            object.__setattr__(self, name, globs(name, getattr(self, name)) + more)
+            object.__setattr__(self, name, checked_globs(name, getattr(self, name)) + more)
 
 
 def conventions_of(model: object) -> Conventions:

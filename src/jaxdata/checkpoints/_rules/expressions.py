@@ -201,16 +201,16 @@ def flattened(path: Source, shape: Sequence[int], axis: int = 1) -> Builder:
 
 
 @expression
-def interleaved(path: Source, heads: int, axis: int = 0, *, inverse: bool = False) -> Builder:
+def interleaved(path: Source, num_heads: int, axis: int = 0, *, inverse: bool = False) -> Builder:
     """Returns an expression that reorders each head's rotary halves into adjacent pairs.
 
     Args:
         path: A torch path, or another expression.
-        heads: The number of heads in this projection.
+        num_heads: The number of heads in this projection.
         axis: The axis of torch's tensor that holds the heads.
         inverse: Whether to go the other way, from pairs to the halves that transformers uses.
     """
-    sizes = (whole_number("heads", heads), *((-1, 2) if inverse else (2, -1)))
+    sizes = (whole_number("num_heads", num_heads), *((-1, 2) if inverse else (2, -1)))
 
     def build(wanted: Demand) -> Recipe:
         recipe = wanted.get(path, wanted.shape)

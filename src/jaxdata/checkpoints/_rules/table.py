@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from jaxdata._files.access import DEFAULT_ACCESS
+from jaxdata._files.access import access_with
 from jaxdata._files.decoding import read_json
 from jaxdata._files.destinations import new_file
 from jaxdata._files.find import find_file
@@ -22,7 +22,7 @@ from jaxdata.checkpoints._rules.expression_base import (
     expressions_in,
     paths_in,
 )
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, checked_globs
 
 VERSION = 1
 GivenRules: TypeAlias = Mapping[str, Source] | PathLike
@@ -54,9 +54,9 @@ class Rules(dict[str, Source]):
         keep: Sequence[str] = (),
     ) -> None:
         super().__init__(rules or {})
-        self.ignore = globs("ignore", ignore)
+        self.ignore = checked_globs("ignore", ignore)
         """Glob patterns of torch tensors that the model does not use."""
-        self.keep = globs("keep", keep)
+        self.keep = checked_globs("keep", keep)
         """Glob patterns of Flax parameters that the checkpoint does not have."""
 
     def __or__(self, other: Any) -> "Rules":  # type: ignore[override]
@@ -89,29 +89,27 @@ class Rules(dict[str, Source]):
                 raise DataError(f"The rule for {key!r} uses apply, and a file holds no functions.")
         return json.dumps({"version": VERSION, "rules": texts, **self._lists()}, indent=2) + "\n"
 
-    def save(self, path: PathLike) -> None:
+    def save(
+        self,
+        path: PathLike,
+        *,
+        overwrite: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         """Writes a rules file, which `load_rules`, `rules=` and `--rules` can read.
 
         Args:
-            path: The file to write. An existing file is replaced.
+            path: The file to write.
+            overwrite: Whether to replace a file that is already there.
+            storage_options: Options for fsspec, if the path is a URL.
         """
-        text = self.to_json()
-        with new_file(as_path(path), overwrite=True, access=DEFAULT_ACCESS) as stream:
+        text, access = self.to_json(), access_with(storage_options)
+        with new_file(as_path(path), overwrite=overwrite, access=access) as stream:
             stream.write(text.encode())
 
     def _lists(self) -> dict[str, list[str]]:
         lists = {"ignore": self.ignore, "keep": self.keep}
         return {name: list(each) for name, each in lists.items() if each}
-
-
-def globs(name: str, given: Iterable[str]) -> tuple[str, ...]:
-    """Returns a tuple of glob patterns. A single string counts as one pattern."""
-    listed = (
-        tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    )
-    if not all(isinstance(each, str) for each in listed):
-        raise DataError(f"{name} must be a list of globs, not {given!r}.")
-    return listed
 
 
 def as_rules(given: GivenRules | None) -> Rules:
@@ -130,16 +128,17 @@ def as_rules(given: GivenRules | None) -> Rules:
     return given if isinstance(given, Rules) else Rules(given)
 
 
-def load_rules(path: PathLike) -> Rules:
+def load_rules(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> Rules:
     """Reads a rules file. No code in it is run.
 
     Args:
         path: A JSON file that `Rules.save` wrote, or one that holds just the object of rules.
+        storage_options: Options for fsspec, if the path is a URL.
 
     Returns:
         The rules, with their `ignore` and `keep` patterns.
     """
-    if (file := find_file(path := as_path(path))) is None:
+    if (file := find_file(path := as_path(path), access_with(storage_options))) is None:
         raise DataError(f"{path} does not exist. Give a rules file, or a dict of rules.")
     with parsing(path, "a rules file in JSON"):
         stored = read_json(file, dict[str, Any])

@@ -17,7 +17,7 @@ from jaxdata.checkpoints._matching.offer import Offer
 from jaxdata.checkpoints._matching.target import Target
 from jaxdata.checkpoints._placing import initial_values
 from jaxdata.checkpoints._rules.conventions import Conventions
-from jaxdata.checkpoints._rules.table import Rules, globs
+from jaxdata.checkpoints._rules.table import Rules
 from jaxdata.checkpoints._suggesting.by_names import Decision, by_names
 from jaxdata.checkpoints._suggesting.by_trace import Search
 from jaxdata.checkpoints._suggesting.folding import globs_for, open_choices, table_of
@@ -28,7 +28,7 @@ from jaxdata.checkpoints._tracing.calling import traced_model
 from jaxdata.checkpoints._tracing.program import Program
 from jaxdata.checkpoints._tracing.trace import Trace
 from jaxdata.checkpoints._weights import Weights
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, checked_globs
 
 _NARROW, _WIDE = 96, 512
 
@@ -46,7 +46,7 @@ def porter_for(
         raise DataError(
             f"{weights.path} is in Flax's layout. suggest needs torch's checkpoint, or a trace."
         )
-    return Porter(weights, target, program, globs("keep", keep))
+    return Porter(weights, target, program, checked_globs("keep", keep))
 
 
 class Porter:

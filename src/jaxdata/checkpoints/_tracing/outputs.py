@@ -16,7 +16,7 @@ from flax import linen, nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxdata._loading.explicit_axes import across_shards
-from jaxdata.checkpoints._matching.target import dotted
+from jaxdata._loading.rows.trees import dotted
 from jaxdata.checkpoints._tracing.program import Operation, Program, Value
 from jaxdata.checkpoints._tracing.values import leaves
 

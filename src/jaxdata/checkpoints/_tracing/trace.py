@@ -87,11 +87,18 @@ class Trace:
         counts = f"{len(self.calls):,} calls, {len(self.tensors):,} weights, {self.nbytes:,} bytes"
         return f"Trace({self.calls[0].kind}, {counts})"
 
-    def save(self, path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> None:
+    def save(
+        self,
+        path: PathLike,
+        *,
+        overwrite: bool = True,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         """Writes the trace to one safetensors file, which `load_trace` reads.
 
         Args:
-            path: The file to write. An existing file is replaced atomically.
+            path: The file to write.
+            overwrite: Whether to replace a file that is already there.
             storage_options: Options for fsspec, if a path is a URL.
         """
         stored: dict[str, Lazy] = {}
@@ -122,7 +129,8 @@ class Trace:
             "kwargs": {key: _encoded(each, name_of_input) for key, each in self.kwargs.items()},
         }
         notes = {"content": FORMAT, "version": str(VERSION), "index": json.dumps(index)}
-        with new_file(as_path(path), overwrite=True, access=access_with(storage_options)) as stream:
+        access = access_with(storage_options)
+        with new_file(as_path(path), overwrite=overwrite, access=access) as stream:
             safetensors.write(stored, stream, notes)
 
 

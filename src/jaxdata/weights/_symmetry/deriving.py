@@ -26,18 +26,23 @@ def symmetry(
     ignore: Sequence[str] = (),
     storage_options: Mapping[str, Any] | None = None,
 ) -> Symmetry:
-    """The permutations of hidden units that leave the model's function alone.
+    """Finds the permutations of a model's hidden units that do not change what it computes.
 
     Args:
-        model: An NNX module; a Linen module, perhaps as `(module, variables)`; or a callable tree
+        model: An NNX module; a Linen module, alone or as `(module, variables)`; or a callable tree
             such as an Equinox model. It may be abstract. NNX models are called in eval mode.
-        inputs: What the model is called on. Small ones are enough, but the call must use every
-            layer that you mean to keep working, and a sequence needs at least two steps.
-        rules: As for `checkpoints.restore`. With them, even empty ones, the symmetry also works on
-            tensors that have torch's names and layouts.
-        like: One such checkpoint or state dict. It is needed where the rules do not tell all that
-            it holds: tied weights, ignored tensors, or a prefix such as `module.`.
-        layouts, ignore, storage_options: As for `checkpoints.restore`.
+        *inputs: The inputs to call the model with. Small ones are enough, but the call must use
+            every layer, and a sequence needs at least two steps.
+        rules: The rules that restore torch checkpoints into this model. With them, or with `{}` if
+            the names agree, the symmetry also works on tensors with torch's names and layouts.
+        like: One such torch checkpoint or state dict. It is needed if it holds something that the
+            rules do not show: tied weights, ignored tensors, or a prefix such as `module.`.
+        layouts: The layouts of unusual layers, as for `checkpoints.restore`.
+        ignore: Glob patterns of torch tensors that the model does not use.
+        storage_options: Options for fsspec, if `like` is a URL.
+
+    Returns:
+        A `Symmetry`, which can permute and align models of this architecture.
 
     >>> from flax import nnx
     >>> rngs = nnx.Rngs(0)

@@ -22,7 +22,12 @@ def is_symmetry(path: PathLike) -> bool:
 
 
 def load_symmetry(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> Symmetry:
-    """Opens what `Symmetry.save` wrote."""
+    """Reads a saved symmetry. The model is not needed.
+
+    Args:
+        path: The JSON file that `Symmetry.save` wrote.
+        storage_options: Options for fsspec, if the path is a URL.
+    """
     if (file := find_file(as_path(path), access_with(storage_options))) is None:
         raise DataError(f"{path} does not exist. Give the file that Symmetry.save wrote.")
     with parsing(file.path, "a saved symmetry"):

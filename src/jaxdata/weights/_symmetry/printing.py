@@ -33,7 +33,7 @@ def describe(data: SymmetryData) -> str:
     ]
     reasons = [(reason, _some(axes)) for reason, axes in frozen.items()]
     tables = [_table([("group", "size", "within", "tensor:axis"), *groups])] if groups else []
-    tables += [_table([("frozen, since it", "tensor:axis"), *reasons])] if reasons else []
+    tables += [_table([("frozen because it", "tensor:axis"), *reasons])] if reasons else []
     return "\n\n".join(tables if groups else ["No units may change places.", *tables])
 
 

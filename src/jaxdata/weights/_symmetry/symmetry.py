@@ -34,7 +34,11 @@ FORMAT, VERSION = "jaxdata-symmetry", 1
 
 
 class Symmetry:
-    """What `symmetry` and `load_symmetry` return. It prints as a table, and may be static."""
+    """The permutations of a model's hidden units that do not change what it computes.
+
+    `symmetry` and `load_symmetry` return one. It prints as a table of its groups, which are the
+    sets of units that may change places. It can be a static argument of a `jit` function.
+    """
 
     def __init__(self, data: SymmetryData) -> None:
         self._data = data
@@ -57,14 +61,19 @@ class Symmetry:
         return fingerprint(msgspec.json.encode(self._data))
 
     def permute(self, params: Any, key: Any, *, tokenizer: Tokenizer | None = None) -> Any:
-        """A random model with the same function, in the form that it was given.
+        """Reorders a model's hidden units at random, without changing what it computes.
 
         Args:
-            params: An NNX module, a tree, or a dict with torch's names. A checkpoint or its path
-                gives a dict. With `tokenizer`, it is `[..., num_tokens, token_size]`. A zoo gives a
-                zoo that a loader permutes afresh in each epoch; `key` is then a seed.
-            key: A JAX key, a seed, or a NumPy `Generator` such as a loader's transform gets.
-            tokenizer: The one that made the tokens. Each model of a batch is permuted differently.
+            params: An NNX module, a tree of arrays, a dict with torch's names, a checkpoint or its
+                path, or a zoo. With `tokenizer`, it is an array `[..., num_tokens, token_size]`.
+            key: A JAX key, a seed, or a NumPy `Generator` such as a loader's transform gets. For a
+                zoo it must be a seed.
+            tokenizer: The tokenizer that made the tokens in `params`. Each model of the batch is
+                permuted differently.
+
+        Returns:
+            The permuted model, in the form that it was given. A checkpoint or a path gives a dict.
+            A zoo gives a zoo whose models a loader permutes anew in each epoch.
         """
         if isinstance(params, Zoo):
             seed = whole_number("The key for a zoo", key, 0)
@@ -85,23 +94,31 @@ class Symmetry:
         seed: int = 0,
         progress: Progress | None = None,
     ) -> Any:
-        """The equivalent model that is nearest to `reference`, by Git Re-Basin's weight matching.
+        """Reorders a model's hidden units so that its weights are as near as can be to another's.
 
-        It runs on the host, and finds a local optimum.
+        This is the weight matching of Git Re-Basin (Ainsworth et al., 2023). It runs on the host,
+        outside `jit`, and finds a local optimum.
 
         Args:
-            params: As for `permute`. A zoo gives a zoo, and all its models are aligned now.
-            reference: A model with the same names. For a zoo, it may be a `checkpoint_id`.
-            by: Another model, whose alignment is found and then applied to `params`. So earlier
-                epochs, averaged weights or Adam's moments can be moved as the final model is.
-            groups: For a zoo, `"run"` or a column. Checkpoints that share its value all get the
-                permutation that aligns the last of them.
-            seed: Orders the visits to the groups.
-            progress: For a zoo, is called with the models done and the total.
+            params: The model to align, in any form that `permute` takes except tokens. All the
+                models of a zoo are aligned before this returns.
+            reference: The model to align to, with the same names. For a zoo, it may also be the
+                `checkpoint_id` of one of its models.
+            by: Another model, whose alignment is found and then applied to `params`. Use it to move
+                earlier epochs, averaged weights or Adam's moments as the final model is moved.
+            groups: For a zoo, `"run"` or the name of a column. Checkpoints with the same value all
+                get the permutation that aligns the last of them.
+            seed: The seed for the order in which the groups of units are matched.
+            progress: For a zoo, a function that is called with the models done and the total.
+
+        Returns:
+            The aligned model or zoo, in the same form as from `permute`.
         """
         seed = whole_number("seed", seed, 0)
-        if (by if isinstance(params, Zoo) else groups) is not None:
-            raise DataError("by is for one model, and groups for a zoo. Give the other one.")
+        if by is not None and isinstance(params, Zoo):
+            raise DataError("by is for one model. To move a zoo's checkpoints alike, give groups.")
+        if groups is not None and not isinstance(params, Zoo):
+            raise DataError("groups is for a zoo. To move one model as another is moved, give by.")
         if isinstance(params, Zoo):
             tokenizer = params._tokenizer
             match = functools.partial(self._matching_shifts, self._plans_of_tokens(tokenizer), seed)
@@ -113,22 +130,30 @@ class Symmetry:
         own = plans_for(self._data, _shapes(arrays), flat, "The parameters", trained_only=True)
         theirs = plans_for(self._data, _shapes(others), flat, "The reference")
         if theirs != plans or not own.items() <= plans.items():
-            raise DataError("The models are named differently. Give them all in one form.")
+            raise DataError(
+                "The models name their tensors differently. Give them all with Flax's names, or "
+                "all with torch's."
+            )
         shifts = self._matching_shifts(plans, seed, leader, others, "The parameters")
         return build(arrays | self._apply(own, arrays, shifts))
 
-    def only(self, part: Any) -> "Symmetry":
-        """The groups that move nothing but these parameters, or this tokenizer's tensors."""
-        if isinstance(part, Tokenizer):
-            names, flat = _form_of(part)
+    def only(self, params: Any) -> "Symmetry":
+        """Returns the symmetry without the groups that would move tensors outside `params`.
+
+        Args:
+            params: Some of the model's parameters, or a tokenizer that covers only some.
+        """
+        if isinstance(params, Tokenizer):
+            names, flat = _form_of(params)
         else:
-            names, flat = _shapes(taken_apart(part)[0]), is_flat(part)
+            names, flat = _shapes(taken_apart(params)[0]), is_flat(params)
         plans = plans_by_name(self._data, names, flat)
         regions = (region for name in plans.keys() - names for region in plans[name].regions)
         data = restricted(self._data, {group for region in regions for group in region.groups})
         if not data.groups:
             raise DataError(
-                "Every group also moves tensors that are left out. Include more of them."
+                "No units can change places within these tensors alone. Include the layers on "
+                "both sides of the units, such as both matrices of an MLP."
             )
         return Symmetry(data)
 
@@ -139,7 +164,13 @@ class Symmetry:
         overwrite: bool = True,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        """One JSON file, which `load_symmetry` opens without the model."""
+        """Writes the symmetry as one JSON file, which `load_symmetry` opens without the model.
+
+        Args:
+            path: The file to write.
+            overwrite: Whether to replace a file that is already there.
+            storage_options: Options for fsspec, if the path is a URL.
+        """
         content = {"format": FORMAT, "version": VERSION, "fingerprint": self.fingerprint}
         content |= msgspec.to_builtins(self._data)
         access = access_with(storage_options)
@@ -155,7 +186,7 @@ class Symmetry:
         return Movement(self.fingerprint, self._units, moves)
 
     def _random_shifts(self, key: Any, count: int) -> Any:
-        """For each of `count` models."""
+        """Returns a random permutation for each of `count` models."""
         shape = count, self._units.count
         if isinstance(key, np.random.Generator):
             return self._units.shifts(np, key.random(shape))

@@ -27,7 +27,9 @@ class _ShownToken(NamedTuple):
     """The number of its sequence, among those that were packed into the example."""
 
 
-def show(corpus: "Corpus", count: int, tokenizer: Any = None, as_json: bool = False) -> str:
+def show_examples(
+    corpus: "Corpus", count: int, tokenizer: Any = None, as_json: bool = False
+) -> str:
     """Formats the first `count` items. `tokenizer` is a name, an object, or None for its own."""
     count = min(whole_number("--show", count), len(corpus))
     decoder = _SpanDecoder(corpus, tokenizer)
