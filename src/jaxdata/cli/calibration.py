@@ -13,11 +13,16 @@ from jaxdata.errors import DataError, warn
 _NEVER_WITH_EQUALS = ("strategy", "document", "min_length", "limit", "encoding")
 
 app = typer.Typer(help="Make and check calibration sets for quantization.", no_args_is_help=True)
-NumSamples = Annotated[int, typer.Option(help="Rows.")]
-Length = Annotated[int, typer.Option(help="Tokens in a row.")]
-Seed = Annotated[int, typer.Option(help="For drawing from all of the data.")]
-InOrder = Annotated[bool, typer.Option("--in-order", help="Keep the data's order, with no seed.")]
-Strategy = Annotated[str, typer.Option(help="concat, windows or documents.")]
+NumSamples = Annotated[int, typer.Option(help="The number of rows.")]
+Length = Annotated[int, typer.Option(help="The number of tokens in each row.")]
+Seed = Annotated[int, typer.Option(help="The seed of the random sample.")]
+InOrder = Annotated[
+    bool,
+    typer.Option("--in-order", help="Take documents in the data's order, instead of sampling."),
+]
+Strategy = Annotated[
+    str, typer.Option(help="How documents become rows: concat, windows or documents.")
+]
 
 
 def _each(help: str, metavar: str = "TEXT") -> Any:
@@ -27,7 +32,12 @@ def _each(help: str, metavar: str = "TEXT") -> Any:
 
 @app.command("list")
 def list_names(as_json: options.Json = False) -> None:
-    """Show the data sets that go by a name."""
+    """List the data sets that have a short name, which build and check accept.
+
+    \b
+    Examples:
+      jaxdata calibration list
+    """
     from jaxdata import calibration
 
     entries = calibration.registered()
@@ -39,7 +49,13 @@ def list_names(as_json: options.Json = False) -> None:
 
 @app.command()
 def build(
-    data: Annotated[list[str], typer.Argument(help="A name, a hub id, or files of text.")],
+    data: Annotated[
+        list[str],
+        typer.Argument(
+            help="The input: files of text, a folder or a quoted glob of them, a hub data set as "
+            "owner/name, or a name from 'calibration list'."
+        ),
+    ],
     output: Annotated[str, typer.Argument(help="The .safetensors, .pt or .npz file to write.")],
     tokenizer: options.Tokenizer,
     num_samples: NumSamples = 128,
@@ -47,60 +63,110 @@ def build(
     seed: Seed = 0,
     in_order: InOrder = False,
     strategy: Annotated[
-        list[str] | None, _each("concat (the default), windows or documents.")
+        list[str] | None,
+        _each("How documents become rows: concat (the default), windows or documents."),
     ] = None,
     share: Annotated[
-        list[float] | None, typer.Option(help="Once for each data set: its share of the rows.")
+        list[float] | None,
+        typer.Option(
+            help="A data set's share of the rows in a mixture. Give it once for each input, in "
+            "the same order."
+        ),
     ] = None,
     field: Annotated[
         list[str] | None,
         _each(
-            "The field with the text or the chat, or a template such as "
-            "'{input}\\n{output}'. Several are joined."
+            "The field that holds the text or the messages, or a template such as "
+            "'{input}\\n{output}'. If it is repeated, the texts are joined. The default is "
+            "text, messages or conversations."
         ),
     ] = None,
     template: Annotated[
-        list[str] | None, _each("Another spelling of a template in --field.")
+        list[str] | None,
+        _each(
+            "Build each text from a record's fields. This is the same as giving that "
+            "template to --field."
+        ),
     ] = None,
     document: Annotated[
         list[str] | None,
         _each(
-            "What a document of plain text is: line, paragraph or file. By default a line of a "
-            ".txt, and a whole file of source code or Markdown."
+            "What one document of plain text is: line, paragraph or file. By default it is "
+            "a line of a .txt file, and a whole file of source code or Markdown."
         ),
     ] = None,
-    separator: Annotated[list[str] | None, _each("Follows each document; \\n by default.")] = None,
-    bos: Annotated[str, typer.Option(help="Once a document, or once a row.")] = "document",
-    min_length: Annotated[
-        list[str] | None, _each("Pass over documents of fewer tokens.", "N")
+    separator: Annotated[
+        list[str] | None, _each("The text that is added to each document. The default is \\n.")
     ] = None,
-    limit: Annotated[list[str] | None, _each("The most documents to draw.", "N")] = None,
-    pad_id: Annotated[int | None, typer.Option(help="By default the tokenizer's.")] = None,
+    bos: Annotated[
+        str,
+        typer.Option(
+            help="Where the BOS token goes. With document, each document gets the tokenizer's "
+            "usual special tokens. With row, each row starts with BOS instead."
+        ),
+    ] = "document",
+    min_length: Annotated[
+        list[str] | None, _each("Skip documents with fewer tokens than this.", "N")
+    ] = None,
+    limit: Annotated[
+        list[str] | None, _each("Draw at most this many documents from each data set.", "N")
+    ] = None,
+    pad_id: Annotated[
+        int | None,
+        typer.Option(
+            help="The id with which rows are padded. The default is the tokenizer's padding id, "
+            "or else its end-of-text id."
+        ),
+    ] = None,
     chat_template: options.ChatTemplate = None,
     parse_special_tokens: Annotated[
         bool | None,
         typer.Option(
-            help="Read special tokens in the text as tokens. By default, as the tokenizer does."
+            help="Whether special tokens that the data spells out become their ids, or stay "
+            "ordinary text. By default the tokenizer's own setting decides."
         ),
     ] = None,
     tokenizer_revision: Annotated[
-        str | None, typer.Option(help="A branch, tag or commit of a tokenizer on the hub.")
+        str | None, typer.Option(help="The branch, tag or commit of a tokenizer on the hub.")
     ] = None,
-    config: Annotated[list[str] | None, _each("Of a hub data set.")] = None,
+    config: Annotated[
+        list[str] | None, _each("The configuration (subset) of a data set on the hub.")
+    ] = None,
     split: Annotated[
-        list[str] | None, _each("Of a hub data set or a saved DatasetDict; train by default.")
+        list[str] | None,
+        _each("The split of a hub data set or of a saved DatasetDict. The default is train."),
     ] = None,
-    revision: Annotated[list[str] | None, _each("Of a hub data set.")] = None,
-    encoding: Annotated[list[str] | None, _each("Of text files; UTF-8 by default.")] = None,
+    revision: Annotated[
+        list[str] | None, _each("The branch, tag or commit of a data set on the hub.")
+    ] = None,
+    encoding: Annotated[
+        list[str] | None, _each("The encoding of text files. The default is UTF-8.")
+    ] = None,
     quoting: options.Quoting = None,
-    texts: Annotated[bool, typer.Option("--texts", help="Also save the sampled texts.")] = False,
+    texts: Annotated[
+        bool,
+        typer.Option(
+            "--texts",
+            help="Also save the sampled documents, including the parts that are in no row.",
+        ),
+    ] = False,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Draw rows of tokens, and save them with their recipe.
+    """Draw rows of tokens for a quantizer, and save them with the recipe that reproduces them.
 
-    In a mixture, DATA= gives an option to one data set, which is named as it was typed or by its
-    number from 1: --strategy chats.jsonl=documents --field 2=content.
+    --strategy says how documents become rows. concat joins random documents and cuts the result
+    into rows. windows takes random stretches of the text, which suits a few long files. documents
+    gives each document a row of its own, which is truncated or padded.
+
+    To mix data sets, give several inputs and a --share for each. An option that starts with DATA=
+    applies to only that input. Name the input as you typed it, or by its number, counting from 1.
+
+    \b
+    Examples:
+      jaxdata calibration build wikitext set.safetensors --tokenizer ./model
+      jaxdata calibration build c4 chats.jsonl set.pt --tokenizer ./model \\
+          --share 3 --share 1 --strategy chats.jsonl=documents --length 512
     """
     from jaxdata import calibration
     from jaxdata._files.destinations import check_new_file
@@ -147,7 +213,7 @@ def build(
 def _by_part(
     given: dict[str, list[str] | None], inputs: list[str], is_mixture: bool
 ) -> list[dict[str, list[str]]]:
-    """The values that are for all data sets, and then those that are for each."""
+    """Sorts the options into those for all data sets, followed by those for each one."""
     found: list[dict[str, list[str]]] = [{} for _ in range(len(inputs) + 1)]
     for name, values in given.items():
         flag = f"--{name.replace('_', '-')}"
@@ -162,14 +228,14 @@ def _by_part(
                 )
         if is_mixture and name != "field" and len(set(plain := found[0].get(name, []))) > 1:
             warn(
-                f"{flag} is given several times, and the last holds for all data sets. To give "
+                f"{flag} is given several times, and the last applies to all data sets. To give "
                 f"each its own, write {flag} {inputs[0]}={plain[0]}."
             )
     return found
 
 
 def _owners(value: str, inputs: list[str]) -> tuple[list[int], str]:
-    """The numbers of the inputs that a value starts with, or else 0; and the rest of it."""
+    """Splits off a value's `DATA=`. Returns the inputs that it names, or [0], and the rest."""
     # A path may itself hold a =, as in lang=en/, so the longest name wins.
     for at in reversed([at for at, each in enumerate(value) if each == "=" and at]):
         name = os.path.normpath(value[:at])  # So `src` names the input `src/`.
@@ -182,7 +248,7 @@ def _owners(value: str, inputs: list[str]) -> tuple[list[int], str]:
 
 
 def _arguments(values: dict[str, list[str]]) -> dict[str, Any]:
-    """For `build` or `Data`. Several fields are joined; of any other option, the last holds."""
+    """Makes arguments for `build` or `Data`. Fields are joined; otherwise the last value wins."""
     found: dict[str, Any] = {name: each[-1] for name, each in values.items() if name != "field"}
     for name in found.keys() & {"template", "separator"}:
         found[name] = options.unescaped(found[name])
@@ -191,7 +257,7 @@ def _arguments(values: dict[str, list[str]]) -> dict[str, Any]:
             found[name] = int(found[name])
         except ValueError:
             flag = f"--{name.replace('_', '-')}"
-            raise typer.BadParameter(f"{found[name]!r} is no number.", param_hint=flag) from None
+            raise typer.BadParameter(f"{found[name]!r} is not a number.", param_hint=flag) from None
     if fields := values.get("field"):
         joins = "template" in found or len(fields) > 1
         found |= {"fields": fields} if joins else {"field": options.field_name(fields[0])}
@@ -215,13 +281,21 @@ def _data(inputs: list[str], shares: list[float] | None, own: list[dict[str, Any
 def check(
     targets: Annotated[
         list[str] | None,
-        typer.Argument(help="Saved sets, recipes in JSON, or names. By default, all the names."),
+        typer.Argument(
+            help="Saved sets, recipes in JSON, or names from 'calibration list'. The default is "
+            "all the names."
+        ),
     ] = None,
     tokenizer: Annotated[
-        str | None, typer.Option(help="For names; or instead of a recipe's own.")
+        str | None,
+        typer.Option(help="The tokenizer to use instead of a recipe's own. Names always need one."),
     ] = None,
     data: Annotated[
-        list[str] | None, typer.Option(help="Where a recipe's data is now, once for each part.")
+        list[str] | None,
+        typer.Option(
+            help="Where a recipe's data is now, if it has moved. For a mixture, give it once for "
+            "each data set."
+        ),
     ] = None,
     num_samples: NumSamples = 128,
     length: Length = 4096,
@@ -229,7 +303,20 @@ def check(
     in_order: InOrder = False,
     strategy: Strategy = "concat",
 ) -> None:
-    """Build saved sets again and compare them; or build named data sets and print checksums."""
+    """Check that saved sets can be reproduced, by building them again from their recipes.
+
+    The exit status is 1 if any set differs or cannot be built.
+
+    Given names such as wikitext instead, it builds those data sets and prints their checksums.
+    --num-samples, --length, --seed, --in-order and --strategy apply only to names, since a recipe
+    has its own.
+
+    \b
+    Examples:
+      jaxdata calibration check set.safetensors
+      jaxdata calibration check set.safetensors --data moved/texts.jsonl
+      jaxdata calibration check wikitext c4 --tokenizer ./model
+    """
     from jaxdata import calibration
 
     names = calibration.registered()
@@ -262,7 +349,7 @@ def check(
 
 
 def _moved(data: list[str] | None, recipe: dict[str, Any]) -> Any:
-    """Several are the parts of a mixture, or else the paths of one data set."""
+    """Reads `--data`. Several values are the parts of a mixture, or the paths of one data set."""
     is_mixture = isinstance(parts := recipe.get("data"), list) and len(parts) > 1
     return (data if is_mixture else options.one_or_paths(data)) if data else None
 
@@ -273,7 +360,7 @@ def _recipe(path: str) -> dict[str, Any]:
 
     if find_file(path) is None:
         names = ", ".join(calibration.registered())
-        raise DataError(f"{path} is no file, and no registered name. Give a saved set, or {names}.")
+        raise DataError(f"{path} is not a file or a registered name. Give a saved set, or {names}.")
     return calibration.read_recipe(path)
 
 

@@ -13,31 +13,88 @@ from jaxdata.cli.options import Json, Key, Overwrite
 from jaxdata.cli.output import printable, progress_bar
 from jaxdata.errors import DataError
 
-app = typer.Typer(help="Study a training run: your own, or Pythia's.", no_args_is_help=True)
-KINDS = "weights, activations, gradients or gradients_mini."
-RUN = "A folder or glob of checkpoints or recordings, or a hub model with stepN revisions"
-Size = Annotated[str, typer.Argument(help="Such as 70m.")]
-SizeOrRun = Annotated[str, typer.Argument(help=f"{RUN}; or a size in --root, such as 70m.")]
-Kind = Annotated[str | None, typer.Option(help=KINDS)]
+app = typer.Typer(
+    help="Measure how layers change during training, in your own run or in Pythia's.",
+    no_args_is_help=True,
+)
+KINDS = "weights, activations, gradients, or gradients_mini for each step's first two gradients."
+Size = Annotated[str, typer.Argument(help="The size of a published Pythia model, such as 70m.")]
+SizeOrRun = Annotated[
+    str,
+    typer.Argument(
+        help="The run: a folder or quoted glob of checkpoints, a Recorder's folder, or a hub "
+        "model with revisions such as step1000. It may also be the size of a published "
+        "Pythia model, such as 70m."
+    ),
+]
+Kind = Annotated[
+    str | None, typer.Option(help=f"The tensors to read, if not the usual ones: {KINDS}")
+]
 Stacked = Annotated[
-    list[str] | None, typer.Option(metavar="GLOB", help="Tensors whose first axis counts layers.")
+    list[str] | None,
+    typer.Option(
+        metavar="GLOB",
+        help="Cut the matching tensors along their first axis, which counts scanned layers "
+        "or experts. Can be repeated.",
+    ),
 ]
 Holds = Annotated[
     str | None,
     typer.Option(
-        help="What plain checkpoint files hold, if not weights: activations or gradients."
+        help="What plain checkpoint files hold, if you saved activations or gradients in "
+        "them instead of weights."
     ),
 ]
-Split = Annotated[str | None, typer.Option(help="For pico-train: train or val.")]
-Root = Annotated[str | None, typer.Option(help="A folder, URL or hub id; by default Pythia's.")]
-Revision = Annotated[str | None, typer.Option(help="Of the hub's repository.")]
-Steps = Annotated[str | None, typer.Option(metavar="0,1,512", help="By default all.")]
-Layers = Annotated[list[str] | None, typer.Option(metavar="GLOB", help="By default all.")]
-Download = Annotated[bool, typer.Option("--download", help="Keep whole files in the hub's cache.")]
+Split = Annotated[
+    str | None, typer.Option(help="For a pico-train run, the files to read: train or val.")
+]
+Root = Annotated[
+    str | None,
+    typer.Option(
+        help="The folder, URL or hub id that holds the published sizes. The default is "
+        "Pythia's published data on the hub."
+    ),
+]
+Revision = Annotated[
+    str | None, typer.Option(help="The branch, tag or commit of --root, if that is on the hub.")
+]
+Steps = Annotated[
+    str | None,
+    typer.Option(
+        metavar="0,1,512",
+        help="The steps to read, separated by commas. The default is all of them.",
+    ),
+]
+GradientSteps = Annotated[
+    str | None,
+    typer.Option(
+        metavar="0,1,512",
+        help="For gradients, the training steps whose gradients are read. A checkpoint may "
+        "have several, and the default is all of them.",
+    ),
+]
+Layers = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="GLOB",
+        help="Read only the layers whose names match, as in '*.kernel'. Can be repeated.",
+    ),
+]
+Download = Annotated[
+    bool,
+    typer.Option(
+        "--download",
+        help="Download whole files into the hub's cache, instead of fetching only the chosen "
+        "layers.",
+    ),
+]
 Outputs = Annotated[
     list[str] | None,
     typer.Option(
-        "--output", "-o", help="A .csv, .json, .png, .svg or .pdf; by default CSV is printed."
+        "--output",
+        "-o",
+        help="Write the values to a .csv or .json file, or their plot to a .png, .svg or "
+        ".pdf file. Can be repeated. Without it, CSV is printed.",
     ),
 ]
 
@@ -47,42 +104,78 @@ def analyze(
     metric: Annotated[
         str,
         typer.Argument(
-            help="cka, debiased_cka, pwcca, effective_rank, proportional_effective_rank, "
-            "stable_rank, condition_number, nuclear_norm, spectral_norm, norm, max_norm, gini, "
-            "hoyer, distance, relative_distance, gradient_similarity, or MODULE:FUNCTION."
+            help="One of the metrics above, or MODULE:FUNCTION for a function of your own that "
+            "takes an array and returns a number."
         ),
     ],
     size: SizeOrRun,
     root: Root = None,
     kind: Kind = None,
     steps: Steps = None,
-    gradient_steps: Steps = None,
+    gradient_steps: GradientSteps = None,
     layers: Layers = None,
     reference: Annotated[
         int | None,
-        typer.Option(help="The step to compare with: the last, or for distances the first."),
+        typer.Option(
+            help="The step to compare with. The default is the first for distances, and "
+            "otherwise the last."
+        ),
     ] = None,
-    ov: Annotated[bool, typer.Option("--ov", help="Measure the OV circuits.")] = False,
-    num_heads: Annotated[int | None, typer.Option(help="For --ov, in a run of your own.")] = None,
+    ov: Annotated[
+        bool,
+        typer.Option(
+            "--ov",
+            help="Measure the OV circuit of each GPT-NeoX attention layer, instead of the layers "
+            "themselves.",
+        ),
+    ] = False,
+    num_heads: Annotated[
+        int | None,
+        typer.Option(
+            help="The number of attention heads, for --ov. It is not needed for a published "
+            "size, or with a config.json."
+        ),
+    ] = None,
     revision: Revision = None,
     download: Download = False,
     beside: Annotated[
-        list[str] | None, typer.Option(metavar="RUN", help="Another run, to set beside the first.")
+        list[str] | None,
+        typer.Option(
+            metavar="RUN", help="Another run to measure and show beside the first. Can be repeated."
+        ),
     ] = None,
     key: Key = None,
     stacked: Stacked = None,
     split: Split = None,
     holds: Holds = None,
-    model: Annotated[str | None, typer.Option(help=f"To compute with: {MODEL_HELP}")] = None,
-    batch: Annotated[
-        str | None, typer.Option(metavar="PATH", help="A data set of inputs, such as an .npz.")
+    model: Annotated[
+        str | None,
+        typer.Option(help=f"The Flax model that computes activations and gradients: {MODEL_HELP}"),
     ] = None,
-    rows: Annotated[int, typer.Option(min=1, help="How many of its first rows to use.")] = 128,
+    batch: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PATH",
+            help="A data set of inputs for --model, such as an .npz file. A single column is the "
+            "model's argument, and several are its keyword arguments.",
+        ),
+    ] = None,
+    rows: Annotated[
+        int, typer.Option(min=1, help="How many of the first rows of --batch to use.")
+    ] = 128,
     loss: Annotated[
-        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Of (model, batch).")
+        str | None,
+        typer.Option(
+            metavar="MODULE:FUNCTION",
+            help="A function of (model, batch) whose gradients are computed.",
+        ),
     ] = None,
     positions: Annotated[
-        str | None, typer.Option(help="Of each activation: all (by default), last or mean.")
+        str | None,
+        typer.Option(
+            help="Which tokens or pixels of each computed activation to keep: all (the default), "
+            "last or mean."
+        ),
     ] = None,
     rules: RulesFile = None,
     ignore: Ignore = None,
@@ -90,7 +183,24 @@ def analyze(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Measure each layer at each step."""
+    """Measure each layer of a run at each step, and print, save or plot the values.
+
+    To compare activations with those of the last step, use debiased_cka, cka or pwcca. The last two
+    mislead unless there are many more rows than features. To get activations from plain
+    checkpoints, give --model and --batch.
+
+    To measure weight matrices, use effective_rank, proportional_effective_rank, stable_rank,
+    condition_number, nuclear_norm or spectral_norm. For weights of any shape, norm and max_norm
+    measure their size, gini and hoyer their sparsity, and distance and relative_distance their
+    change since the first step. gradient_similarity is the mean cosine between consecutive
+    gradients.
+
+    \b
+    Examples:
+      jaxdata pythia analyze stable_rank runs/a --layers '*.kernel' -o rank.png
+      jaxdata pythia analyze distance runs/a --beside runs/b -o moved.csv
+      jaxdata pythia analyze debiased_cka runs/a --model net:make --batch x.npz
+    """
     from jaxdata import pythia
 
     for path in outputs or ():
@@ -125,7 +235,15 @@ def show(
     revision: Revision = None,
     as_json: Json = False,
 ) -> None:
-    """List a run's steps and layers."""
+    """List a run's steps, and the names and shapes of its layers.
+
+    Use it to check which steps were found, and to choose globs for --layers.
+
+    \b
+    Examples:
+      jaxdata pythia show runs/a
+      jaxdata pythia show 70m --kind activations
+    """
     chosen = _chosen(root, revision, steps, None, layers)
     source = _opened(
         size, kind, chosen | _given(key=key, stacked=stacked, split=split, holds=holds)
@@ -150,7 +268,13 @@ def evals(
     overwrite: Overwrite = False,
     as_json: Json = False,
 ) -> None:
-    """Show the loss and perplexity at each step."""
+    """Print or plot the loss and perplexity of a published Pythia model at each step.
+
+    \b
+    Examples:
+      jaxdata pythia evals 70m
+      jaxdata pythia evals 70m --steps 0,1000,143000 -o evals.png
+    """
     from jaxdata import pythia
 
     for path in outputs or ():
@@ -160,12 +284,14 @@ def evals(
 
 @app.command()
 def convert(
-    kind: Annotated[str, typer.Argument(help=KINDS)],
+    kind: Annotated[str, typer.Argument(help=f"The tensors to write: {KINDS}")],
     size: SizeOrRun,
-    destination: Annotated[str, typer.Argument(help="Gets a folder for each step.")],
+    destination: Annotated[
+        str, typer.Argument(help="The folder to write to. It gets a subfolder for each step.")
+    ],
     root: Root = None,
     steps: Steps = None,
-    gradient_steps: Steps = None,
+    gradient_steps: GradientSteps = None,
     layers: Layers = None,
     revision: Revision = None,
     download: Download = False,
@@ -173,7 +299,16 @@ def convert(
     split: Split = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write one Orbax checkpoint for each step."""
+    """Copy a run's tensors into one Orbax checkpoint for each step.
+
+    Use it to keep a local copy of some layers or steps. Each checkpoint notes which kind of tensors
+    it holds, so the other commands can open the result as a run.
+
+    \b
+    Examples:
+      jaxdata pythia convert weights 70m orbax/ --steps 0,1000
+      jaxdata pythia convert gradients recorded/ gradients/ --layers '*.kernel'
+    """
     chosen = _chosen(root, revision, steps, gradient_steps, layers)
     source = _opened(size, kind, chosen | _given(key=key, split=split, download=download))
     with _reading() as progress:
@@ -194,7 +329,7 @@ def _function(name: str) -> Any:
     except (ImportError, AttributeError, ValueError) as error:
         raise DataError(f"{name!r} cannot be found: {error}. Give MODULE:FUNCTION.") from error
     if not callable(function):
-        raise DataError(f"{name!r} is no function. Give MODULE:FUNCTION.")
+        raise DataError(f"{name!r} is not a function. Give MODULE:FUNCTION.")
     return function
 
 
@@ -208,7 +343,7 @@ def _model(name: str, run: str, chosen: dict[str, Any]) -> Any:
 
 
 def _inputs(path: str, rows: int, *, two: bool) -> dict[str, Any]:
-    """A single column is the model's argument, and several are its keywords."""
+    """Reads the batch. A single column is the model's argument, and several are its keywords."""
     import jaxdata
 
     source = jaxdata.as_source(path)
@@ -225,7 +360,7 @@ def _given(**options: Any) -> dict[str, Any]:
 
 
 def _reading() -> Any:
-    """With no terminal for a bar, the library is left to announce a long download."""
+    """Shows a bar on a terminal. Elsewhere, the library announces a long download itself."""
     return (
         progress_bar("Reading", in_bytes=True) if sys.stderr.isatty() else contextlib.nullcontext()
     )
