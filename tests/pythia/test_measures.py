@@ -143,7 +143,7 @@ def test_kernels_of_both_layouts_give_the_same_values_and_vectors_are_passed_ove
         table = pythia.analyze("stable_rank", run)
         np.testing.assert_allclose(table.values[:, 0], expected, rtol=1e-5)
         assert len(pythia.analyze("gini", run).names) == 5
-    with pytest.raises(DataError, match="stable_rank is of matrices.* none among conv.bias"):
+    with pytest.raises(DataError, match="stable_rank measures matrices.* none among conv.bias"):
         pythia.analyze("stable_rank", run, layers="*.bias")
 
 
@@ -272,5 +272,5 @@ def test_channels_that_seem_to_come_first_and_a_start_of_zeros_are_warned_of(tmp
     with pytest.warns(DataWarning, match="channels last"), recorder:
         recorder.record(0, {"w": np.ones(2)}, activations={"a": maps[0]})
     run = saved(tmp_path / "c", {step: {"bias": np.full(2, float(step))} for step in (0, 1)})
-    with pytest.warns(DataWarning, match="infinite for what is all zeros at step 0: bias"):
+    with pytest.warns(DataWarning, match="infinite for layers that are all zeros at step 0: bias"):
         pythia.analyze("relative_distance", run)

@@ -60,7 +60,7 @@ def test_jax_arrays_and_flaxs_nested_dicts(tmp_path, protocol):
     }
     assert all(each.tolist() == kernel.tolist() for each in loaded.values())
     saved["again"] = saved
-    with pytest.raises(DataError, match="'again' is no named tensor"):
+    with pytest.raises(DataError, match="'again' is not a named tensor"):
         read(tmp_path, pickle.dumps(saved, protocol))
 
 
@@ -96,7 +96,7 @@ def test_nothing_runs_in_the_pickle_or_in_a_storage_within_it(tmp_path):
         (b"", "is cut"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "is a Git LFS pointer"),
         (pickle.dumps([np.ones(2)]), "holds no dict of tensors"),
-        (pickle.dumps({"a": 1}), "'a' is no named tensor"),
+        (pickle.dumps({"a": 1}), "'a' is not a named tensor"),
     ],
     ids=["cut", "empty", "pointer", "list", "number"],
 )

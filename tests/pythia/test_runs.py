@@ -97,7 +97,7 @@ def test_what_is_no_single_run(tmp_path):
         "no layer that matches 'fc3'": lambda: pythia.analyze("norm", run, layers="fc3"),
         "give run a Flax model and a batch": lambda: pythia.analyze("cka", run),
         "batch is for running a model": lambda: pythia.run(folder, batch=X),
-        "split is for what pico-train": lambda: pythia.run(folder, split="val"),
+        "split is for pico-train runs": lambda: pythia.run(folder, split="val"),
         "no argument 'step'": lambda: pythia.run(folder, step=2),
         "open already, so key": lambda: pythia.analyze("norm", run, key="ema"),
         "where key means nothing": lambda: pythia.analyze("norm", "70m", key="ema"),

@@ -1,4 +1,4 @@
-"""Weights, gradients and activations from across any training run, and their analyses."""
+"""Records and measures how weights, activations and gradients change during training."""
 
 from jaxdata.pythia._analyze import analyze
 from jaxdata.pythia._evals import Evals, evals

@@ -1,4 +1,4 @@
-"""A measure for each layer and step of a run, with few tensors in memory at a time."""
+"""Applies a metric to each layer and step of a run, with few tensors in memory at a time."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -37,22 +37,39 @@ def analyze(
     progress: Progress | None = None,
     **options: Any,
 ) -> Table:
-    """The table of a metric by layer and step.
+    """Measures each layer of a run at each step.
 
     Args:
-        metric: Of activations, `cka`, `debiased_cka` or `pwcca`. Of weights, `effective_rank`,
-            `proportional_effective_rank`, `stable_rank`, `condition_number`, `nuclear_norm` or
-            `spectral_norm`, which pass over vectors; or `norm`, `max_norm`, `gini`, `hoyer`,
-            `distance` or `relative_distance`. `gradient_similarity`. Or a function of an array,
-            or of an array and its reference, which returns a number, or None to pass over it.
-        size: What `run` returns or takes; or a size in `root`, such as `70m`.
-        kind: Other tensors than those. Over gradients, a checkpoint's value is the mean over its
-            gradient steps.
-        reference: The step to compare with. By default the first for distances, or else the last.
-        ov: Measures each attention's OV circuit, or its gradient, instead of the layers.
-        num_heads: For `ov`, if neither the size nor a `config.json` tells.
-        progress: Is given the bytes read, and their total.
-        options: These and the other arguments go to `run`, or for a size to `metrics`.
+        metric: The name of a metric, or a function. `cka`, `debiased_cka` and `pwcca` compare
+            activations with those of the reference step. `effective_rank`,
+            `proportional_effective_rank`, `stable_rank`, `condition_number`, `nuclear_norm` and
+            `spectral_norm` measure weight matrices, and skip vectors. `norm`, `max_norm`, `gini`,
+            `hoyer`, `distance` and `relative_distance` measure any weights. `gradient_similarity`
+            compares consecutive gradients. A function gets a NumPy array, and if it takes two
+            arguments, also that layer's array at the reference step. It returns a number, or None
+            to skip the layer.
+        size: The run to measure. It is an open run, anything that `run` takes, or the size of a
+            published Pythia model, such as `"70m"`.
+        root: Where the published sizes are, as for `metrics`. If it is given, `size` must be a
+            size.
+        kind: The tensors to measure: `"weights"`, `"activations"`, `"gradients"` or
+            `"gradients_mini"`. The default is the metric's usual kind, or the kind that the run was
+            opened for if that is not weights and suits the metric. If a checkpoint has several
+            gradients, its value is the mean over them.
+        steps: The steps to measure. By default, all are measured.
+        layers: A glob of the layers to measure, or a list of globs. By default, all are measured.
+        reference: The step to compare with, for metrics that compare. The default is the first step
+            for distances, and otherwise the last.
+        ov: Measures the OV circuit of each GPT-NeoX attention layer, or its gradient, instead of
+            the layers themselves.
+        num_heads: The number of attention heads, for `ov`. It is not needed for a published size,
+            or for checkpoints with a `config.json`.
+        progress: A function that is called with the number of bytes read so far, and their total.
+        options: Other arguments for `run`, or for `metrics` if `size` is a size. An open run takes
+            only `gradient_steps`.
+
+    Returns:
+        A `Table` with a row for each layer and a column for each step.
     """
     measure = measure_of(metric)
     compares = measure.against in ("first", "last")
@@ -64,7 +81,7 @@ def analyze(
         _check_kind(measure, kind)
     if reference is not None:
         if not compares:
-            raise DataError(f"{measure.name} compares with no reference step. Leave that out.")
+            raise DataError(f"{measure.name} does not use a reference step. Leave that out.")
         reference = whole_number("reference", plain(reference), 0)
     if num_heads is not None:
         num_heads = whole_number("num_heads", num_heads)
@@ -79,7 +96,7 @@ def analyze(
         order = [reference, *(step for step in shown if step != reference)]
         source = source if reference in shown else source.of(steps=order)
     names = list(circuit_layers(source)) if ov else _measurable(measure, source)
-    # Stored layers go one at a time. A model makes a step's all at once, so then steps do.
+    # A stored run is read layer by layer. A model computes all layers at once, so it goes by step.
     cells = list(itertools.product(names, order))
     if source.is_computed:
         cells = [(name, step) for step in order for name in names]
@@ -96,9 +113,8 @@ def analyze(
     if measure.name == "relative_distance" and np.isinf(table).any():
         infinite = [name for name, row in zip(names, table, strict=True) if np.isinf(row).any()]
         warn(
-            f"{source.name}: relative_distance is infinite for what is all zeros at step "
-            f"{reference}: {listed(infinite, 4)}. Use distance, a later "
-            "reference, or other layers."
+            f"{source.name}: relative_distance is infinite for layers that are all zeros at step "
+            f"{reference}: {listed(infinite, 4)}. Use distance, a later reference, or other layers."
         )
     against = f" against step {reference:,}" if compares else ""
     subject = f"{'OV circuits of ' * ov}{kind}{against}, {source.title}"
@@ -111,7 +127,7 @@ def _check_kind(measure: Measure, kind: str) -> None:
 
 
 def _usual_kind(measure: Measure, own: str) -> str:
-    """A run that was opened for gradients or activations is measured by those, where that works."""
+    """Prefers the kind that a run was opened for, unless it is weights or does not suit."""
     fits = not measure.against or own.startswith("gradients") == (measure.kind == "gradients")
     return own if own != "weights" and fits else measure.kind
 
@@ -122,8 +138,8 @@ def _measurable(measure: Measure, source: Metrics) -> list[str]:
     shapes = source.shapes
     if not (names := [n for n, shape in shapes.items() if is_matrix(source.kind, n, shape)]):
         raise DataError(
-            f"{measure.name} is of matrices, and {source.name} has none among {listed(shapes, 6)}. "
-            "Choose other layers."
+            f"{measure.name} measures matrices, but {source.name} has none among "
+            f"{listed(shapes, 6)}. Choose other layers."
         )
     if source.kind == "activations":
         warn_of_channels(shapes, source.first.layout)
@@ -150,7 +166,7 @@ def _with_two_gradients(source: Metrics) -> list[int]:
             "gradient_batches to run."
         )
     if single:
-        warn(f"{problem}, so that is left out.")
+        warn(f"{problem}, so those steps are left out.")
     return [step for step in source.steps if step not in single]
 
 
@@ -167,7 +183,10 @@ class _Measuring:
     def all(
         self, cells: list[tuple[str, int]], arrays: Iterator[Any]
     ) -> dict[tuple[str, int], float | None]:
-        """`arrays` has those of each cell in turn. A layer's first cell is its reference."""
+        """Measures each layer and step in `cells`, whose tensors `arrays` yields in that order.
+
+        The first cell of each layer is its reference.
+        """
         values, broken = {}, dict[str, list[int]]()
         for name, step in cells:
             own = itertools.islice(arrays, len(self._source.keys_at(step)))
@@ -180,10 +199,10 @@ class _Measuring:
         if broken:
             name, steps = next(iter(broken.items()))
             verb = f"gives a {self._measure.name} of" if self._measure.is_users else "holds"
-            others = f" So do {len(broken) - 1:,} more layers." * (len(broken) > 1)
+            others = f" So do {len(broken) - 1:,} other layers." * (len(broken) > 1)
             warn(
                 f"{self._source.name}: {name!r} {verb} NaN or infinity at step "
-                f"{listed(sorted(steps))}, so has no value there.{others}"
+                f"{listed(sorted(steps))}, so it has no value there.{others}"
             )
         if self._doubt[0]:
             warn(self._doubt[1])
@@ -206,7 +225,7 @@ class _Measuring:
 
     def _prepared(self, name: str, array: Any) -> Any:
         source = self._source
-        if self._measure.is_users:  # NumPy computes little in half precision, and that badly.
+        if self._measure.is_users:  # NumPy's support for half precision is poor.
             is_narrow = "float" in array.dtype.name and array.dtype.itemsize < 4
             array = np.asarray(array, np.float32 if is_narrow else None)
             array.flags.writeable &= self._measure.against is None  # It may be the reference.
@@ -221,7 +240,7 @@ class _Measuring:
             result = self._measure.function(*arguments)
         except DataError as error:
             raise DataError(f"{place}: {error}") from None
-        except Exception as error:  # The user's own, which keeps its type.
+        except Exception as error:  # An error in the user's function keeps its type.
             error.add_note(f"While measuring {place}, of shape {arguments[0].shape}.")
             raise
         if result is None:

@@ -1,4 +1,4 @@
-"""Tensors as a `datasets.Dataset`, with no Python object for each value."""
+"""Builds a `datasets.Dataset` of tensors, without making a Python object for each value."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ def as_dataset(
         schema = None
         for (key, layer), array in zip(places, arrays, strict=True):
             if array.dtype.kind == "c":
-                raise DataError(f"{layer!r} is {array.dtype}, which Arrow lacks. Leave it out.")
+                raise DataError(f"{layer!r} is {array.dtype}, which Arrow cannot hold. Omit it.")
             columns: dict[str, Any] = {"checkpoint_step": [key.step], "layer_name": [layer]}
             if key.gradient_step is not None:
                 columns["gradient_step"] = [key.gradient_step]
@@ -32,7 +32,7 @@ def as_dataset(
             if batch.schema != (schema := schema or batch.schema):
                 raise DataError(
                     f"{layer!r} at step {key.step} differs from the first record in rank or "
-                    "dtype, and a column has one type. Choose with layers=."
+                    "dtype, but a column must have one type. Choose matching layers with layers=."
                 )
             yield batch
 
@@ -50,7 +50,7 @@ def as_dataset(
 
 
 def _nested(arrow: Any, array: np.ndarray) -> Any:
-    """One row, which is lists within lists."""
+    """Converts an array to a single Arrow row of nested lists."""
     if array.dtype.kind == "V" or array.dtype == np.float16:  # bfloat16 and the like.
         array = array.astype(np.float32)
     values = arrow.array(array.reshape(-1))

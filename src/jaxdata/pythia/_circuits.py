@@ -15,12 +15,12 @@ _QKV = re.compile(r"(.*)query_key_value(|\.weight|\.kernel)", re.DOTALL)
 
 
 def circuit_layers(source: Metrics) -> dict[str, tuple[str, str]]:
-    """The name of each circuit, and those of the two layers that it is made of."""
+    """Maps the name of each circuit to the names of the two layers that it is made of."""
     found = list(filter(None, map(_QKV.fullmatch, source.layers)))
     if source.kind == "activations" or not found:
         raise DataError(
-            "An OV circuit needs the weights or gradients of a layer named *query_key_value. Have "
-            "one among the layers, such as with '*.layers.0.*'."
+            "An OV circuit needs the weights or gradients of a layer named *query_key_value. "
+            "Choose layers that include one, such as '*.layers.0.*'."
         )
     return {f"{each[1]}ov": (each[0], f"{each[1]}dense{each[2]}") for each in found}
 
@@ -28,7 +28,7 @@ def circuit_layers(source: Metrics) -> dict[str, tuple[str, str]]:
 def circuits(
     source: Metrics, cells: list[tuple[str, int]], num_heads: int | None, progress: Progress | None
 ) -> Iterator[Any]:
-    """For each name and step in turn, the circuit; or its gradient at each gradient step."""
+    """Yields the circuit of each name and step, or for gradients, its gradient at each one."""
     if (num_heads := num_heads or source.first.num_heads) is None:
         raise DataError(
             f"The OV circuit needs the number of heads of {source.title}. Give num_heads "

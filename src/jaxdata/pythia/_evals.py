@@ -24,7 +24,18 @@ def evals(
     revision: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> "Evals":
-    """Reads each step's `evals.json`. The arguments are those of `metrics`."""
+    """Reads the loss and perplexity of a published Pythia model, from each step's `evals.json`.
+
+    Args:
+        size: The model's size, such as `"70m"`. It names a folder in `models/`.
+        root: The hub id, folder or URL that holds `models/`.
+        steps: The steps to read, each of which must exist. By default, all are read.
+        revision: A branch, tag or commit, if `root` is on the hub.
+        storage_options: Options for fsspec, such as credentials, or `{"token": ...}` for the hub.
+
+    Returns:
+        An `Evals`, with a row for each step.
+    """
     run = open_size(root, size, revision, storage_options, download=True)
     keys = run.keys("evals", steps)
 
@@ -38,9 +49,12 @@ def evals(
 
 
 class Evals(BaseSource):
-    """Records of `checkpoint_step` and every key of `evals.json`.
+    """A source with a row for each step, which has `checkpoint_step` and the keys of `evals.json`.
 
-    Where a step lacks a key, a number is NaN and anything else None.
+    If a step lacks a key, its value is NaN in a column of numbers, and None in any other.
+
+    Attributes:
+        steps: The step of each row.
     """
 
     def __init__(self, size: str, steps: list[int], results: list[dict[str, Any]]) -> None:
@@ -58,7 +72,10 @@ class Evals(BaseSource):
         return "pythia evals", self._columns
 
     def table(self) -> Table:
-        """The keys that hold numbers, by step. Any other value is NaN, with a warning."""
+        """Returns a `Table` with a row for each key that holds numbers.
+
+        Any value that is not a number is left out or becomes NaN, with a warning.
+        """
         rows, odd = {}, []
         for key, column in list(self._columns.items())[1:]:
             cells = column.tolist()
@@ -75,12 +92,12 @@ class Evals(BaseSource):
                 f"The evals of {self._model_size} hold no numbers{cause}. Check the files."
             )
         if odd:
-            warn(f"The table of evals leaves out what is no number: {listed(odd, 6)}.")
+            warn(f"The table of evals leaves out values that are not numbers: {listed(odd, 6)}.")
         names, values = list(rows), np.array(list(rows.values()), np.float64)
         return Table(f"Evals, {self._model_size}", None, names, self.steps, values)
 
     def to_dataset(self) -> Any:
-        """A `datasets.Dataset` with the original columns."""
+        """Returns the rows as a `datasets.Dataset`, with the columns of the published data set."""
         datasets, arrow = (require(name, "hf", "to_dataset") for name in ("datasets", "pyarrow"))
         columns = {}
         for key, column in self._columns.items():

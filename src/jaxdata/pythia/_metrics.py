@@ -48,24 +48,28 @@ class TensorChoice:
     globs: list[str]
     stacked: list[str]
     earlier_globs: tuple[list[str], ...] = ()
-    """A layer must match one of each of these lists too."""
+    """The globs of earlier choices. A layer must also match a glob in each of these lists."""
 
     @classmethod
     def of(
         cls, kind: str, steps: Steps, gradient_steps: Steps, globs: list[str], stacked: list[str]
     ) -> "TensorChoice":
-        """Iterators become lists, since a choice is used more than once."""
+        """Makes a choice. Iterators are turned into lists, since a choice is used repeatedly."""
         both = [None if each is None else as_list(each) for each in (steps, gradient_steps)]
         return cls(kind, both[0], both[1], globs, stacked)
 
 
 class Metrics(BaseSource):
-    """Records of `checkpoint_step`, `layer_name`, `data`, and for gradients `gradient_step`.
+    """One kind of tensors from a training run, as `run` and `metrics` return it.
 
-    They go by step, then by gradient step, then in each file's own order of layers.
+    Give it to `analyze`, or read tensors with `get` and `across`. It is also a source, whose
+    records have `checkpoint_step`, `layer_name` and `data`, and for gradients `gradient_step`.
+    Records are ordered by step, then by gradient step, and then as the layers are in their file.
 
     Attributes:
-        kind, steps, layers: Those that were chosen.
+        kind: `"weights"`, `"activations"`, `"gradients"` or `"gradients_mini"`.
+        steps: The chosen steps, in rising order.
+        layers: The names of the chosen layers.
     """
 
     def __init__(self, store: RunStore, choice: TensorChoice) -> None:
@@ -96,7 +100,7 @@ class Metrics(BaseSource):
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of each layer, at the first step."""
+        """The shape of each chosen layer at the first step, by name."""
         return {name: self.first.tensors[name].shape for name in self.layers}
 
     def of(
@@ -107,24 +111,38 @@ class Metrics(BaseSource):
         gradient_steps: Steps = None,
         layers: Layers = None,
     ) -> "Metrics":
-        """The same run's tensors of another kind, at other steps, or of fewer layers."""
+        """Opens the same run with another kind of tensors, other steps or fewer layers.
+
+        Args:
+            kind: The kind of tensors. By default, it stays the same.
+            steps: The steps to read instead. They may be any of the run's.
+            gradient_steps: For gradients, the training steps whose gradients are read.
+            layers: A glob or a list of globs, which chooses among the layers that were chosen
+                before.
+
+        Returns:
+            A new `Metrics`. This one does not change.
+        """
         old = self._choice
         check_choice("kind", kind := kind or old.kind, KINDS)
         if gradient_steps is None and kind.startswith("gradients"):
             gradient_steps = old.gradient_steps
         steps = old.steps if steps is None else steps
         choice = TensorChoice.of(kind, steps, gradient_steps, as_globs(layers), old.stacked)
-        # A glob that was right for one kind may match nothing of another, so is not checked again.
+        # Earlier globs are not checked again: one may match a weight, but no activation.
         earlier = (*old.earlier_globs, old.globs)
         return Metrics(self._store, dataclasses.replace(choice, earlier_globs=earlier))
 
     def path(self, step: int) -> str:
-        """The checkpoint or file that a step is read from."""
+        """Returns the path of the checkpoint or file that `step` is read from."""
         gradient_step = next(iter(self.gradient_steps(step)), None)
         return self._index(self._key(step, gradient_step)).path
 
     def gradient_steps(self, step: int) -> list[int]:
-        """Those of a checkpoint."""
+        """Returns the training steps whose gradients are stored with the checkpoint at `step`.
+
+        The list is empty unless these tensors are gradients.
+        """
         return [g for _, g in self.keys_at(step) if g is not None]
 
     def keys_at(self, step: int) -> list[Key]:
@@ -132,20 +150,39 @@ class Metrics(BaseSource):
         return [key for key in self._keys if key.step == step]
 
     def get(self, step: int, layer: str, gradient_step: int | None = None) -> np.ndarray:
-        """One tensor. Of its file, only the headers and that tensor's bytes are read."""
+        """Reads one tensor, without reading the other tensors of its file.
+
+        Args:
+            step: One of `steps`.
+            layer: The layer's whole name.
+            gradient_step: For gradients, one of `gradient_steps(step)`.
+
+        Returns:
+            A NumPy array, in the shape and dtype in which it is stored.
+        """
         return next(self.arrays_at([(self._key(step, gradient_step), plain(layer))]))
 
     def across(self, layer: str, *, progress: Progress | None = None) -> np.ndarray:
-        """One layer at every step, and for gradients at every gradient step, stacked."""
+        """Reads one layer at every step.
+
+        Args:
+            layer: The layer's whole name.
+            progress: A function that is called with the number of bytes read so far, and their
+                total.
+
+        Returns:
+            A NumPy array of `[steps, ...]`. For gradients, the first axis has an entry for each
+            gradient step of each step.
+        """
         return self._stacked([(key, plain(layer)) for key in self._keys], progress)
 
     @functools.cached_property
     def nbytes(self) -> int:
-        """Of all the records' data, if every file is like the first."""
+        """The size of all the chosen tensors, assuming that every step is like the first."""
         return len(self._keys) * sum(self._tensor(self._keys[0], n).nbytes for n in self.layers)
 
     def cost(self, places: Sequence[tuple[Key, str]]) -> int:
-        """The bytes that `arrays_at` counts: the tensors, and the files yet to be downloaded."""
+        """Returns the bytes that `arrays_at` will report: tensors, and files yet to download."""
         return sum(self._sizes(places)) + sum(self._downloads(places).values())
 
     def arrays_at(
@@ -155,16 +192,17 @@ class Metrics(BaseSource):
         *,
         complete: bool = False,
     ) -> Iterator[np.ndarray]:
-        """Tensors in turn, with the next few on their way.
+        """Yields the tensors in order, and reads the next few in the background.
 
-        If they are to be `complete`, a file with other chosen layers than the first is an error.
+        With `complete`, it is an error if a file's chosen layers differ from the first file's.
         """
         remote, sizes = self.is_remote, self._sizes(places)
         ahead = min(_BYTES_AHEAD // max([1, *sizes]) + 1, 16) if remote else 1
         with transfer(self.cost(places), progress, remote=remote) as advance:
             self._open(places, advance, complete=complete)
             tensors = (self._tensor(*place) for place in places)
-            alone = len(places) == 1 or self.is_computed  # A mesh that is set reaches no thread.
+            # A model must run in this thread, since other threads do not see the current mesh.
+            alone = len(places) == 1 or self.is_computed
             arrays = (
                 map(_read, tensors)
                 if alone
@@ -190,11 +228,19 @@ class Metrics(BaseSource):
         overwrite: bool = False,
         progress: Progress | None = None,
     ) -> Any:
-        """A `datasets.Dataset` with the original columns: in memory, or mapped from `path`."""
-        if path is not None:  # Now, and not after the downloads.
+        """Returns all records as a `datasets.Dataset`, with the columns of the published metrics.
+
+        Args:
+            path: A local Arrow file to write, from which the data set is memory-mapped. By default,
+                the data set is held in memory.
+            overwrite: Whether to replace the file if it exists.
+            progress: A function that is called with the number of bytes read so far, and their
+                total.
+        """
+        if path is not None:  # Check the path before any download.
             if is_url(path := as_path(path)):
                 raise DataError(
-                    f"A Dataset is mapped from a local file, and {path} is none. Give one."
+                    f"A Dataset is mapped from a local file, but {path} is a URL. Give a path."
                 )
             check_new_file(path, overwrite=overwrite)
         places = list(itertools.product(self._keys, self.layers))
@@ -207,13 +253,20 @@ class Metrics(BaseSource):
     def convert(
         self, destination: PathLike, *, overwrite: bool = False, progress: Progress | None = None
     ) -> None:
-        """Writes an Orbax checkpoint to `destination/{step}` for each step, nested at the dots.
+        """Writes the chosen tensors as one Orbax checkpoint for each step, which `run` can open.
 
-        Gradients are under their gradient step. The activation of a module that has others in it
-        is under `_output`.
+        Names are nested at their dots, and gradients are nested under their gradient step. If a
+        module and the modules inside it both have activations, its own is stored under `_output`.
+        Each checkpoint also notes the kind and the layout of its tensors.
+
+        Args:
+            destination: The folder to write to. Each step goes into `destination/{step}`.
+            overwrite: Whether to replace steps that already exist there.
+            progress: A function that is called with the number of bytes read so far, and their
+                total.
         """
         folders = {step: f"{as_path(destination).rstrip('/')}/{step}" for step in self.steps}
-        for folder in () if overwrite else folders.values():  # Now, and not hours into the work.
+        for folder in () if overwrite else folders.values():  # Check before the long work.
             if os.path.isdir(folder) and os.listdir(folder):
                 raise DataError(
                     f"{folder} exists. Give another name, other steps, or overwrite=True "
@@ -236,7 +289,7 @@ class Metrics(BaseSource):
 
     def _identity(self) -> tuple[object, ...]:
         def sampled(key: Key) -> np.ndarray:
-            """Values and not bytes, since a pickle also holds the addresses that torch had."""
+            """Samples values, as a pickle's bytes also hold torch's memory addresses."""
             tensor = self._tensor(key, self.layers[-1])
             rank = len(tensor.shape)
             return tensor.read(
@@ -249,7 +302,7 @@ class Metrics(BaseSource):
 
     def _key(self, step: int, gradient_step: int | None) -> Key:
         step, gradient_step = plain(step), plain(gradient_step)
-        if (key := Key(step, gradient_step)) in self._keys:  # A list, as these may be unhashable.
+        if (key := Key(step, gradient_step)) in self._keys:  # A bad step may be unhashable.
             return key
         if step not in self.steps:
             problem = f"step {step!r}. Choose among: {listed(self.steps)}"
@@ -262,7 +315,7 @@ class Metrics(BaseSource):
         raise DataError(f"These {self.kind} of {self.name} have no {problem}.")
 
     def _sizes(self, places: Sequence[tuple[Key, str]]) -> list[int]:
-        """If every file is like that of the first place."""
+        """Returns each tensor's size, assuming that all files are like that of the first place."""
         return [self._tensor(places[0][0], layer).nbytes for _, layer in places]
 
     def _downloads(self, places: Sequence[tuple[Key, str]]) -> dict[Key, int]:

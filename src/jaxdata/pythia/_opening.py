@@ -39,31 +39,49 @@ def run(
     storage_options: Mapping[str, Any] | None = None,
     **restore_options: Any,
 ) -> Metrics:
-    """Opens any series of checkpoints or recordings. Only the chosen layers' bytes are read.
+    """Opens the checkpoints or recordings of a training run.
+
+    Tensors are read only when they are used, and only those of the chosen layers.
 
     Args:
-        where: A folder, a glob or a list of checkpoints with steps in their names; a dict from
-            steps to paths; the folder of an Orbax manager, a `Recorder` or pico-train; or a hub
-            id whose revisions are named `step1000` and so on.
-        layers: A glob of modules or parameters, or several.
-        steps: Those to read, each of which must be there. By default all.
-        kind: `weights`, `activations` or `gradients`. `analyze` finds the kind that it needs.
-        key: The part of each checkpoint to read, as for `checkpoints.read`. By default the state
-            of the optimizer is left out.
+        where: The run. It may be a folder, a glob or a list of checkpoints with steps in their
+            names; a dict from each step to its path; the folder of a `Recorder`, an Orbax manager
+            or pico-train; or the id of a hub model with revisions such as `step1000`.
+        layers: A glob of module or parameter names, or a list of globs. By default, all layers are
+            chosen.
+        steps: The steps to read, each of which must exist. By default, all are read.
+        kind: The tensors to read: `"weights"`, `"activations"` or `"gradients"`, or
+            `"gradients_mini"` for the first two gradients of each step. The default is weights,
+            unless the checkpoints hold another kind. `analyze` switches to the kind that its metric
+            needs.
+        holds: What plain checkpoint files contain, if you saved activations or gradients in them
+            instead of weights. Leave it out for recordings, converted runs and other runs that
+            store their kind. Unlike `kind`, it describes the files and does not choose among them.
+        key: The part of each checkpoint to read, as for `checkpoints.read`. By default, the state
+            of the optimizer and of random streams is left out. `""` reads everything.
         stacked: Globs of tensors whose first axis counts layers or experts, as after `scan`. Each
-            becomes `name#0`, `name#1` and so on.
-        split: For pico-train: `train`, or `val`.
-        model: A Flax model as `checkpoints.restore` takes it. Each checkpoint is then restored
-            whole, and all tensors have the model's names and layouts.
-        batch: Inputs, on which activations are computed: an array, a tuple of arguments or a dict
-            of keywords for the model; or whatever `loss` takes.
-        loss: A function of `(model, batch)`, for gradients.
-        gradient_batches: A gradient is computed on each, instead of on `batch`.
-            `gradient_similarity` needs two.
-        positions: Keeps `all` tokens or pixels of each activation, the `last`, or their `mean`.
-        download: Fetches a hub model's whole checkpoints into the hub's cache, instead of ranges.
-        storage_options: For fsspec; or `{"token": ...}` for the hub.
-        restore_options: Such as `rules`, `ignore` and `mesh`, for `checkpoints.restore`.
+            such tensor is cut into `name#0`, `name#1` and so on.
+        split: For a pico-train run, the files to read: `"train"` or `"val"`. The default is the
+            run's only split, or else `"train"`.
+        model: A Flax model, in any form that `checkpoints.restore` takes, for computing activations
+            and gradients. Each checkpoint is then restored whole, and all tensors have the model's
+            names and layouts.
+        batch: The inputs on which activations are computed. They are an array, a tuple of arguments
+            or a dict of keywords for the model. With a `loss`, they are whatever that takes.
+        loss: A function of `(model, batch)` whose gradients are computed. It returns one number, or
+            a tuple that starts with it. The activations come from its call of the model.
+        gradient_batches: A list of batches, on each of which a gradient is computed, instead of on
+            `batch`. `gradient_similarity` needs at least two.
+        positions: Which tokens or pixels of each computed activation to keep: `"all"`, the
+            `"last"`, or their `"mean"`.
+        download: Whether to download a hub model's whole checkpoints into the hub's cache. By
+            default, only the bytes of the chosen layers are fetched.
+        storage_options: Options for fsspec, such as credentials, or `{"token": ...}` for the hub.
+        restore_options: With `model`, arguments for `checkpoints.restore`: `rules`, `rename`,
+            `layouts`, `ignore`, `keep`, `adapter`, `rngs` and `mesh`.
+
+    Returns:
+        A `Metrics`, which you can give to `analyze` or read tensors from.
     """
     if kind is not None:
         check_choice("kind", kind, KINDS)
@@ -115,20 +133,29 @@ def metrics(
     cache_bytes: int = 0,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Metrics:
-    """Lists a run's files, and reads the names of the layers from the first.
+    """Opens the published weights, activations or gradients of one Pythia model.
+
+    It lists the files, and reads the names of the layers from the first. Tensors are read only when
+    they are used.
 
     Args:
-        kind: `weights`, `activations`, `gradients`, or `gradients_mini` for the first two
-            gradient steps of each checkpoint.
-        size: Such as `70m`: a folder in `models/`.
-        root: A hub id, a folder or a URL.
-        steps, gradient_steps: Those to read, each of which must be there. By default all.
-        layers: A glob of names, or several.
-        revision: Of the hub's repository.
-        download: Fetches whole files into the hub's cache. Otherwise a layer comes by ranges,
-            unless its file is in that cache already.
-        cache_bytes: The size of a local cache for those ranges.
-        storage_options: For fsspec; or `{"token": ...}` for the hub.
+        kind: `"weights"`, `"activations"` or `"gradients"`, or `"gradients_mini"` for the first two
+            gradients of each checkpoint.
+        size: The model's size, such as `"70m"`. It names a folder in `models/`.
+        root: The hub id, folder or URL that holds `models/`.
+        steps: The checkpoints to read, each of which must exist. By default, all are read.
+        gradient_steps: For gradients, the training steps whose gradients are read. Each checkpoint
+            has several around its own step, and by default all are read.
+        layers: A glob of whole layer names, or a list of globs. By default, all layers are chosen.
+        revision: A branch, tag or commit, if `root` is on the hub.
+        download: Whether to download whole files into the hub's cache. By default, only a layer's
+            own bytes are fetched, unless its file is already in that cache.
+        cache_bytes: The size of a local cache for the ranges of bytes that are fetched. With 0,
+            they are not kept.
+        storage_options: Options for fsspec, such as credentials, or `{"token": ...}` for the hub.
+
+    Returns:
+        A `Metrics`, which you can give to `analyze` or read tensors from.
     """
     check_choice("kind", kind, KINDS)
     globs = as_globs(layers)
@@ -148,7 +175,7 @@ def open_metrics(
     layers: Layers = None,
     **options: Any,
 ) -> Metrics:
-    """From an open run, a size in `root`, or whatever `run` takes."""
+    """Opens `given`, which is an open run, a size in `root`, or anything that `run` takes."""
     chosen: dict[str, Any] = {"steps": steps, "gradient_steps": gradient_steps, "layers": layers}
     if isinstance(given, Metrics):
         if unknown := [*options, *["root"] * (root != METRICS_ROOT)]:
@@ -159,7 +186,7 @@ def open_metrics(
         if unknown := sorted(options.keys() - _OF_METRICS):
             raise DataError(
                 f"{given!r} is taken for a size in {root}, where {unknown[0]} means nothing. Omit "
-                "that, or give the path of a run with no root."
+                "that option, or give the path of a run and leave out root."
             )
         return metrics(kind or "weights", given, root=root, **chosen, **options)
     source = run(given, kind=kind, steps=steps, layers=layers, **options)

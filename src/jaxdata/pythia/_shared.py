@@ -1,4 +1,4 @@
-"""What the command uses of this package's insides. None of it is public."""
+"""The internals of this package that the command uses. None of them is public."""
 
 from jaxdata.pythia._opening import open_metrics
 

@@ -19,6 +19,7 @@ einsum = functools.partial(jnp.einsum, precision="highest")  # A TPU would round
 
 
 def anywhere(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """Calls a function on arrays of any sharding, and returns a replicated result."""
     return across_shards(function, lambda *_: (), *arrays)
 
 
@@ -52,5 +53,5 @@ def scaled(values: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 
 
 def ratio(top: jax.Array, bottom: jax.Array) -> jax.Array:
-    """0 where `bottom` is 0."""
+    """Divides, and gives 0 where `bottom` is 0."""
     return jnp.where(bottom == 0, 0, top / jnp.where(bottom == 0, 1, bottom))

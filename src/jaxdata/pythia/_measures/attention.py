@@ -12,7 +12,15 @@ from jaxdata.pythia._measures.arrays import anywhere, check_batches, einsum, mat
 
 @functools.partial(jax.jit, static_argnames="num_heads")
 def value_weights(qkv: ArrayLike, num_heads: int) -> jax.Array:
-    """W_V as `[..., heads, head size, d]`. GPT-NeoX's `[3d, d]` holds Q, K and V head by head."""
+    """Takes the value weights W_V out of GPT-NeoX's fused matrix, which interleaves Q, K and V.
+
+    Args:
+        qkv: The weight of `query_key_value` in torch's layout, `[..., 3d, d]`.
+        num_heads: The number of attention heads.
+
+    Returns:
+        An array of `[..., heads, head size, d]`.
+    """
     qkv = matrices("qkv", qkv)
     if qkv.shape[-2] % (3 * whole_number("num_heads", num_heads)):
         raise DataError(f"qkv {qkv.shape} is not [3d, d] for {num_heads} heads. Check both.")
@@ -24,7 +32,17 @@ def value_weights(qkv: ArrayLike, num_heads: int) -> jax.Array:
 def ov_circuit(
     qkv: ArrayLike, dense: ArrayLike, num_heads: int, *, by_head: bool = False
 ) -> jax.Array:
-    """W_O W_V (Elhage et al., 2021), in torch's layout: `[..., d, d]` or `[..., heads, d, d]`."""
+    """Computes W_O W_V, the OV circuit of a GPT-NeoX attention layer (Elhage et al., 2021).
+
+    Args:
+        qkv: The weight of `query_key_value` in torch's layout, `[..., 3d, d]`.
+        dense: The weight of the attention's output layer in torch's layout, `[..., d, d]`.
+        num_heads: The number of attention heads.
+        by_head: Whether to return each head's part, instead of their sum.
+
+    Returns:
+        An array of `[..., d, d]` in torch's layout, or `[..., heads, d, d]` with `by_head`.
+    """
     qkv, dense = matrices("qkv", qkv), matrices("dense", dense)
     if 3 * dense.shape[-1] != qkv.shape[-2]:
         raise DataError(f"qkv must be [3d, d] and dense [d, d], not {qkv.shape} and {dense.shape}.")
@@ -47,7 +65,19 @@ def ov_gradient(
     *,
     by_head: bool = False,
 ) -> jax.Array:
-    """G_O W_V + W_O G_V: how `ov_circuit` changes along the gradients."""
+    """Computes G_O W_V + W_O G_V, which is how `ov_circuit` changes along the gradients.
+
+    Args:
+        qkv: The weight of `query_key_value` in torch's layout, `[..., 3d, d]`.
+        dense: The weight of the attention's output layer in torch's layout, `[..., d, d]`.
+        qkv_gradient: The gradient of `qkv`, whose value part is G_V.
+        dense_gradient: The gradient of `dense`, which is G_O.
+        num_heads: The number of attention heads.
+        by_head: Whether to return each head's part, instead of their sum.
+
+    Returns:
+        An array of `[..., d, d]` in torch's layout, or `[..., heads, d, d]` with `by_head`.
+    """
     for weights, gradient in (qkv, qkv_gradient), (dense, dense_gradient):
         if jnp.shape(weights)[-2:] != jnp.shape(gradient)[-2:]:
             raise DataError(

@@ -28,9 +28,13 @@ def max_norm(x: ArrayLike) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames="relative")
 def distance(x: ArrayLike, start: ArrayLike, *, relative: bool = False) -> jax.Array:
-    """The Frobenius norm of `x - start`.
+    """Returns the Frobenius norm of `x - start`, as one number.
 
-    `relative` divides by the norm of `start`, so any move away from zeros is infinite.
+    Args:
+        x: An array of any shape.
+        start: The array to compare with, of the same shape.
+        relative: Whether to divide by the norm of `start`. If that is all zeros, any change gives
+            infinity.
     """
     x, start = floats(x), floats(start)
     if x.shape != start.shape:
@@ -41,9 +45,10 @@ def distance(x: ArrayLike, start: ArrayLike, *, relative: bool = False) -> jax.A
 
 @jax.jit
 def gini(x: ArrayLike) -> jax.Array:
-    """The Gini index of all absolute values (Hurley and Rickard, 2009).
+    """Returns the Gini index of the absolute values in `x` (Hurley and Rickard, 2009).
 
-    It is 0 if they are equal, and 1 - 1/n if one of n is not zero.
+    It measures the sparsity of an array of any shape. It is 0 if all n values are equally large,
+    and 1 - 1/n if only one is not zero.
 
     >>> float(gini(jnp.array([0.0, 0.0, 0.0, -3.0])))
     0.75
@@ -61,9 +66,10 @@ def gini(x: ArrayLike) -> jax.Array:
 
 @jax.jit
 def hoyer(x: ArrayLike) -> jax.Array:
-    """The sparsity of all n values (Hoyer, 2004): (sqrt n - L1 / L2) / (sqrt n - 1).
+    """Returns the Hoyer sparsity of `x`, an array of any shape (Hoyer, 2004).
 
-    It is 0 if they are equally large, and 1 if only one of several is not zero.
+    For n values, it is (sqrt n - L1 / L2) / (sqrt n - 1). That is 0 if they are equally large, and
+    1 if only one of several is not zero.
 
     >>> float(hoyer(jnp.array([0.0, 0.0, 0.0, -3.0])))
     1.0

@@ -1,4 +1,4 @@
-"""The metrics that `analyze` knows by name, and those of the user's own."""
+"""The metrics that `analyze` knows by name, and the user's own functions."""
 
 import dataclasses
 import functools
@@ -78,7 +78,7 @@ def measure_of(metric: str | Callable[..., Any]) -> Measure:
 
 
 def _built_in(metric: Callable[..., Any]) -> Measure | None:
-    """One of our functions is measured as it is by name, even inside `functools.partial`."""
+    """Recognises one of our own functions, even in a `partial`, so it acts as its name would."""
 
     def parts(function: Any) -> tuple[Any, list[str]]:
         """The function inside, and the flags that are switched on."""

@@ -18,20 +18,26 @@ from jaxdata.pythia._measures.arrays import (
     scaled,
 )
 
-_ROUNDING = 64  # A direction this many epsilons of the strongest one, or less, is only rounding.
+_ROUNDING = 64  # Singular values up to this many epsilons of the largest are rounding errors.
 _OUTLIERS = 32  # This many of the largest rows are kept apart from the sums of the others.
 
 
 @functools.partial(jax.jit, static_argnames="debiased")
 def cka(x: ArrayLike, y: ArrayLike, *, debiased: bool = False) -> jax.Array:
-    """Linear centred kernel alignment (Kornblith et al., 2019) of `[..., n, a]` and `[..., n, b]`.
+    """Measures how alike two representations are, by linear CKA (Kornblith et al., 2019).
 
-    With centred columns, it is |Y'X|^2 / (|X'X| |Y'Y|) in Frobenius norms; and 0 if all rows of
-    either are the same.
+    With centred columns, centred kernel alignment is |Y'X|^2 / (|X'X| |Y'Y|) in Frobenius norms. It
+    misleads if there are few rows: independent noise of 128 rows and 512 columns scores 0.80.
 
-    That misleads with few rows: independent noise scores 0.80 at 128 x 512. `debiased` uses the
-    unbiased HSIC estimator (Song et al., 2012), which scores it 0. It needs four rows, and may be
-    negative.
+    Args:
+        x: Activations of `[..., n, a]`, with a row for each of n inputs.
+        y: Activations of `[..., n, b]`, for the same inputs.
+        debiased: Whether to use the unbiased HSIC estimator (Song et al., 2012), with which noise
+            scores about 0. It needs four rows, and may be negative.
+
+    Returns:
+        A similarity of at most 1 for each pair of matrices. It is 0 if all rows of either are
+        equal.
 
     >>> x = jnp.arange(12.0).reshape(4, 3) ** 2
     >>> round(float(cka(x, 5 - 2 * x)), 5)
@@ -43,7 +49,7 @@ def cka(x: ArrayLike, y: ArrayLike, *, debiased: bool = False) -> jax.Array:
 
     def alignment(x: jax.Array, y: jax.Array) -> jax.Array:
         x, y = map(_centred_without_outliers if debiased else _centred, (x, y))
-        # With few rows, their products are the smaller, and the unbiased sum cancels less.
+        # With few rows, the matrix of their products is smaller, and loses fewer digits.
         hsic = _hsic_by_rows if x.shape[-2] < max(x.shape[-1], y.shape[-1]) else _hsic_by_columns
         xy, xx, yy = (hsic(*pair, debiased) for pair in ((x, y), (x, x), (y, y)))
         return _over_roots(xy, *jnp.broadcast_arrays(jnp.maximum(xx, 0), jnp.maximum(yy, 0)))
@@ -69,7 +75,7 @@ def _hsic_by_rows(x: jax.Array, y: jax.Array, debiased: bool) -> jax.Array:
 
 
 def _hsic_by_columns(x: jax.Array, y: jax.Array, debiased: bool) -> jax.Array:
-    """The same value, with no `[n, n]` matrix."""
+    """Computes the same value as `_hsic_by_rows`, without an `[n, n]` matrix."""
     if not debiased:
         return (einsum("...ia,...ib->...ab", x, y) ** 2).sum(MATRIX)
     # The estimator leaves out each row's product with itself. For a huge row, as language models
@@ -92,10 +98,18 @@ def _largest_rows(sizes: jax.Array) -> jax.Array:
 
 @jax.jit
 def pwcca(x: ArrayLike, y: ArrayLike) -> jax.Array:
-    """Projection-weighted CCA (Morcos et al., 2018) of `[..., n, a]` and `[..., n, b]`.
+    """Measures how alike two representations are, by projection-weighted CCA.
 
-    It is the mean of the canonical correlations, each weighted by how much of `x` its direction
-    accounts for, so it is not symmetric. It needs several times more rows than columns.
+    This is the mean of the canonical correlations, each weighted by how much of `x` its direction
+    accounts for (Morcos et al., 2018). So it is not symmetric. It needs several times more rows
+    than columns, and raises an error if there are so few that any values would give 1.
+
+    Args:
+        x: Activations of `[..., n, a]`, with a row for each of n inputs.
+        y: Activations of `[..., n, b]`, for the same inputs.
+
+    Returns:
+        A similarity from 0 to 1 for each pair of matrices.
 
     >>> x = jax.random.normal(jax.random.key(0), (50, 3))
     >>> round(float(pwcca(x, x @ jnp.tri(3))), 4)
@@ -132,7 +146,12 @@ def pwcca(x: ArrayLike, y: ArrayLike) -> jax.Array:
 
 @jax.jit
 def gradient_similarity(g: ArrayLike) -> jax.Array:
-    """The mean cosine of consecutive gradients in `[steps, ...]`. That of a zero gradient is 0."""
+    """Returns the mean cosine between consecutive gradients, as one number.
+
+    Args:
+        g: At least two gradients of one tensor, stacked as `[steps, ...]`. A gradient of zeros has
+            a cosine of 0 with any other.
+    """
     g = floats(g)
     if g.ndim < 1 or len(g) < 2 or not g.size:
         raise DataError(f"g must be [steps, ...] with at least two steps, not {g.shape}.")
@@ -159,7 +178,10 @@ def _centred(m: jax.Array) -> jax.Array:
 
 
 def _centred_without_outliers(m: jax.Array) -> jax.Array:
-    """No shift changes the unbiased HSIC. The plain mean would spread a huge row over all rows."""
+    """Centres on the mean of the ordinary rows, which leaves the unbiased HSIC unchanged.
+
+    Subtracting the plain mean would spread one huge row over all the others.
+    """
     distances = (_centred(m) ** 2).sum(-1)
     typical = jnp.take_along_axis(m, distances.argmin(-1)[..., None, None], -2)
     m, kept = scaled(m - typical, MATRIX), 1 - _largest_rows(distances).sum(-2)[..., None]

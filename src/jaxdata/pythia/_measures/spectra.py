@@ -12,9 +12,14 @@ from jaxdata.pythia._measures.arrays import MATRIX, anywhere, matrices, ratio, s
 
 @functools.partial(jax.jit, static_argnames="proportional")
 def effective_rank(m: ArrayLike, *, proportional: bool = False) -> jax.Array:
-    """exp of the entropy of the normalised singular values (Roy and Vetterli, 2007); 0 for zeros.
+    """Returns the effective rank of each matrix (Roy and Vetterli, 2007).
 
-    `proportional` divides by the smaller dimension.
+    It is the exponential of the entropy of the singular values, once they are scaled to sum to 1. A
+    matrix of zeros gives 0.
+
+    Args:
+        m: A matrix, or a batch of them as `[..., rows, columns]`.
+        proportional: Whether to divide by the smaller dimension, so that the result is at most 1.
 
     >>> round(float(effective_rank(jnp.eye(3))), 4)
     3.0
@@ -32,7 +37,10 @@ def effective_rank(m: ArrayLike, *, proportional: bool = False) -> jax.Array:
 
 @jax.jit
 def stable_rank(m: ArrayLike) -> jax.Array:
-    """The squared Frobenius norm over the squared spectral norm; 0 for zeros.
+    """Returns each matrix's squared Frobenius norm, divided by its squared spectral norm.
+
+    Args:
+        m: A matrix, or a batch of them as `[..., rows, columns]`. A matrix of zeros gives 0.
 
     >>> round(float(stable_rank(jnp.diag(jnp.array([2.0, 1.0])))), 4)
     1.25
@@ -42,9 +50,13 @@ def stable_rank(m: ArrayLike) -> jax.Array:
 
 @jax.jit
 def condition_number(m: ArrayLike) -> jax.Array:
-    """The largest singular value over the smallest; infinity if that is 0.
+    """Returns each matrix's largest singular value, divided by its smallest.
 
-    In float32, a result above a million says only that the matrix is nearly singular.
+    The result is infinite if the smallest is 0. In float32, a result above a million says only that
+    the matrix is nearly singular.
+
+    Args:
+        m: A matrix, or a batch of them as `[..., rows, columns]`.
     """
 
     def condition(values: jax.Array, _: jax.Array) -> jax.Array:
@@ -55,18 +67,26 @@ def condition_number(m: ArrayLike) -> jax.Array:
 
 @jax.jit
 def nuclear_norm(m: ArrayLike) -> jax.Array:
-    """The sum of the singular values."""
+    """Returns the sum of each matrix's singular values.
+
+    Args:
+        m: A matrix, or a batch of them as `[..., rows, columns]`.
+    """
     return _of_spectrum(lambda values, scale: scale * values.sum(-1), m)
 
 
 @jax.jit
 def spectral_norm(m: ArrayLike) -> jax.Array:
-    """The largest singular value."""
+    """Returns each matrix's largest singular value.
+
+    Args:
+        m: A matrix, or a batch of them as `[..., rows, columns]`.
+    """
     return _of_spectrum(lambda values, scale: scale * values[..., 0], m)
 
 
 def _of_spectrum(function: Callable[[jax.Array, jax.Array], jax.Array], m: ArrayLike) -> jax.Array:
-    """`function` gets the singular values, largest first, and the scale that they are in."""
+    """Calls `function` with the scaled singular values, largest first, and with their scale."""
 
     def measure(m: jax.Array) -> jax.Array:
         tall = m if m.shape[-2] >= m.shape[-1] else m.mT  # LAPACK is quicker on these.

@@ -1,8 +1,9 @@
-"""The stored form of recordings.
+"""The stored format of recordings.
 
 Each `Recorder` that records anything makes a folder `start_{n}`, with a `recording.json` and one
 safetensors file for each step and kind. No file is ever replaced. A run that resumes from an older
-checkpoint repeats some steps, so a start supersedes what earlier ones have from its first step on.
+checkpoint repeats some steps, so each start supersedes the earlier recordings of its first step and
+of all later steps.
 """
 
 import re
@@ -16,7 +17,7 @@ from jaxdata.pythia._runs.steps import numbered
 
 VERSION = 1
 VERSION_NOTE = "jaxdata.recording"
-"""In the metadata of each safetensors file."""
+"""The key under which each safetensors file has the version in its metadata."""
 ABOUT = "recording.json"
 KIND = "a recording"
 _FILE = re.compile(
@@ -35,7 +36,7 @@ class About(TypedDict):
 
 class Recordings(NamedTuple):
     paths: dict[tuple[str, Key], str]
-    """By kind and key, less those that are superseded."""
+    """The file of each kind and key. Superseded recordings are left out."""
     latest: About | None
     next_folder: str
 
@@ -46,7 +47,7 @@ def file_name(kind: str, key: Key) -> str:
 
 
 def before(paths: dict[tuple[str, Key], str], step: int) -> dict[tuple[str, Key], str]:
-    """What a start at `step` leaves in force."""
+    """Returns the recordings that remain valid when a run starts again at `step`."""
     return {
         (kind, key): path
         for (kind, key), path in paths.items()
@@ -55,7 +56,7 @@ def before(paths: dict[tuple[str, Key], str], step: int) -> dict[tuple[str, Key]
 
 
 def recordings_in(tree: Tree, names: list[str]) -> Recordings:
-    """`names` are those at the top of the tree."""
+    """Finds the recordings in a tree, given the `names` at its top."""
     starts = numbered(names, "start_")
     paths: dict[tuple[str, Key], str] = {}
     latest: About | None = None

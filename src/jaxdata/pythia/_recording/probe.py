@@ -25,7 +25,7 @@ from jaxdata.errors import DataError, check_choice
 from jaxdata.pythia._runs.choosing import check_globs, matches
 
 Loss: TypeAlias = Callable[[Any, Any], Any]
-"""Of the model and a batch. It may return a tuple that starts with the loss."""
+"""A function of the model and a batch. It may return a tuple that starts with the loss."""
 
 _POSITIONS = ("all", "last", "mean")
 
@@ -72,9 +72,9 @@ class Probe:
 
     @staticmethod
     def on_host(arrays: Mapping[Any, Any], *, keep: bool = True) -> dict[str, np.ndarray]:
-        """Whole copies, which stay valid when the next training step donates its buffers.
+        """Copies arrays to the host, so they stay valid when the next step donates its buffers.
 
-        Every host takes part, but only one that will `keep` them holds more than one at a time.
+        Every host must call it. With `keep=False`, a host holds only one array at a time.
         """
         for array in arrays.values() if keep else ():
             if isinstance(array, jax.Array) and array.is_fully_addressable:
@@ -166,7 +166,7 @@ def _linen_parts(model: Any) -> tuple[linen.Module | None, Any]:
 
 
 def is_torch_module(model: Any) -> bool:
-    """Whether it is a torch module, or a class of one. Whoever has one has imported torch."""
+    """Whether `model` is a torch module or a class of one. This does not import torch."""
     kind, torch = model if isinstance(model, type) else type(model), sys.modules.get("torch")
     return torch is not None and issubclass(kind, torch.nn.Module)
 
@@ -183,7 +183,7 @@ def _parameters_of(model: Any) -> Any:
 
 
 def _named(tree: Any) -> dict[str, Any]:
-    """Linen's `params.` is left off, so that weights have the names of their modules."""
+    """Flattens a tree to dotted names, without Linen's `params.`, so they match module names."""
     if isinstance(tree, Mapping) and not isinstance(tree, nnx.State) and "params" in tree:
         tree = tree["params"]
     if isinstance(tree, dict) and "torch" in sys.modules:
@@ -206,7 +206,7 @@ def _call(model: Any, batch: Any) -> Any:
 
 
 def pooled(output: Any, positions: str) -> Any:
-    """Keeps all positions, the last, or their mean. They lie between the batch and the features."""
+    """Keeps all positions, the last, or their mean. Positions are all but the outer two axes."""
     if positions == "all" or output.ndim < 3:
         return output
 

@@ -1,4 +1,4 @@
-"""Records a Flax training run as it goes."""
+"""Records a training run as it goes."""
 
 import collections
 import contextlib
@@ -32,24 +32,31 @@ from jaxdata.pythia._runs.choosing import Key, Layers, Steps, as_globs, chosen_s
 
 
 class Recorder:
-    """Records weights, activations and gradients from a Flax loop, for `run(folder)`.
+    """Records weights, activations and gradients from a training loop, for `run` to open.
 
-    Every host makes one and calls `record` at the same steps. Only the first host writes.
+    Use it in a `with` block, which waits for the last recording to be written. With several hosts,
+    each makes a `Recorder` and calls `record` at the same steps, and only the first host writes.
 
     Args:
-        folder: Local or in a bucket. If it has recordings, the run is taken to have resumed, and
-            those from its first step on are superseded.
-        layers: A glob of modules or parameters, or several. By default all.
-        every: Records each multiple of it; or with `"doubling"`, steps 0, 1, 2, 4 and so on.
-        steps: Records these too. With neither, every call of `record` records.
-        batch: Fixed inputs, on which activations are computed: an array, a tuple of arguments or
-            a dict of keywords for the model; or whatever `loss` takes.
-        loss: A function of `(model, batch)`. Its gradients are recorded, unless `record` is given
-            the loop's own.
-        gradient_steps: How many steps in a row have their gradients recorded.
-            `gradient_similarity` needs two.
-        positions: Keeps `all` tokens or pixels of each activation, the `last`, or their `mean`.
-        storage_options: For fsspec.
+        folder: The folder to write to, which may be in a bucket. If it already has recordings, the
+            run is taken to have resumed. Those from the new first step onwards are then ignored,
+            but not deleted.
+        layers: A glob of the modules or parameters to record, or a list of globs. By default, all
+            are recorded.
+        every: Records each step that is a multiple of this number. `"doubling"` records steps 0, 1,
+            2, 4 and so on.
+        steps: Steps to record, besides those of `every`. If neither is given, every call of
+            `record` records.
+        batch: Fixed inputs, on which a Flax model's activations are computed. They are an array, a
+            tuple of arguments or a dict of keywords for the model. With a `loss`, they are whatever
+            that takes.
+        loss: A function of `(model, batch)` that returns one number, or a tuple that starts with
+            it. Its gradients are recorded, unless `record` is given those of the training step.
+        gradient_steps: How many consecutive steps have their gradients recorded, starting at each
+            recorded step. `gradient_similarity` needs at least two.
+        positions: Which tokens or pixels of each activation to keep: `"all"`, the `"last"`, or
+            their `"mean"`.
+        storage_options: Options for fsspec, such as credentials, if `folder` is a URL.
     """
 
     def __init__(
@@ -87,17 +94,24 @@ class Recorder:
         *,
         activations: Mapping[str, Any] | None = None,
     ) -> bool:
-        """Records if the step is due, and says whether it was. Call it outside `jit`.
+        """Records the model if this step is one of the chosen ones. Call it outside `jit`.
 
-        It returns once the values are copied to the host, and a thread writes them. An error in
-        that thread is raised by the next call.
+        It returns once the values are copied to the host, and a thread then writes them. If that
+        fails, the next call raises the error.
 
         Args:
-            step: A Python int costs nothing, while a JAX one waits for the device.
-            model: An NNX module, `(Linen module, variables)` or a `TrainState`. For weights
-                alone, any tree of arrays.
-            gradients: The training step's own, as a tree like the parameters.
-            activations: Arrays by name, in place of those of `batch`.
+            step: The training step, which must be higher at each call. Prefer a Python int, since
+                reading a JAX one waits for the device.
+            model: An NNX module, a pair of a Linen module and its variables, or a `TrainState`. If
+                the recorder has no `batch`, it may also be a torch module or any tree of arrays.
+            gradients: The gradients of the training step, as a tree like the parameters. They are
+                recorded instead of those of `loss`.
+            activations: A dict of your own activations by name, which are recorded instead of those
+                of `batch`. Images must have their channels last, except in torch tensors, where
+                they must come first.
+
+        Returns:
+            Whether anything was recorded at this step.
         """
         if type(step) is not int or step <= self._last_step:
             step = self._checked(step)
@@ -131,13 +145,13 @@ class Recorder:
         if not files:
             return False
         if jax.process_index() == 0:
-            # It is no daemon, so a program that ends still finishes its last recording.
+            # The thread is not a daemon, so a program finishes its last recording before exiting.
             self._writer = threading.Thread(target=self._write, args=[files], name="jaxdata")
             self._writer.start()
         return True
 
     def wait(self) -> None:
-        """Returns once every recording is stored, or raises the error that prevented it."""
+        """Waits until every recording is written, and raises the error if a write has failed."""
         if self._writer is not None:
             self._writer.join()
         if self._failures:
@@ -177,7 +191,7 @@ class Recorder:
         return self._probe.on_host(_with_values(arrays), keep=jax.process_index() == 0)
 
     def _begin(self, step: int) -> str:
-        """Makes the folder of this start, even if the step is not due: it supersedes others."""
+        """Makes this start's folder, even if the step is not due, to supersede older steps."""
         about: format.About = {
             "version": format.VERSION,
             "first_step": step,
@@ -268,17 +282,17 @@ def _schedule(every: int | str | None, steps: Steps) -> Callable[[int], bool]:
 
 
 def _check_hosts_agree(about: format.About) -> None:
-    """`jit` takes a NumPy batch to be the same everywhere, and would blend different ones."""
+    """`jit` assumes that a NumPy batch is the same on all hosts, and would mix different ones."""
     if jax.process_count() > 1:
         own = np.frombuffer(fingerprint(dict(about)).encode(), np.uint8)
         if len(np.unique(multihost_utils.process_allgather(own), axis=0)) > 1:
             raise DataError(
                 "The hosts give their Recorders different batches, layers or first steps. Give "
-                "all the same; a batch may also be one global array."
+                "the same ones on every host. The batch may also be one global array."
             )
 
 
 def _report(failures: list[BaseException]) -> None:
-    """For the last recording of a program that never waited for it."""
+    """Warns if the last write failed in a program that never waited for it."""
     for error in failures:
         warn(f"The last recording was lost: {error}")

@@ -1,4 +1,4 @@
-"""Chooses steps and layers, and says what there is if a choice is missing."""
+"""Chooses steps and layers. If a choice is missing, the error lists what the run has."""
 
 import fnmatch
 import re
@@ -29,7 +29,7 @@ def choose_keys(
     steps: Steps,
     gradient_steps: Steps = None,
 ) -> list[Key]:
-    """In the order of the records. `keys_at` is given the wanted steps, or None for all."""
+    """Returns the chosen keys in order. `keys_at` gets the wanted steps, or None for all."""
     asked = chosen_steps("steps", steps)
     found = sorted(key for key in keys_at(asked or None) if not asked or key.step in asked)
     missing = sorted(asked - {key.step for key in found})
@@ -61,7 +61,7 @@ def choose_keys(
 
 
 def chosen_steps(name: str, steps: Any) -> set[int]:
-    """Empty for None, which stands for all."""
+    """Returns the steps as a set. None stands for all steps, and gives an empty set."""
     if steps is None:
         return set()
     if not (chosen := {whole_number(f"Each of {name}", each, 0) for each in as_list(steps)}):
@@ -111,12 +111,12 @@ def check_globs(
 
 
 def plain(value: Any) -> Any:
-    """Python's own values for those of NumPy and JAX, such as the steps in a batch."""
+    """Converts NumPy and JAX values, such as the steps in a batch, to Python's own."""
     return np.asarray(value).tolist() if hasattr(value, "__array__") else value
 
 
 def as_list(given: Any) -> list[Any]:
-    """Of one value or of several."""
+    """Makes a list of one value or of several."""
     several = isinstance(given := plain(given), Iterable) and not isinstance(given, str | bytes)
     return list(map(plain, given)) if several else [given]
 

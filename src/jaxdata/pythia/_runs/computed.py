@@ -46,8 +46,8 @@ class ComputedRun(RunStore):
 
     def __getstate__(self) -> Any:
         raise DataError(
-            f"{self.name} is computed by a model, which cannot go to another process. Store it "
-            "with convert, or use no processes."
+            f"{self.name} is computed by a model, which cannot be sent to another process. Store "
+            "the run with convert, or load it without worker processes."
         )
 
     def _keys_at(self, kind: str, steps: set[int] | None) -> Collection[Key]:
@@ -83,7 +83,7 @@ class ComputedRun(RunStore):
             return self._kept[kind, key]
 
     def _make_room(self, step: int) -> None:
-        """All tensors of the step at hand stay, since each layer asks for them in turn."""
+        """Drops the tensors of other steps. Those of `step` stay, as each layer will need them."""
         sizes = {at: sum(x.nbytes for x in arrays.values()) for at, arrays in self._kept.items()}
         for kind, key in list(sizes):
             if key.step != step and sum(sizes.values()) > _KEPT_BYTES:
@@ -91,7 +91,7 @@ class ComputedRun(RunStore):
 
     def _restored(self, step: int) -> Any:
         if self._model is None or self._model[0] != step:
-            self._model = None  # Or two models would be on the devices at once.
+            self._model = None  # Otherwise two models would be on the devices at once.
             model = checkpoints.restore(self._saved.checkpoint(step), self._like, **self._options)
             is_linen = isinstance(self._like, tuple) and isinstance(self._like[0], linen.Module)
             self._model = step, (self._like[0], model) if is_linen else model

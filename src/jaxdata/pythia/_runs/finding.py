@@ -25,7 +25,7 @@ _DEEPEST = 3  # As in `checkpoints/step_100/params.npz`.
 def checkpoints_by_step(where: Paths, access: Access) -> dict[int, str]:
     """The path of each step's checkpoint, in the order of the steps."""
     paths = find_checkpoints(where, access, required=False)
-    # What lies inside a checkpoint's folder, such as pico-train's tensors, is no step of its own.
+    # What lies inside a checkpoint's folder, such as pico-train's tensors, is not another step.
     folders = {path.rstrip("/") for path in paths}
     paths = [path for path in paths if folders.isdisjoint(_parents(path))]
     steps = steps_of(paths) if paths else []
@@ -61,14 +61,14 @@ def _may_be_weights(path: str, access: Access) -> bool:
         return False
     if name.endswith(SHARED_SUFFIXES):
         return True
-    # torch's `.pth.tar` is no archive, and Flax's `checkpoint_100` has no suffix.
+    # torch's `.pth.tar` is not an archive, and Flax's `checkpoint_100` has no suffix.
     is_candidate = name.endswith(".tar") or ("." not in name and has_step_word(name))
     file = find_file(path, access) if is_candidate else None
     return file is not None and any(each.recognizes(file) for each in FORMATS)
 
 
 def _warn_of_other_steps(others: list[str], steps: list[int | None]) -> None:
-    with contextlib.suppress(DataError):  # Then they are no series of checkpoints.
+    with contextlib.suppress(DataError):  # Then they are not a series of checkpoints.
         others = [path for path in others if has_step_word(os.path.basename(path))]
         numbers = zip(others, steps_of(others) if others else [], strict=True)
         if left := [path for path, step in numbers if step is not None and step not in steps]:
@@ -91,8 +91,8 @@ def _one_for_each_step(paths: list[str], steps: list[int | None]) -> dict[int, s
     taken = {_target(alike[0]) for alike in found.values()}
     if left := [path for path in paths if _target(path) not in taken]:
         warn(
-            "The run leaves out what is not numbered like its other checkpoints, and so has no "
-            f"step in its name: {listed(left, 4)}. {NAME_THE_STEPS}"
+            "The run leaves out each checkpoint that is not numbered like the others, and so has "
+            f"no step in its name: {listed(left, 4)}. {NAME_THE_STEPS}"
         )
     return {step: found[step][0] for step in sorted(found)}
 

@@ -35,15 +35,15 @@ def open_store(
     elif isinstance(where, str | os.PathLike):
         store = _in_folder(as_path(where), access, key, split, whole)
     if store is not None and holds is not None:
-        raise DataError(f"{store.name} says itself what it holds. Give kind instead of holds.")
+        raise DataError(f"{store.name} already says what it holds. Give kind instead of holds.")
     store = store or saved_run(where, key, access, holds)
     if split is not None and not isinstance(store, PicoRun):
-        raise DataError(f"split is for what pico-train stored, and {store.name} is not. Omit it.")
+        raise DataError(f"split is for pico-train runs, and {store.name} is not one. Omit it.")
     if needs_checkpoints and store.usual_kind != "weights":
         raise DataError(f"{store.name} holds {store.usual_kind}, not weights. Leave out model.")
     if whole and not isinstance(store, CheckpointRun):
         raise DataError(
-            f"{store.name} holds chosen layers, and no whole checkpoints. Leave out model and key."
+            f"{store.name} holds chosen layers, not whole checkpoints. Leave out model and key."
         )
     return store
 
@@ -51,7 +51,10 @@ def open_store(
 def _in_folder(
     path: str, access: Access, key: str | None, split: str | None, whole: bool
 ) -> RunStore | None:
-    """None for ordinary checkpoints. pico-train has those too, for one who wants them `whole`."""
+    """Opens a folder that has a special layout, or returns None for ordinary checkpoints.
+
+    A pico-train run also has ordinary checkpoints, which are opened if `whole` is true.
+    """
     if is_url(path) and is_glob(path):
         return None
     if not is_folder(path, access):

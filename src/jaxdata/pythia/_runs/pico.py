@@ -15,14 +15,14 @@ _FILE = re.compile(r"(.+)_(weights|activations|gradients)\.pt")
 
 
 def pico_folders(tree: Tree, names: list[str]) -> dict[int, str]:
-    """That of each step, from the names in a run's folder or in its `checkpoints`."""
+    """Returns each step's folder, given the names in a run's folder or in its `checkpoints`."""
     parent = "checkpoints/" if "checkpoints" in names else ""
     steps = numbered(tree.names("checkpoints") if parent else names, "step_")
     return {step: parent + name for step, name in steps.items()}
 
 
 def pico_files(tree: Tree, steps: dict[int, str]) -> dict[str, dict[tuple[str, int], str]]:
-    """The paths by split, and then by kind and step. Empty for another kind of run."""
+    """Returns the paths by split, then by kind and step. It is empty for other kinds of run."""
     folders = {step: f"{folder}/learning_dynamics" for step, folder in steps.items()}
     listings = map_waiting(tree.names, list(folders.values()), remote=tree.is_remote)
     found: dict[str, dict[tuple[str, int], str]] = {}

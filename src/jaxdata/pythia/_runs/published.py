@@ -56,7 +56,7 @@ def is_published(tree: Tree, names: list[str]) -> bool:
 
 
 class PublishedRun(FileStore):
-    """Only lists folders, and only those of the steps that are asked for."""
+    """One size of the published metrics. Only the folders of the chosen steps are listed."""
 
     kinds = ("weights", "activations", "gradients", "evals")
 
@@ -81,7 +81,7 @@ class PublishedRun(FileStore):
         return StepTensors(file.path, tensors, layout_by_names(tensors), _HEADS.get(self.title))
 
     def matches(self, kind: str, name: str, glob: str) -> bool:
-        """Here every kind is named by its layer."""
+        """Matches whole names, since here weights are named after their modules too."""
         return matches_whole(name, glob)
 
 
@@ -97,7 +97,7 @@ def _of_kind(kind: str, names: list[str]) -> dict[int | None, str]:
 
 
 def _tensors_in(file: File) -> dict[str, Lazy]:
-    """Nested dicts, such as Flax's parameters, are joined by dots."""
+    """Returns a pickle's tensors by name. The keys of nested dicts are joined with dots."""
     tensors: dict[str, Lazy] = {}
     seen: set[int] = set()  # A small pickle that shares dicts can have endless paths.
 
@@ -117,8 +117,8 @@ def _tensors_in(file: File) -> dict[str, Lazy]:
                 add(value, path)
             elif not is_named or tensor is None:
                 raise DataError(
-                    f"{file.path}: {name!r} is no named tensor. Write a dict from each layer's "
-                    "name to its tensor or array."
+                    f"{file.path}: {name!r} is not a named tensor. Write a dict from each "
+                    "layer's name to its tensor or array."
                 )
             elif name in tensors:
                 raise DataError(f"{file.path} has two tensors named {name!r}. Rename one.")

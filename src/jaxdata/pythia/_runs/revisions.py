@@ -14,7 +14,7 @@ from jaxdata.pythia._runs.steps import number_after
 
 
 class HubRun(CheckpointRun):
-    """`owner/name`, or `owner/name@glob` for some of its revisions."""
+    """A run named `owner/name`, or `owner/name@glob` for only some of its revisions."""
 
     def __init__(self, hub_id: str, key: str | None, access: Access, download: bool) -> None:
         super().__init__(hub_id, {}, key, access)

@@ -76,7 +76,7 @@ class CheckpointRun(RunStore):
                 f"{found.path} holds {note['kind']}, but the run is read as {self.usual_kind}. "
                 "Leave out holds, and convert each kind into a folder of its own."
             )
-        if self._key is not None or found.format == "torch":  # There the reader has chosen.
+        if self._key is not None or found.format == "torch":  # Already narrowed by the reader.
             return found
         kept = {n: each for n, each in found.tensors.items() if not _TRAINING_STATE.search(n)}
         return dataclasses.replace(found, tensors=kept or found.tensors)
@@ -84,7 +84,7 @@ class CheckpointRun(RunStore):
     def open(self, kind: str, key: Key) -> StepTensors:
         found = self.checkpoint(key.step)
         config = model_config(found)
-        # safetensors says `torch` whoever wrote it, so the names are asked first.
+        # Any safetensors file is reported as torch's, so the tensors' names decide first.
         layout = "flax" if layout_by_names(found.tensors) == "flax" else found.layout or "torch"
         if key.gradient_step is not None:
             tensors = _gradients_in(found, key.step)[key.gradient_step]

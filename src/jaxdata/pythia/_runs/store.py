@@ -1,4 +1,4 @@
-"""What `Metrics` asks of a run, however that is stored."""
+"""The interface through which `Metrics` reads a run, however that is stored."""
 
 import abc
 from collections.abc import Collection
@@ -22,17 +22,17 @@ class StepTensors(NamedTuple):
 
 
 class RunStore(abc.ABC):
-    """Worker processes get a pickle of it, so it keeps no open tensors."""
+    """The storage of one run. It is pickled for worker processes, so it keeps no open tensors."""
 
     name: str
-    """For messages."""
+    """The name of the run in messages."""
     title: str
-    """For tables."""
+    """A shorter name, for the titles of tables."""
     is_remote = False
     is_computed = False
     """Whether a step's tensors are all made together, so that they are best used together."""
     kinds: Collection[str] = ("weights", "activations", "gradients")
-    """Those that it may have."""
+    """The kinds of tensors that the run may have."""
     usual_kind = "weights"
     """The kind that is read if the user names none."""
     other_kinds = "To compute them, give run a Flax model and a batch, and for gradients a loss."
@@ -47,11 +47,11 @@ class RunStore(abc.ABC):
 
     @abc.abstractmethod
     def _keys_at(self, kind: str, steps: set[int] | None) -> Collection[Key]:
-        """At least those of `steps`, or with None all."""
+        """Returns the keys of `steps`, or of all steps for None. It may return others too."""
 
     @abc.abstractmethod
     def open(self, kind: str, key: Key) -> StepTensors:
-        """For a key that `keys` gave."""
+        """Opens the tensors of a key that `keys` returned."""
 
     def matches(self, kind: str, name: str, glob: str) -> bool:
         return matches(kind, name, glob)
@@ -73,7 +73,7 @@ class FileStore(RunStore):
 
     @abc.abstractmethod
     def _paths_at(self, kind: str, steps: set[int] | None) -> dict[Key, str]:
-        """Within the tree."""
+        """Returns the path of each key, relative to the tree."""
 
     def _keys_at(self, kind: str, steps: set[int] | None) -> Collection[Key]:
         paths = self._paths_at(kind, steps)

@@ -9,15 +9,15 @@ import numpy as np
 from jaxdata.errors import require
 
 _Values: TypeAlias = tuple[list[str], list[int], np.ndarray]
-"""One run's names, steps, and values by both."""
+"""One run's layer names, its steps, and its values as `[names, steps]`."""
 _Panels: TypeAlias = dict[str, list[tuple[int | None, np.ndarray]]]
-"""By title, each line's depth and values."""
+"""Maps each panel's title to the depth and values of its lines."""
 
 _DEPTHS = [
     re.compile(rf"({before})([0-9]{{1,6}})(|\..*)", re.DOTALL)
     for before in (r".*#", r"|.*?\.", r".*?[A-Za-z_-](?<![0-9]x)")
 ]
-"""The first that fits tells a layer's depth: `mlp#3`, `layers.3`, and then `Dense_3` or `fc3`."""
+"""Patterns for a layer's depth, tried in order: `mlp#3`, `layers.3`, then `Dense_3` or `fc3`."""
 _COLUMNS = 3
 _MOST_IN_A_LEGEND = 12
 _LABELS = {"cka": "CKA", "debiased_cka": "debiased CKA", "pwcca": "PWCCA", "norm": "Frobenius norm"}
@@ -26,7 +26,7 @@ _MAY_SPAN_DECADES = (None, "norm", "max_norm", "nuclear_norm", "spectral_norm", 
 
 
 def drawn(title: str, metric: str | None, runs: Mapping[str, _Values]) -> Any:
-    """One run fills the grid. Several get a column each, and share the scale of each row."""
+    """Draws the figure. Several runs get a column each, and the panels of a row share a scale."""
     matplotlib = require("matplotlib", "plot", "Plotting")
     figures = require("matplotlib.figure", "plot", "Plotting")  # No pyplot, so no window.
     places = _places([name for names, _, _ in runs.values() for name in names], bool(metric))
@@ -75,7 +75,7 @@ def drawn(title: str, metric: str | None, runs: Mapping[str, _Values]) -> Any:
 
 
 def _places(names: list[str], by_depth: bool) -> dict[str, tuple[str, int | None]]:
-    """Each name's panel and depth. What all numbered layers start with is left off the titles."""
+    """Returns each name's panel and depth. Titles omit a prefix that all numbered layers share."""
     found = {
         name: next(filter(None, (each.fullmatch(name) for each in _DEPTHS)), None)
         for name in names
@@ -105,7 +105,7 @@ def _label(axes: Any, name: str, steps: list[int], is_linear: bool) -> None:
         axes.set_xscale("symlog", linthresh=1, linscale=0.4)
         axes.set_xlim(0.8 * steps[0] - 0.2, 1.3 * steps[-1] + 0.2)
     low, high = axes.get_xlim()
-    if sum(low <= tick <= high for tick in axes.get_xticks()) < 2:  # Those are powers of ten.
+    if sum(low <= tick <= high for tick in axes.get_xticks()) < 2:  # Too few powers of ten.
         axes.set_xticks(sorted({steps[0], steps[-1]}))
     axes.xaxis.set_major_formatter(_short)
     axes.set_xlabel("training step")
@@ -113,7 +113,7 @@ def _label(axes: Any, name: str, steps: list[int], is_linear: bool) -> None:
 
 
 def _short(step: float, _position: int | None) -> str:
-    """In full, 10,000 and 100,000 would run into each other."""
+    """Writes a step as `10k`, since labels such as 10,000 and 100,000 would overlap."""
     for unit, suffix in (10**6, "M"), (1000, "k"):
         if step and not step % unit:
             return f"{step // unit:,.0f}{suffix}"

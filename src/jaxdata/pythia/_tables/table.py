@@ -30,6 +30,10 @@ class _Result(abc.ABC):
     def plot(self) -> Any: ...
 
     def to_csv(self) -> str:
+        """Returns `records()` as CSV text with a header.
+
+        A name that starts like a spreadsheet formula gets a `'` before it.
+        """
         text, records = io.StringIO(), self.records()
         header = list(dict.fromkeys(key for record in records for key in record))
         rows = [header, *([record.get(key, "") for key in header] for record in records)]
@@ -37,13 +41,13 @@ class _Result(abc.ABC):
         return text.getvalue().replace("\r\n", "\n")
 
     def to_json(self) -> str:
-        """JSON has no NaN or infinity, so those are null."""
+        """Returns `records()` as JSON text. NaN and infinity become null, since JSON lacks them."""
         records = [{key: _finite(value) for key, value in each.items()} for each in self.records()]
         return json.dumps(records, indent=1) + "\n"
 
     @staticmethod
     def check_path(path: str, *, overwrite: bool) -> str:
-        """Gives the suffix, or raises what `save` would: before hours of reading, not after."""
+        """Returns the suffix, or raises what `save` would, so a command can fail early."""
         if (suffix := os.path.splitext(path)[1].lower()) not in SUFFIXES:
             raise DataError(f"{path} must end in one of {', '.join(SUFFIXES)}.")
         if suffix not in SUFFIXES[:2]:
@@ -52,7 +56,13 @@ class _Result(abc.ABC):
         return suffix
 
     def save(self, path: PathLike, *, overwrite: bool = True) -> None:
-        """As `.csv` or `.json`, or the plot as `.png`, `.svg` or `.pdf`."""
+        """Writes the values or their plot to a file.
+
+        Args:
+            path: The file to write. `.csv` and `.json` get the values. `.png`, `.svg` and `.pdf`
+                get the plot, which needs the `plot` extra.
+            overwrite: Whether to replace the file if it exists.
+        """
         suffix = self.check_path(path := as_path(path), overwrite=overwrite)
         with new_file(path, overwrite=overwrite) as stream:
             if suffix in SUFFIXES[:2]:
@@ -64,12 +74,16 @@ class _Result(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table(_Result):
-    """A metric by layer and step.
+    """The values of one metric, with a row for each layer and a column for each step.
+
+    `table[name]` gives one layer's row. Printing a table shows up to 20 layers and 7 steps.
 
     Attributes:
-        metric: None for evals, whose `names` are metrics.
-        names: The layers.
-        values: float64 `[names, steps]`.
+        title: What was measured, and in which run. It heads the plot.
+        metric: The name of the metric. It is None for a table of evals.
+        names: The name of each row. Rows are layers, or in a table of evals, keys such as `loss`.
+        steps: The training step of each column.
+        values: A float64 array of `[names, steps]`.
     """
 
     title: str
@@ -99,7 +113,11 @@ class Table(_Result):
         return "\n".join(lines)
 
     def records(self) -> list[dict[str, Any]]:
-        """One for each step and layer, as `pandas.DataFrame` takes them; for evals, one a step."""
+        """Returns a list of dicts, as `pandas.DataFrame` takes it.
+
+        There is one for each step and layer, with `checkpoint_step`, `layer_name` and the metric's
+        name as keys. For evals there is one for each step, with a key for each of `names`.
+        """
         rows = []
         for step, column in zip(self.steps, self.values.T.tolist(), strict=True):
             pairs = zip(self.names, column, strict=True)
@@ -112,26 +130,30 @@ class Table(_Result):
         return rows
 
     def plot(self) -> Any:
-        """A Matplotlib `Figure`: a panel for each type of layer, with a line for each depth."""
+        """Returns a Matplotlib `Figure` of the values over the steps.
+
+        It has a panel for each type of layer, with a line for each depth. The axis of steps is
+        linear if they are evenly spaced, and otherwise logarithmic.
+        """
         return drawn(self.title, self.metric, {"": (self.names, self.steps, self.values)})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SideBySide(_Result):
-    """One metric of several runs.
+    """The tables of one metric for several runs, as `side_by_side` returns them.
 
     Attributes:
-        tables: By the label of each run.
+        tables: A dict from each run's label to its `Table`.
     """
 
     tables: dict[str, Table]
 
     def records(self) -> list[dict[str, Any]]:
-        """Those of each table, with its label under `run`."""
+        """Returns the records of all the tables, each with its run's label under the key `run`."""
         return [{"run": run, **each} for run, t in self.tables.items() for each in t.records()]
 
     def plot(self) -> Any:
-        """A Matplotlib `Figure`: a column for each run, and a row for each type of layer."""
+        """Returns a Matplotlib `Figure` with a column per run and a row per type of layer."""
         subjects = {table.title.rpartition(", ")[0] for table in self.tables.values()}
         runs = {run: (each.names, each.steps, each.values) for run, each in self.tables.items()}
         metric = next(iter(self.tables.values())).metric
@@ -139,14 +161,23 @@ class SideBySide(_Result):
 
 
 def side_by_side(tables: Mapping[str, Table] | Sequence[Table]) -> SideBySide:
-    """Joins the tables of several runs: a dict by label, or a list. Steps and layers may differ."""
+    """Joins the tables of several runs, to plot or save them together.
+
+    Args:
+        tables: A dict from labels to tables, or a list of tables, which are then labelled with the
+            names of their runs. All must hold the same metric, but their steps and layers may
+            differ.
+
+    Returns:
+        A `SideBySide`, which is saved and plotted like a `Table`.
+    """
     is_dict = isinstance(tables, Mapping)
     found = tables.values() if isinstance(tables, Mapping) else tables
     given = list(found) if isinstance(found, Iterable) else []
     if not given or not all(isinstance(each, Table) for each in given):
         raise DataError("side_by_side takes a dict or a list of the tables that analyze returns.")
     if len(metrics := {each.metric or "evals" for each in given}) > 1:
-        raise DataError(f"These tables hold {' and '.join(sorted(metrics))}. Give one metric's.")
+        raise DataError(f"These tables hold {' and '.join(sorted(metrics))}. Give only one metric.")
     labels = [*map(str, tables)] if is_dict else [t.title.rpartition(", ")[2] for t in given]
     if len(set(labels)) < len(labels):
         labels = [f"{label} ({number})" for number, label in enumerate(labels, 1)]
