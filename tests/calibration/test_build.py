@@ -239,7 +239,7 @@ def test_pad_id():
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
-        ("wikitxt", {}, r"'wikitxt' is no registered data set \(wikitext, c4, code\)"),
+        ("wikitxt", {}, r"'wikitxt' is not a registered data set \(wikitext, c4, code\)"),
         ([{"a": "x"}], {}, "record 1: there is no field 'text'.*'a'"),
         ([{"a": "x"}], {"template": "{a} {b}"}, "there is no field 'b'.*'a'"),
         ([{"a": "x"}], {"template": "{a.__class__}"}, "there is no field 'a.__class__'"),
@@ -269,7 +269,7 @@ def test_pad_id():
         ([], {}, "0 tokens"),
         ([], {"strategy": "windows"}, "0 tokens"),
         ({"text": ["a"]}, {}, "a share above 0"),
-        ({Data(["a"]): 1, Data(["b"]): 999}, {}, "leave data set 1 none"),
+        ({Data(["a"]): 1, Data(["b"]): 999}, {}, "leave data set 1 with no rows"),
     ],
 )
 def test_errors_name_their_cause(data, options, message):

@@ -1,4 +1,4 @@
-"""Rows of tokens for calibrating a quantizer, which can be cited and made again."""
+"""Builds rows of tokens for calibrating a quantizer, with a recipe to reproduce them."""
 
 from jaxdata.calibration._build import build, rebuild
 from jaxdata.calibration._data import Data

@@ -61,37 +61,53 @@ def build(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> CalibrationSet:
-    """Exactly `num_samples` rows of `length` tokens. Only the text that they need is tokenized.
+    """Draws a calibration set from a data set, and tokenizes only the text that it needs.
 
     Args:
-        data: A registered name, a hub id, files, a `datasets` object or a list of strings or
-            dicts; or a dict from several of these, or from `Data`s, to their shares of the rows.
-            A `Data`'s own options go before those given here.
-        tokenizer: A hub name, a folder, a tokenizer.json, or the tokenizer itself.
-        seed: Draws from all of the data. None keeps the data's order.
-        strategy: `concat` joins documents and cuts rows; `windows` takes random stretches of the
-            text; `documents` gives each a row, cut or padded.
-        separator: Follows each document, once that is right-stripped.
-        bos: `document` adds the tokenizer's own special tokens to each; `row` starts each row
-            with BOS instead.
-        min_length: Documents with fewer tokens are passed over. From `length` on, each of
-            `windows` lies within one document.
-        pad_id: By default the tokenizer's, or its end-of-text id.
-        chat_template: Jinja, instead of the tokenizer's.
-        parse_special_tokens: Whether such text as `<|endoftext|>` is that token, or stays text.
-            By default it is read as the tokenizer itself would read it.
-        config, split, revision: Of a hub data set. `split` is `train` by default.
-        field: Holds the text, or a list of messages. By default `text`, or else `messages`.
-            It may be a path, as `answers.0.text`, or a template, as `{input} {output}`.
-        template, fields: Other spellings of a template in `field`, as in `tokens.tokenize`.
-        text: A function of the record, which returns text, messages or None.
-        limit: The most documents to draw.
-        encoding, quoting: Of text files, as in `tokens.tokenize`.
-        document: What a document of plain text is: a `line`, a `paragraph` or a `file`. By default
-            it is a line of a `.txt`, and a whole file of source code or Markdown.
-        tokenizer_revision: A branch, tag or commit of a tokenizer on the hub.
-        storage_options: For fsspec, where a path is a URL; or `{"token": ...}` for the hub.
-        progress: Is given the rows done, and their total.
+        data: Files of text, a hub id, a registered name, a `datasets` object, or a list of strings
+            or dicts. For a mixture, give a dict from each data set to its share of the rows. Wrap a
+            data set in `Data` to give it options that override those given here.
+        tokenizer: A hub name, a folder, a `tokenizer.json`, or a tokenizer object.
+        num_samples: The number of rows. It is an error if the data has too little text for them.
+        length: The number of tokens in each row.
+        seed: Chooses the random sample. With None, documents are taken in the data's order.
+        strategy: How documents become rows. `"concat"` joins them and cuts the result into rows.
+            `"windows"` takes random stretches of the text. `"documents"` gives each document a row
+            of its own, which is truncated or padded.
+        separator: The text that is added to each document, after its trailing whitespace is
+            removed. Chats get none.
+        bos: Where the BOS token goes. With `"document"`, each document gets the tokenizer's usual
+            special tokens. With `"row"`, each row starts with BOS instead.
+        min_length: Documents with fewer tokens than this are skipped. If it is at least `length`,
+            each row of `"windows"` lies within one document.
+        pad_id: The id with which rows are padded. The default is the tokenizer's padding id, or
+            else its end-of-text id, or else 0.
+        chat_template: The text of a Jinja chat template to use instead of the tokenizer's own.
+        parse_special_tokens: Whether text such as `<|endoftext|>` becomes that special token, or
+            stays ordinary text. By default, the tokenizer's own setting decides.
+        config: The configuration (subset) of a data set on the hub.
+        split: The split of a hub data set or a `DatasetDict`. The default is `"train"`.
+        revision: The branch, tag or commit of a data set on the hub.
+        field: The field that holds the text, or a list of messages. It may be a path, such as
+            `answers.0.text`, or a template, such as `{input} {output}`. The default is the first of
+            `text`, `messages` and `conversations` that is not null or empty.
+        template: A template of fields. This is the same as giving that template as `field`.
+        fields: Several fields whose texts are joined. With a `template`, they fill its `{field1}`,
+            `{field2}` and so on, as in `tokens.tokenize`.
+        text: A function to use instead of a field. It gets a record, and returns text, a list of
+            messages, or None to skip the record.
+        limit: The largest number of documents to draw from each data set.
+        encoding: The encoding of text files. The default is UTF-8.
+        quoting: Whether quotes in CSV and TSV files enclose cells or are just text, as in
+            `tokens.tokenize`.
+        document: What one document of plain text is: a `"line"`, a `"paragraph"` or a `"file"`. By
+            default, it is a line of a `.txt` file, and a whole file of source code or Markdown.
+        tokenizer_revision: The branch, tag or commit of a tokenizer that is given by its hub name.
+        storage_options: Options for fsspec, such as credentials, or `{"token": ...}` for the hub.
+        progress: A function that is called with the number of rows done so far, and their total.
+
+    Returns:
+        A `CalibrationSet` with exactly `num_samples` rows of `length` tokens.
     """
     check_choice("strategy", strategy, STRATEGIES)
     check_choice("bos", bos, ("document", "row"))
@@ -157,7 +173,7 @@ def build(
             if progress:
                 progress(done := done + 1, num_samples)
         counts["padding"] = padding_of(mask[places])
-        if num_samples > 1:  # One row is a look at a document, and calibrates nothing.
+        if num_samples > 1:  # A single row is for inspecting a document, not for calibrating.
             _warn_of_padding(counts["padding"], name, length)
         if counts["cut"] > 3:
             _warn_of_equal_rows(input_ids[places], name)
@@ -241,11 +257,23 @@ def rebuild(
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
 ) -> CalibrationSet:
-    """Follows a recipe again. Compare the checksums to see whether all is as it was.
+    """Builds a calibration set again from its recipe.
 
-    `data`, `tokenizer` and `text` replace what has moved, or was only in memory. For a
-    mixture, `data` has an item for each part, which is None to keep it; so may `text`.
-    Relative paths are sought in the recipe's `folder`, and then in the working one.
+    Relative paths are looked for in the recipe's `folder`, and then in the working directory.
+
+    Args:
+        recipe: The `recipe` of a set, or what `read_recipe` returns.
+        data: The data, if it has moved or was only in memory. For a mixture, give a list with an
+            item for each data set, in which None keeps the recipe's own.
+        tokenizer: The tokenizer, if it has moved, was only in memory, or was loaded with options.
+        text: The function that `build` was given as `text`, since a recipe holds no code. For a
+            mixture, it may be a list with an item for each data set.
+        storage_options: Options for fsspec, such as credentials, or `{"token": ...}` for the hub.
+        progress: A function that is called with the number of rows done so far, and their total.
+
+    Returns:
+        A new `CalibrationSet`. Compare its `checksum` with the recipe's to see whether the rows are
+        the same.
     """
     try:
         parts = recipe["data"]
@@ -264,7 +292,7 @@ def rebuild(
             tokenizer = recipe["tokenizer"]
             if commit is None:
                 tokenizer = located(tokenizer, folder)
-            elif os.path.exists(tokenizer):  # A copy under its name goes first, as it always does.
+            elif os.path.exists(tokenizer):  # A local copy under that name is preferred.
                 del options["tokenizer_revision"]
         if (selected := recipe.get("selected")) is not None:
             selected = checked_indices(selected, options["num_samples"])
@@ -272,7 +300,7 @@ def rebuild(
         raise
     except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
         raise DataError(
-            f"This is no recipe ({type(error).__name__}: {error}). Give a set's .recipe whole."
+            f"This is not a recipe ({type(error).__name__}: {error}). Give a set's whole .recipe."
         ) from error
     if not tokenizer:
         raise DataError("The set's tokenizer was only in memory. Give the tokenizer again.")

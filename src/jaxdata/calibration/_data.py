@@ -8,13 +8,34 @@ from jaxdata._text.templates import checked_fields
 from jaxdata.errors import DataError, whole_number
 
 ROW_OPTIONS = ("strategy", "separator", "min_length")
-"""Those that say how rows are made. A part that lacks one takes that of `build`."""
+"""The options that say how rows are made. A data set that lacks one uses that of `build`."""
 _WAYS_TO_TEXT = ("field", "template", "fields", "text")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Data:
-    """One data set of a mixture, with options of its own. They mean what they mean in `build`."""
+    """One data set of a mixture, with options of its own.
+
+    Each option means what it does in `build`, and overrides the value given there. An option that
+    is None takes the value of `build`.
+
+    Args:
+        data: The data set, in any form that `build` takes for a single one.
+        config: The configuration (subset) of a data set on the hub.
+        split: The split of a hub data set or a `DatasetDict`.
+        revision: The branch, tag or commit of a data set on the hub.
+        field: The field that holds the text or the messages, or a template of fields.
+        template: A template of fields, such as `{input} {output}`.
+        fields: Several fields whose texts are joined, or fill `template`.
+        text: A function that gets a record and returns its text.
+        limit: The largest number of documents to draw.
+        encoding: The encoding of text files.
+        quoting: Whether quotes in CSV and TSV files enclose cells.
+        document: What one document of plain text is: a `"line"`, a `"paragraph"` or a `"file"`.
+        strategy: How documents become rows: `"concat"`, `"windows"` or `"documents"`.
+        separator: The text that is added to each document.
+        min_length: Documents with fewer tokens than this are skipped.
+    """
 
     data: Any
     _: dataclasses.KW_ONLY
@@ -54,12 +75,12 @@ class Data:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those that are set."""
+        """The options that are not None."""
         values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)[1:]}
         return {name: value for name, value in values.items() if value is not None}
 
     def overridden(self, options: Mapping[str, Any]) -> "Data":
-        """Another way to the text replaces the old one whole."""
+        """Returns a copy with these options. A new source of the text replaces all the old ones."""
         own = self.options
         if options.keys() & _WAYS_TO_TEXT:
             own = {name: value for name, value in own.items() if name not in _WAYS_TO_TEXT}

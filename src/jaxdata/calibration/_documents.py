@@ -1,4 +1,4 @@
-"""From a record to a cleaned document: by a field, a template, a function or a chat template."""
+"""Turns a record into a cleaned document, using a field, a function or a template."""
 
 import collections
 import functools
@@ -21,7 +21,7 @@ _LIST_START = re.compile(r"\s*\[\s*[]{]")
 class Document(NamedTuple):
     text: str
     is_chat: bool
-    """Then its template has written the special tokens."""
+    """If so, its chat template has already written the special tokens."""
     record: Record
 
 
@@ -39,7 +39,7 @@ class Cleaner:
         self._value: Callable[[Record], tuple[str, Any]] = self._of_field
         named = _USUAL_FIELDS if data.field is None else (data.field,)
         self.columns: tuple[str, ...] | None = (*named, "tools")
-        """The only ones that are needed, if the records have the first."""
+        """The only columns that need to be read, provided that the records have the first."""
         if data.text is not None:
             self._value, self.columns = functools.partial(_of_function, data.text), None
         elif data.template is not None or data.fields is not None:
@@ -51,7 +51,7 @@ class Cleaner:
         """The field whose text, if it has any, is the document."""
 
     def __call__(self, record: Record) -> Document | None:
-        # The usual record, in a third of the time.
+        # A fast path for plain text in one field, which takes a third of the time.
         text = record.fields.get(self._plain) if self._plain and record.fields else None
         if type(text) is str and (text := text.rstrip()):
             return Document(text + self._separator, False, Record(None, *record[1:]))
@@ -82,7 +82,7 @@ class Cleaner:
             and isinstance(value := parsed(value), str)
         ):
             raise record.error(
-                f"the field {name!r} starts like a list of messages, and is not valid JSON. "
+                f"the field {name!r} starts like a list of messages, but is not valid JSON. "
                 "Write it with json.dumps, not as Python prints it; or fix the record."
             )
         if name.lower() in _USUAL_FIELDS[1:] and (
@@ -101,7 +101,7 @@ class Cleaner:
 
 
 def _usual_field(record: Record) -> str:
-    """In a table, a record has the fields of all others, as nulls."""
+    """Finds the first usual field with a value. In a table, the other fields are there as nulls."""
     if isinstance(text := (record.fields or {}).get("text"), str) and text:
         return "text"
     present = list(filter(record.key, _USUAL_FIELDS)) or ["text"]

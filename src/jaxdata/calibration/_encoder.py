@@ -66,7 +66,7 @@ class DocumentEncoder:
         return bos_id
 
     def encode(self, documents: Sequence[Document], most: int) -> list[np.ndarray]:
-        """Each document's ids. Of one with more than `most`, they may be only the first ones."""
+        """Returns each document's ids. If it has more than `most`, later ones may be missing."""
         if self._chosen is None:
             return self._encode(self._backend, documents, most)
         found: dict[int, np.ndarray] = {}
@@ -116,7 +116,7 @@ class DocumentEncoder:
 
     @functools.cached_property
     def _chats_have_bos(self) -> bool:
-        """Otherwise a BOS at the start opens a turn, as SmolLM2's <|im_start|> does, and stays."""
+        """Whether a chat starts with a real BOS, and not one that opens each turn as in SmolLM2."""
         return self._adds_bos or "bos_token" in self._chat(False).source
 
     def after_row_start(self, ids: np.ndarray) -> np.ndarray:
@@ -125,7 +125,7 @@ class DocumentEncoder:
 
 
 class Supply:
-    """Documents that are long enough, tokenized in batches which shrink as the need is met."""
+    """Tokenizes documents in batches that shrink as the need is met, and skips short ones."""
 
     def __init__(self, encoder: DocumentEncoder, min_length: int) -> None:
         self._encoder = encoder
@@ -136,7 +136,10 @@ class Supply:
     def take(
         self, documents: Iterator[Document], wanted: int, most: int, *, by_document: bool = False
     ) -> Iterator[EncodedDocument]:
-        """Until there are `wanted` tokens, or documents; at least `most` tokens of each."""
+        """Yields documents until there are `wanted` tokens, or with `by_document`, documents.
+
+        A long document may be cut short, but never to fewer than `most` tokens.
+        """
         while wanted > 0:
             batch = self._next_batch(documents, wanted, 6 * most)
             if not batch:

@@ -16,7 +16,7 @@ _SAMPLED_FILES, _SAMPLED_BYTES = 4, 1 << 16
 
 
 def located(name: str, folder: str | None) -> str:
-    """The name as seen from the recipe's folder, if it is there, and otherwise as it is."""
+    """Returns the path within the recipe's folder if it exists there, and otherwise `name`."""
     if folder is None or folder == os.getcwd():
         return name
     return _within(folder, name) or name
@@ -55,7 +55,7 @@ def sample_of_files(recipe: Mapping[str, Any], folder: str) -> str:
 
 
 def _names(recipe: Mapping[str, Any]) -> Iterator[str]:
-    """A recipe in JSON may hold anything. `rebuild` will say what is wrong with it."""
+    """Yields the recipe's paths. Malformed parts are skipped, since `rebuild` will report them."""
     parts = recipe.get("data")
     values = [recipe.get("tokenizer")]
     for part in parts if isinstance(parts, list) else ():

@@ -33,7 +33,7 @@ def shares_of(data: Data) -> list[tuple[Data, float]]:
 
 
 def owners(shares: Sequence[float], rows: int) -> list[int]:
-    """The data set of each row. Every prefix is close to the shares.
+    """Returns the data set of each row, interleaved so that any first rows keep the shares.
 
     >>> owners([2, 1], 6)
     [0, 1, 0, 0, 1, 0]
@@ -47,7 +47,7 @@ def owners(shares: Sequence[float], rows: int) -> list[int]:
     if 0 in counts:
         raise DataError(
             f"Of {rows:,} rows, the shares {list(shares)} leave data set {counts.index(0) + 1} "
-            "none. Raise its share or num_samples, or leave it out."
+            "with no rows. Raise its share or num_samples, or leave it out."
         )
     return interleaved(counts)
 
@@ -58,7 +58,10 @@ def interleaved(counts: Sequence[int]) -> list[int]:
 
 
 def described(data: Data, records: Records) -> dict[str, Any]:
-    """For the recipe. Data in memory and functions are only named, since no file may run code."""
+    """Describes a data set for the recipe. Functions and data in memory are only named.
+
+    They are not stored, since loading a file must never run code.
+    """
     options = data.options
     if data.text is not None:
         options["text"] = getattr(data.text, "__qualname__", type(data.text).__name__)
@@ -101,14 +104,14 @@ def from_recipe(part: Mapping[str, Any], data: Any, text: Any, folder: str | Non
 
 
 def _stale_options(old: Any, new: Any) -> tuple[str, ...]:
-    """Those that chose within the data where it was, and mean nothing where it is now."""
+    """Returns the options that applied only where the data used to be, such as a hub revision."""
     if isinstance(new, str) and is_hub_id(new):
         return () if new == old else ("revision",)
     return ("config", "revision") if isinstance(new, Mapping) else ("config", "revision", "split")
 
 
 def functions_for(parts: Sequence[Mapping[str, Any]], text: Any) -> Sequence[Any]:
-    """One for each part. A single one serves all, unless the recipe names several."""
+    """Returns each part's `text` function. One serves all, unless the recipe names several."""
     names = {part["options"].get("text") for part in parts} - {None}
     if not isinstance(text, list | tuple) and len(names) < 2:
         return [text] * len(parts)

@@ -17,11 +17,16 @@ _NAME = re.compile(r"\w[\w-]*")
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """A registered data set."""
+    """A data set that has a short name, as `registered` lists it.
+
+    Attributes:
+        title: A description for people to read.
+        url: A web page on which to look at the data, or None.
+        data: The data set, with the options for reading it.
+    """
 
     title: str
     url: str | None
-    """Where to look at the data."""
     data: Data
 
 
@@ -37,14 +42,25 @@ def register(
     overwrite: bool = False,
     **options: Any,
 ) -> None:
-    """Lets `build` take `name` for a data set. `options` are those of `Data` for reading it."""
+    """Gives a data set a short name, which `build` then accepts in this process.
+
+    Args:
+        name: The name, made of letters, digits, `_` and `-`.
+        data: The data set, in any form that `build` takes for a single one.
+        title: A description for people to read. The default is the name.
+        url: A web page on which to look at the data. For a hub data set, the default is its viewer.
+        overwrite: Whether to replace a name that is already registered.
+        options: Options of `Data` that say how the data is read, such as `field` or `config`.
+            `strategy`, `separator` and `min_length` are not allowed, since they say how rows are
+            made.
+    """
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise DataError(f"{name!r} could be taken for a path. Use letters, digits, _ and -.")
     if name in _entries and not overwrite:
         raise DataError(f"{name!r} is registered already. Give another name, or overwrite=True.")
     data = resolved(Data(data, **options))
     if given := [each for each in ROW_OPTIONS if each in data.options]:
-        # `build` could not tell its own default from a choice, and would pass over the choice.
+        # The name's option would silently override one that the user gives to `build`.
         raise DataError(
             f"A name stands for data, and {given[0]} says how rows are made. Give it to build, or "
             f"as Data({name!r}, {given[0]}=...)."
@@ -55,7 +71,7 @@ def register(
 
 
 def registered() -> dict[str, Entry]:
-    """The named data sets.
+    """Returns a dict from each registered name to its `Entry`.
 
     >>> registered()["c4"].url
     'https://huggingface.co/datasets/allenai/c4/viewer/en'
@@ -76,8 +92,8 @@ def resolved(data: Data) -> Data:
         return _entries[name].data.overridden(data.options)
     if not os.path.lexists(name):
         raise DataError(
-            f"{name!r} is no registered data set ({', '.join(_entries)}) and no path here. Give "
-            "one of those, files, or a hub id as owner/name."
+            f"{name!r} is not a registered data set ({', '.join(_entries)}) or an existing path. "
+            "Give one of those names, files, or a hub id as owner/name."
         )
     return data
 

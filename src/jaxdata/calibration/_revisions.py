@@ -12,7 +12,7 @@ _SNAPSHOT = re.compile(r"[/\\]snapshots[/\\]([0-9a-f]{40})[/\\]")
 
 
 def load_tokenizer(given: Any, revision: str | None) -> tuple[Any, str | None]:
-    """The tokenizer, and its commit if it is from the hub and that can be told."""
+    """Returns the tokenizer, and its commit on the hub if that is known."""
     is_named = isinstance(given, str) and not os.path.exists(os.path.expanduser(given))
     if revision is None:
         tokenizer = tokenizers.load(given)
@@ -27,7 +27,7 @@ def load_tokenizer(given: Any, revision: str | None) -> tuple[Any, str | None]:
         return tokenizer, None
     # transformers keeps no commit, but it may keep the path of a file in the cache.
     paths = [v for k, v in getattr(tokenizer, "init_kwargs", {}).items() if k.endswith("_file")]
-    # An object may have been loaded at any revision, so the cache cannot speak for it.
+    # An object may have been loaded at any revision, so the cache does not show its commit.
     if is_named:
         cached = client().try_to_load_from_cache
         files = "tokenizer.json", "tokenizer_config.json"

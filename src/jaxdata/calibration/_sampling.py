@@ -1,4 +1,4 @@
-"""Which documents a seed draws. Saved recipes stand for these choices, so none may change."""
+"""Draws documents with a seed. Saved recipes depend on these choices, so none may change."""
 
 import collections
 import contextlib
@@ -15,11 +15,11 @@ from jaxdata._util.ranges import join_ranges
 from jaxdata.calibration._documents import Cleaner, Document
 
 Run: TypeAlias = list[Document]
-"""Consecutive ones."""
+"""Documents that are consecutive in the data."""
 
 POOL_CHARACTERS = 1 << 25
 POOL_SHARDS = 16
-_RECORD_CHARACTERS = 128  # What a record counts for beside its text, so that tiny ones fill a pool.
+_RECORD_CHARACTERS = 128  # Added to each record's length, so that tiny records fill a pool too.
 _MEASURED_RECORDS = 1024
 _HELD_BYTES = 1 << 26
 
@@ -35,7 +35,7 @@ class Sampler:
         return keys_for(f"calibration {purpose} {self._part}", self.seed or 0, list(counters))
 
     def documents(self, characters: int) -> Generator[Document]:
-        """Each document once. `characters` guesses how much will be used, and changes no order."""
+        """Yields each document once. `characters` only estimates how much to read at first."""
         if self.seed is None:
             with contextlib.closing(self._records.read(only=self._clean.columns)) as records:
                 yield from self._cleaned(records)
@@ -47,7 +47,10 @@ class Sampler:
             yield from self._cleaned(self._drawn(characters))
 
     def runs(self, count: int, characters: int, limit: int | None) -> Iterator[list[Run]]:
-        """`count` runs of about that many characters, or all the data. Then longer ones."""
+        """Yields a list of `count` runs of about that many characters, then lists of longer runs.
+
+        If the data is small, the first list holds all of it.
+        """
         if self._records.is_stream:
             with contextlib.closing(self._pools()) as pools:
                 pool = next(pools, [])
@@ -74,7 +77,7 @@ class Sampler:
             size *= 4
 
     def _limited(self, runs: list[Run], characters: int, limit: int | None) -> list[Run]:
-        """Keeps stretches of that many characters in a seeded order, and not just the first."""
+        """Keeps `limit` documents, in randomly drawn stretches of that many characters."""
         if limit is None or sum(map(len, runs)) <= limit:
             return runs
         stretches = []
@@ -103,9 +106,9 @@ class Sampler:
         return permute(places, size, self.keys(purpose))
 
     def _drawn(self, characters: int) -> Iterator[Record]:
-        """All records in a seeded order. A round may cost a pass over the files, so they grow."""
+        """Yields all records in a seeded order, in growing rounds, as each may read all files."""
         total, start = self._records.count, 0
-        record_bytes = self._records.stored_bytes // max(total, 1) or 1 << 12  # Or in memory.
+        record_bytes = self._records.stored_bytes // max(total, 1) or 1 << 12  # 0 if in memory.
         count = characters // record_bytes + 64
         while start < total:
             count = min(count, _HELD_BYTES // max(record_bytes, 512) + 16)

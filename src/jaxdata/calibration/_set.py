@@ -59,17 +59,19 @@ class _SavedRecipe(TypedDict):
 class SampledTexts(NamedTuple):
     texts: list[str]
     of_rows: list[list[int]]
-    """For each row, the numbers of the texts that it has tokens of."""
+    """For each row, the indices of the texts that its tokens come from."""
 
 
 class CalibrationSet(BaseSource):
-    """A source of int32 `input_ids` and `attention_mask`.
+    """Rows of tokens for calibrating a quantizer, as `build` and `load` return them.
 
-    A number gives one row, and a key its whole array. A slice, a list of numbers or a mask gives a
-    smaller set, which can be saved and rebuilt too.
+    It is a source for `jaxdata.loader`, whose rows have int32 `input_ids` and `attention_mask`.
+    `rows[3]` gives one row, and `rows["input_ids"]` gives that whole array. A slice, a list of row
+    numbers or a boolean mask gives a smaller set, which can also be saved and rebuilt.
 
     Attributes:
-        recipe: Plain values that say how the rows were made, for citing and for `rebuild`.
+        recipe: A dict of plain values that says how the rows were made. Cite it, or give it to
+            `rebuild`.
     """
 
     def __init__(
@@ -84,12 +86,12 @@ class CalibrationSet(BaseSource):
 
     @property
     def input_ids(self) -> np.ndarray:
-        """int32 `[rows, length]`. It is read-only, so that the checksum stays true."""
+        """The tokens, as int32 `[rows, length]`. It is read-only, so the checksum stays valid."""
         return self["input_ids"]
 
     @property
     def attention_mask(self) -> np.ndarray:
-        """int32 `[rows, length]`, with 0 on padding. It is read-only."""
+        """A read-only int32 array of `[rows, length]`, which is 1 on tokens and 0 on padding."""
         return self["attention_mask"]
 
     @property
@@ -99,24 +101,30 @@ class CalibrationSet(BaseSource):
 
     @property
     def parts(self) -> np.ndarray:
-        """For each row, the number of its data set in the mixture and in `recipe["data"]`."""
+        """For each row, the index of its data set in the mixture and in `recipe["data"]`."""
         whole = np.array(_parts.interleaved([part["rows"] for part in self.recipe["data"]]))
         return whole[self.recipe.get("selected", slice(None))]
 
     @property
     def texts(self) -> list[str]:
-        """The cleaned documents that the rows have tokens of, each whole, in the rows' order."""
+        """The whole cleaned documents from which the rows were taken, in the order of the rows.
+
+        A loaded set has them only if it was saved with `texts=True`.
+        """
         texts, of_rows = self._sampled()
         return [texts[number] for number in dict.fromkeys(itertools.chain(*of_rows))]
 
     @functools.cached_property
     def checksum(self) -> str:
-        """SHA-256 of `input_ids`, as little-endian int32."""
+        """The SHA-256 of `input_ids` as little-endian int32, in hexadecimal."""
         return checksum_of(self._rows["input_ids"])
 
     @property
     def text_checksum(self) -> str:
-        """SHA-256 of the cleaned documents that were used, joined. A slice has the whole set's."""
+        """The SHA-256 of the cleaned documents that were used, joined together.
+
+        A slice keeps the checksum of the whole set.
+        """
         return self.recipe["text_checksum"]
 
     @overload
@@ -148,7 +156,7 @@ class CalibrationSet(BaseSource):
             "padding": padding_of(rows["attention_mask"]),
         }
         texts = self._texts
-        if texts is not None:  # Only its own texts, or saving a slice would give away the others.
+        if texts is not None:  # Keep only these rows' texts, so a saved slice leaks no others.
             of_rows = [texts.of_rows[i] for i in indices.tolist()]
             new = {old: n for n, old in enumerate(dict.fromkeys(itertools.chain(*of_rows)))}
             of_rows = [[new[old] for old in row] for row in of_rows]
@@ -156,10 +164,11 @@ class CalibrationSet(BaseSource):
         return CalibrationSet(rows, recipe, texts)
 
     def to_dataset(self, *, padding: bool = True) -> Any:
-        """A `datasets.Dataset` of `input_ids` and `attention_mask`, as llm-compressor takes it.
+        """Returns `input_ids` and `attention_mask` as a `datasets.Dataset`, for llm-compressor.
 
         Args:
-            padding: With False, each row ends at its last token, for a quantizer that has no mask.
+            padding: Whether to keep the padding. With False, each row ends at its last real token,
+                which suits a quantizer that ignores the mask.
         """
         datasets = require("datasets", "hf", "to_dataset")
         arrow = require("pyarrow", "hf", "to_dataset")
@@ -190,10 +199,16 @@ class CalibrationSet(BaseSource):
         overwrite: bool = True,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        """One file with the rows and the recipe: torch's, `.npz` or safetensors, by its suffix.
+        """Writes the rows and the recipe to one file, which `load` opens.
 
         Args:
-            texts: Also keeps the sampled documents, even the parts of them that no row has.
+            path: The file to write. `.pt`, `.pth`, `.bin` and `.ckpt` give a torch file, `.npz`
+                gives NumPy's, and any other name gives safetensors. The suffix of another format,
+                such as `.json`, gives a warning.
+            texts: Whether to save the sampled documents too. They are saved whole, including the
+                parts that are in no row.
+            overwrite: Whether to replace the file if it exists.
+            storage_options: Options for fsspec, such as credentials, if `path` is a URL.
         """
         format = _storage.format_for(path := as_path(path))
         if not len(self):
@@ -226,13 +241,22 @@ def _folder_of(path: str) -> str:
 
 
 def is_saved_set(path: PathLike) -> bool:
-    """Whether `CalibrationSet.save` wrote this file."""
+    """Returns whether `path` is a file that `CalibrationSet.save` wrote."""
     file = find_file(as_path(path))
     return file is not None and _storage.recognizes(file)
 
 
 def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) -> CalibrationSet:
-    """Opens a saved set, and checks that it is whole. Needs no network and no tokenizer."""
+    """Opens a saved calibration set. It needs neither the tokenizer nor the original data.
+
+    Args:
+        path: A file that `CalibrationSet.save` wrote, in any of its formats. A damaged file is an
+            error.
+        storage_options: Options for fsspec, such as credentials, if `path` is a URL.
+
+    Returns:
+        The `CalibrationSet`, with its recipe.
+    """
     if (file := find_file(as_path(path), access_with(storage_options))) is None:
         raise DataError(f"{path} does not exist. Give the file that save or build wrote.")
     with parsing(file.path, _storage.KIND):
@@ -260,7 +284,14 @@ def load(path: PathLike, *, storage_options: Mapping[str, Any] | None = None) ->
 
 
 def read_recipe(path: PathLike) -> dict[str, Any]:
-    """That of a saved set or in a JSON file, with the `folder` in which its data is now."""
+    """Reads a recipe, to give to `rebuild`.
+
+    Args:
+        path: A saved set, or a `.json` file with a recipe.
+
+    Returns:
+        The recipe as a dict. If it has relative paths, its `folder` is where they are found now.
+    """
     path = as_path(path)
     if not (file := find_file(path)) or is_saved_set(path) or not path.lower().endswith(".json"):
         recipe = load(path).recipe

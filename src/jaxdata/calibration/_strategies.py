@@ -1,4 +1,4 @@
-"""The ways to make rows of documents. Saved recipes stand for them, so none may change."""
+"""The ways to turn documents into rows. Saved recipes depend on them, so none may change."""
 
 import bisect
 import contextlib
@@ -23,10 +23,10 @@ _LEAD = 512  # Characters tokenized before a window, so that it starts on a toke
 class Row(NamedTuple):
     ids: np.ndarray
     documents: list[Document]
-    """Those that no earlier row has used, or for a window all that it touches."""
+    """The documents that no earlier row has used. For a window, all those that it touches."""
     is_cut: bool = False
     continued: Document | None = None
-    """The document of an earlier row with whose rest this one begins."""
+    """The document that began in an earlier row, if this row starts with the rest of it."""
 
 
 class TooLittle(Exception):
@@ -154,7 +154,7 @@ def _locate(offsets: list[int], place: int) -> tuple[int, int]:
 
 
 def _window(job: Job, run: list[Document], number: int, character: int) -> Row:
-    """From the token that holds that character of that document."""
+    """Takes the window that starts at the token which holds that character of that document."""
     first, encoder = run[number], job.encoder
     rest = first._replace(text=first.text[max(character - _LEAD, 0) :])
     lead = first._replace(text=rest.text[: min(character, _LEAD) + 1])
