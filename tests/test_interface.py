@@ -53,3 +53,9 @@ def test_lower_bounds_are_the_versions_that_the_tests_run_with(name):
     assert [
         each for each in required if re.split("[;,]", each)[0].replace(">=", "==") not in pinned
     ] == []
+
+
+def test_the_help_of_each_command_shows_an_example():
+    leaves = {name: each for name, each in public.commands() if not hasattr(each, "commands")}
+    assert len(leaves) > 10
+    assert [name for name, each in leaves.items() if f"  {name}" not in each.help] == []

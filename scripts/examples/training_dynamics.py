@@ -28,7 +28,7 @@ def rows(text: np.ndarray, count: int, seed: int) -> np.ndarray:
 def make_recorder(folder: Path) -> pythia.Recorder:
     held_out = rows(TEXT[-20_000:], 32, seed=0)
     return pythia.Recorder(
-        folder, layers=["*.out", "*.down"], every="doubling", batch=held_out, gradient_steps=2
+        folder, layers=["*.out", "*.down"], every="doubling", batch=held_out, num_gradient_steps=2
     )
 
 

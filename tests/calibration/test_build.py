@@ -119,6 +119,7 @@ def test_windows_of_barely_enough_text():
 
 @pytest.mark.parametrize("strategy", ["concat", "windows", "documents"])
 @pytest.mark.parametrize("min_length", [5, 10])
+@pytest.mark.filterwarnings("ignore:.*rows differ")
 def test_short_documents_are_passed_over(strategy, min_length):
     texts = ["no", "cat " * 30] * 50
     rows = ids_of(texts, PLAIN, num_samples=20, length=10, strategy=strategy, min_length=min_length)
@@ -143,7 +144,7 @@ def test_bos_once_a_row(strategy, tokenizer):
 
 @pytest.mark.parametrize("strategy", ["concat", "windows", "documents"])
 @pytest.mark.parametrize("texts", [TEXTS * 300, [" ".join(TEXTS * 10)] * 30], ids=["many", "long"])
-@pytest.mark.filterwarnings("ignore:.*padding")
+@pytest.mark.filterwarnings("ignore:.*(padding|rows differ)")
 def test_tokenizes_little_more_than_it_needs(strategy, texts):
     seen = []
 

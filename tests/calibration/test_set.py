@@ -303,6 +303,7 @@ def test_a_local_tokenizer_has_no_revision():
         build("a.txt", "tokenizer", tokenizer_revision="v1")
 
 
+@pytest.mark.filterwarnings("ignore:.*padding")
 def test_messages_name_the_part_of_a_mixture(folder, command):
     mixture().save("set.pt")
     Path("b.jsonl").write_text('{"q": "other"}\n' * 9)

@@ -16,7 +16,7 @@ GRADIENTS = {step: RNG.standard_normal((2, 2), np.float32) for step in (0, 1, 10
 
 @pytest.fixture
 def run(tmp_path):
-    with pythia.Recorder(tmp_path / "run", steps=[0, 10], gradient_steps=2) as recorder:
+    with pythia.Recorder(tmp_path / "run", steps=[0, 10], num_gradient_steps=2) as recorder:
         for step, gradient in GRADIENTS.items():
             own = {"a": MAPS[step // 10], "a.b": -MAPS[0]}
             recorder.record(step, {"w": np.ones(2)}, {"w": gradient}, activations=own)

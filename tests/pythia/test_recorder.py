@@ -50,7 +50,7 @@ def history(folder):
 def test_a_loop_is_recorded_and_is_not_changed(tmp_path):
     model, twin, seen, own = Mlp(), Mlp(), {}, {}
     recorder = pythia.Recorder(tmp_path / "a", every="doubling", batch=(X, Y), loss=loss)
-    other = pythia.Recorder(tmp_path / "b", "*.kernel", steps=[1, 2], gradient_steps=2)
+    other = pythia.Recorder(tmp_path / "b", "*.kernel", steps=[1, 2], num_gradient_steps=2)
     with recorder, other:
         for step in range(6):
             seen[step] = parameters(model)
@@ -214,10 +214,10 @@ def test_only_steps_that_were_recorded_get_later_gradients(tmp_path):
         run = pythia.run(tmp_path / name, kind="gradients")
         return {step: run.gradient_steps(step) for step in run.steps}
 
-    record(tmp_path / "a", [100, 200, 201], 1, gradient_steps=2)
-    record(tmp_path / "a", [203], 1, gradient_steps=2)
+    record(tmp_path / "a", [100, 200, 201], 1, num_gradient_steps=2)
+    record(tmp_path / "a", [203], 1, num_gradient_steps=2)
     assert gradient_steps("a") == {100: [100], 200: [200, 201], 201: [201], 203: [203]}
-    record(tmp_path / "b", range(1, 8), 1, every=5, gradient_steps=2)
+    record(tmp_path / "b", range(1, 8), 1, every=5, num_gradient_steps=2)
     assert gradient_steps("b") == {5: [5, 6]}
 
 

@@ -219,7 +219,9 @@ def test_commands(tmp_path, command, monkeypatch):
     largest = WEIGHTS[0]["fc2.bias"].max()
     assert [(row["run"], row["max"]) for row in rows] == [("a", largest), ("b", largest)]
     model = "--model", "tests.pythia.models:Mlp", "--batch", "batch.npz", "--layers", "fc1"
-    (row,) = analyzed("norm", "a", "--kind", "activations", "--steps", "2", "--rows", "7", *model)
+    (row,) = analyzed(
+        "norm", "a", "--kind", "activations", "--steps", "2", "--num-samples", "7", *model
+    )
     assert row["norm"] == pytest.approx(np.linalg.norm(by_hand(WEIGHTS[2])[0]["fc1"][:7]))
     assert "cannot be found" in command("pythia", "analyze", "no.such:metric", "a")[2]
 

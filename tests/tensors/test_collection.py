@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from jaxdata import DataError, DataWarning, checkpoints
 from jaxdata._files.paths import natural_order
-from jaxdata._tensors.collection import checkpoints_in, find_checkpoints, number_in
+from jaxdata._tensors.collection import checkpoints_in, find_checkpoints
+from jaxdata._util.path_numbers import number_in
 
 BESIDE = ["optimizer.pt", "scheduler.pt", "rng_state_0.pth", "training_args.bin", "scaler.pt"]
 
@@ -119,7 +120,10 @@ def test_runs_stay_together_and_an_order_without_ties_stays(tmp_path_factory, ru
         ("epoch_3_0.93.pt", "epoch", 3),
         ("lr0.1_seed2/checkpoints/a.pt", "lr", 0.1),
         ("substep3.pt", "step", None),
-        ("step10k.pt", "step", None),
+        ("step10k.pt", "step", 10_000),
+        ("step_1.5k/model.pt", "step", 1500),
+        ("globalstep20.pt", "step", 20),
+        ("width4k.pt", "width", None),
     ],
 )
 def test_numbers(path, field, number):

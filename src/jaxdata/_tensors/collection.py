@@ -32,6 +32,7 @@ from jaxdata._tensors.lazy import Lazy
 from jaxdata._tensors.orbax.reader import STEP_MARKER, UNFINISHED
 from jaxdata._tensors.shard_index import listed_shards
 from jaxdata._tensors.torch.reader import load_torch
+from jaxdata._util.path_numbers import has_step_word
 from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError, warn
 
@@ -171,7 +172,7 @@ def _is_fsdp_optimizer(folder: str, access: Access) -> bool:
 
 
 def _has_step(path: str) -> bool:
-    return bool(re.search(rf"(?i)(?<![a-z])({'|'.join(STEP_FIELDS)})[-=_]?\d|/\d+(/|\.|$)", path))
+    return has_step_word(path) or bool(re.search(r"/\d+(/|\.|$)", path))
 
 
 def _without_shards(files: list[str], access: Access) -> list[str]:
@@ -256,80 +257,3 @@ def _holds_weights(path: str, access: Access) -> bool:
         return not isinstance(load_torch(file, tolerant=True), list | tuple | Lazy)
     except DataError:  # Reading it will name the fault.
         return True
-
-
-STEP_FIELDS = ("step", "steps", "iter", "iteration", "checkpoint", "ckpt", "epoch", "ep")
-"""The words that count a run's progress, with the finest first."""
-_COUNTS = {*STEP_FIELDS, "seed", "run", "version", "fold", "trial", "class", "model"}
-_COUNTS |= {"bs", "width", "depth", "rank"}
-_RATES = {"lr", "wd", "acc", "dropout", "momentum"}
-_NUMBER = r"\d++(?:\.\d++)?+(?:[eE][-+]?\d++)?+(?![kKmMbB](?![A-Za-z]))"  # Not the 10 of `10k`.
-
-
-def number_in(path: str, field: str) -> int | float | None:
-    """The number after a word in a file's name, or else in the nearest folder's that has one.
-
-    A name that could be read in two ways is an error.
-
-    >>> [number_in("lr0.01_seed4/epoch=3-step=100.ckpt", each) for each in ("lr", "epoch", "acc")]
-    [0.01, 3, None]
-    >>> number_in("out/checkpoint-500/model.safetensors", "checkpoint")
-    500
-    """
-    parts = path.rstrip("/").split("/")
-    for up, part in enumerate(reversed(parts)):
-        if (number := _labelled_number(path, part, field, is_file=not up)) is not None:
-            # `lr0.1/checkpoints/a.pt` is clear, but `epoch200_sweep/run1/a.pt` is not.
-            if up > 1 and (field.lower() in STEP_FIELDS or not part[-1].isdigit()):
-                warn(
-                    f"The {field} of checkpoints below {'/'.join(parts[:-up])} is taken from that "
-                    "folder's name, as no nearer name has one. If it is wrong, give a table."
-                )
-            return number
-        is_under_field = parts[-up - 2 : -up - 1] and parts[-up - 2].lower() == field.lower()
-        if is_under_field and (bare := _bare_number(part)):
-            return _number(bare)
-    return None
-
-
-def _labelled_number(path: str, name: str, field: str, *, is_file: bool) -> int | float | None:
-    word, is_count = re.escape(field), field.lower() in _COUNTS
-    # The first release read only this spelling, in the file's own name, and took the first.
-    plain = re.search(rf"(?:^|_){word}()(-?{_NUMBER})(?=[_.]|$)", name) if is_file else None
-    found = (
-        [plain] if plain else [*re.finditer(rf"(?i)(?<![a-z]){word}([=_: ]?)(-?{_NUMBER})", name)]
-    )
-    # In `max_epoch=100-epoch=3`, the first is the end of another field's name.
-    found = [each for each in found if not re.search("[A-Za-z]_$", name[: each.start()])] or found
-    numbers = []
-    for each in found:
-        text, after = each[2], name[each.end() :]
-        has_other_point = text.lstrip("-").isdecimal() and re.match(r"[p_]\d", after)
-        is_doubtful = text == "0" and field.lower() in _RATES if plain else not is_count
-        if has_other_point and is_doubtful:
-            raise DataError(
-                f"In {path}, the {field} may be {text} or a decimal written with {after[0]!r} for "
-                "its point. Give the zoo as a table, or a function that reads these names."
-            )
-        is_dashed = "-" in (name[each.start() - 1 : each.start()], after[:1])
-        if not each[1] and (is_count or field.lower() in _RATES or is_dashed):
-            text = text.removeprefix("-")  # The dash only separates.
-        numbers.append(_number(text))
-    if len(set(numbers)) > 1:
-        raise DataError(
-            f"{path} gives {field} as both {min(numbers)} and {max(numbers)}. Give the field's "
-            f"whole name, such as val_{field}, or give the zoo as a table."
-        )
-    return numbers[0] if numbers else None
-
-
-def _stem(name: str) -> str:
-    return re.sub(r"(\.[A-Za-z]\w*)+$", "", name)
-
-
-def _bare_number(name: str) -> str | None:
-    return stem if re.fullmatch(_NUMBER, stem := _stem(name)) else None
-
-
-def _number(text: str) -> int | float:
-    return int(text) if text.removeprefix("-").isdecimal() else float(text)

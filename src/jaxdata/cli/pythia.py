@@ -160,7 +160,7 @@ def analyze(
             "model's argument, and several are its keyword arguments.",
         ),
     ] = None,
-    rows: Annotated[
+    num_samples: Annotated[
         int, typer.Option(min=1, help="How many of the first rows of --batch to use.")
     ] = 128,
     loss: Annotated[
@@ -210,7 +210,8 @@ def analyze(
     chosen |= _given(key=key, stacked=stacked, split=split, positions=positions, rules=rules)
     chosen |= _given(ignore=ignore, loss=loss and _function(loss), download=download, holds=holds)
     if batch is not None:
-        chosen |= _inputs(batch, rows, two=measure == "gradient_similarity" and loss is not None)
+        two = measure == "gradient_similarity" and loss is not None
+        chosen |= _inputs(batch, num_samples, two=two)
     chosen |= {"kind": kind, "reference": reference, "ov": ov, "num_heads": num_heads}
     tables = []
     for run in (runs := list(dict.fromkeys([size, *(beside or ())]))):
@@ -297,6 +298,7 @@ def convert(
     download: Download = False,
     key: Key = None,
     split: Split = None,
+    holds: Holds = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Copy a run's tensors into one Orbax checkpoint for each step.
@@ -310,7 +312,8 @@ def convert(
       jaxdata pythia convert gradients recorded/ gradients/ --layers '*.kernel'
     """
     chosen = _chosen(root, revision, steps, gradient_steps, layers)
-    source = _opened(size, kind, chosen | _given(key=key, split=split, download=download))
+    chosen |= _given(key=key, split=split, holds=holds, download=download)
+    source = _opened(size, kind, chosen)
     with _reading() as progress:
         source.convert(destination, overwrite=overwrite, progress=progress)
     print(printable(f"Wrote {len(source.steps):,} checkpoints to {destination}."))

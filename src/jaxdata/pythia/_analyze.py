@@ -162,7 +162,7 @@ def _with_two_gradients(source: Metrics) -> list[int]:
     problem = f"{source.name} has one gradient at step {listed(single)}, and a similarity needs two"
     if single == source.steps:
         raise DataError(
-            f"{problem}. Give more gradient steps: gradient_steps to a Recorder, or "
+            f"{problem}. Give more gradient steps: num_gradient_steps to a Recorder, or "
             "gradient_batches to run."
         )
     if single:

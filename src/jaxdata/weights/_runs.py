@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxdata._tensors.collection import STEP_FIELDS
+from jaxdata._util.path_numbers import STEP_FIELDS
 
 _FOLDERS = ("checkpoints", "ckpts", "ckpt")
 _COLUMNS = ("run", "run_id", "run_name")

@@ -13,9 +13,9 @@ from jaxdata._files.find import find_file
 from jaxdata._files.paths import natural_order
 from jaxdata._loading.source import Arrays, BaseSource, Kinship
 from jaxdata._loading.views import OneColumn
-from jaxdata._tensors.collection import number_in
 from jaxdata._util import buffers
 from jaxdata._util.fingerprint import fingerprint, spread
+from jaxdata._util.path_numbers import number_in
 from jaxdata._util.threads import map_waiting
 from jaxdata.errors import DataError, warn, whole_number
 from jaxdata.weights._host import encode_into

@@ -52,7 +52,7 @@ class Recorder:
             that takes.
         loss: A function of `(model, batch)` that returns one number, or a tuple that starts with
             it. Its gradients are recorded, unless `record` is given those of the training step.
-        gradient_steps: How many consecutive steps have their gradients recorded, starting at each
+        num_gradient_steps: How many consecutive steps have their gradients recorded, from each
             recorded step. `gradient_similarity` needs at least two.
         positions: Which tokens or pixels of each activation to keep: `"all"`, the `"last"`, or
             their `"mean"`.
@@ -68,7 +68,7 @@ class Recorder:
         steps: Steps = None,
         batch: Any = None,
         loss: Loss | None = None,
-        gradient_steps: int = 1,
+        num_gradient_steps: int = 1,
         positions: Literal["all", "last", "mean"] = "all",
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
@@ -77,7 +77,7 @@ class Recorder:
         self._access = access_with(storage_options)
         self._probe = Probe(as_globs(layers), batch, loss, positions)
         self._is_due = _schedule(every, steps)
-        self._gradient_steps = whole_number("gradient_steps", gradient_steps)
+        self._gradient_steps = whole_number("num_gradient_steps", num_gradient_steps)
         self._last_step = -1
         self._recent: collections.deque[int] = collections.deque()
         """The recorded steps that may still get the gradients of later steps."""

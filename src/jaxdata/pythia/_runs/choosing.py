@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxdata.errors import DataError, whole_number
+from jaxdata.errors import DataError, checked_globs, whole_number
 
 Steps: TypeAlias = int | Iterable[int] | None
 Layers: TypeAlias = str | Iterable[str] | None
@@ -70,12 +70,8 @@ def chosen_steps(name: str, steps: Any) -> set[int]:
 
 
 def as_globs(layers: Any, argument: str = "layers") -> list[str]:
-    globs = ["*"] if layers is None else as_list(layers)
-    if not globs or not all(isinstance(glob, str) for glob in globs):
-        raise DataError(
-            f"{argument} must be a glob of names or several, such as '*.layers.0.*', not "
-            f"{layers!r}."
-        )
+    if not (globs := ["*"] if layers is None else list(checked_globs(argument, layers))):
+        raise DataError(f"{argument} is empty. Give a glob of names, such as '*.layers.0.*'.")
     return globs
 
 

@@ -14,9 +14,10 @@ from jaxdata._files.paths import Paths, as_path, is_folder, is_glob, match_glob
 from jaxdata._tensors.collection import find_checkpoints
 from jaxdata._tensors.formats import FORMATS, SHARED_SUFFIXES
 from jaxdata._tensors.orbax.reader import UNFINISHED
+from jaxdata._util.path_numbers import has_step_word
 from jaxdata.errors import DataError, warn
 from jaxdata.pythia._runs.choosing import listed
-from jaxdata.pythia._runs.steps import NAME_THE_STEPS, has_step_word, steps_of
+from jaxdata.pythia._runs.steps import NAME_THE_STEPS, steps_of
 
 _TRAINING_STATE = re.compile(r"(opt|optim|optimizer|scheduler|rngs?)(?![a-z])")
 _DEEPEST = 3  # As in `checkpoints/step_100/params.npz`.

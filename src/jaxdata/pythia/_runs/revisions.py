@@ -7,10 +7,10 @@ from jaxdata._files.access import Access
 from jaxdata._files.hub.client import HubUnreachable, commit_of, hub_api, retried_by_us
 from jaxdata._files.paths import is_folder, is_glob
 from jaxdata._files.remote.clients import AccessDenied, call_client
+from jaxdata._util.path_numbers import number_after
 from jaxdata.errors import DataError
 from jaxdata.pythia._runs.choosing import Key
 from jaxdata.pythia._runs.saved import CheckpointRun
-from jaxdata.pythia._runs.steps import number_after
 
 
 class HubRun(CheckpointRun):

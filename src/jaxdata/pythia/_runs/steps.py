@@ -6,15 +6,11 @@ import re
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
-from jaxdata._tensors.collection import STEP_FIELDS
+from jaxdata._util.path_numbers import COUNT, EPOCH_WORDS, STEP_WORDS, count_of, number_after
 from jaxdata.errors import DataError
 
 NAME_THE_STEPS = "Give a glob of one run's checkpoints, or a dict from each step to its path."
 
-_EPOCH_WORDS = ("epoch", "epochs", "ep")
-_STEP_WORDS = (*(each for each in STEP_FIELDS if each not in _EPOCH_WORDS), "iters", "ba")
-_NUMBER = r"[0-9]{1,18}+(?![0-9])(?:\.[0-9]++)?+(?:e[-+]?[0-9]{1,2}(?![0-9]))?+(?:[kmb](?![a-z]))?+"
-_UNITS = {"k": 10**3, "m": 10**6, "b": 10**9}
 _COUNTS_SOMETHING_ELSE = re.compile(
     r"(?<![a-z])(seed|run|v|version|fold|trial|rank|shard|part|top|lr|wd|bs|acc|loss|width|depth"
     r"|layers?|(res|dense)net|vgg|fp|int)[-=_]?$"
@@ -29,23 +25,6 @@ def numbered(names: Iterable[str], prefix: str) -> dict[int, str]:
     """
     found = (re.fullmatch(rf"{prefix}([0-9]{{1,18}})", name) for name in names)
     return dict(sorted((int(each[1]), each[0]) for each in found if each))
-
-
-def number_after(word: str, path: str) -> Fraction | None:
-    """The number after a word in a file's name, or else in the nearest folder's that has one.
-
-    >>> [int(number_after("step", each)) for each in ("global_step20/model.pt", "step-1.5K-105b")]
-    [20, 1500]
-    """
-    # In `100_steps_5_epochs`, each number comes before its word.
-    plural = r"(?<![0-9])(?<![0-9][-_])" * word.endswith("s")
-    pattern = rf"(?<![a-z]){plural}(?:global)?{word}[-=_: ]?({_NUMBER})"
-    found = (re.search(pattern, part) for part in reversed(path.lower().split("/")))
-    return next((_value(each[1]) for each in found if each), None)
-
-
-def has_step_word(name: str) -> bool:
-    return any(number_after(word, name) is not None for word in (*_STEP_WORDS, *_EPOCH_WORDS))
 
 
 def steps_of(paths: Sequence[str]) -> list[int | None]:
@@ -86,9 +65,9 @@ def shared_folders(paths: Iterable[str]) -> list[str]:
 
 def _by_word(names: list[str], paths: Sequence[str]) -> list[Fraction | None] | None:
     """Uses the word that tells the most names apart, and on a tie the one that counts steps."""
-    numbers = {w: [number_after(w, name) for name in names] for w in (*_STEP_WORDS, *_EPOCH_WORDS)}
+    numbers = {w: [number_after(w, name) for name in names] for w in (*STEP_WORDS, *EPOCH_WORDS)}
     best = max(numbers, key=lambda word: len(set(numbers[word]) - {None}))
-    for other in _STEP_WORDS if best in _EPOCH_WORDS else _EPOCH_WORDS:
+    for other in STEP_WORDS if best in EPOCH_WORDS else EPOCH_WORDS:
         rows = zip(numbers[best], numbers[other], paths, strict=True)
         both = sorted((a, b, path) for a, b, path in rows if a is not None and b is not None)
         for earlier, later in itertools.pairwise(both):
@@ -103,16 +82,16 @@ def _by_word(names: list[str], paths: Sequence[str]) -> list[Fraction | None] | 
 
 def _by_bare_number(names: list[str]) -> list[Fraction | None] | None:
     """Reads `500.pt`, and `500/default` too."""
-    found = [re.search(rf"(?:^|/)({_NUMBER})(/[^/0-9]*)?$", name) for name in names]
+    found = [re.search(rf"(?:^|/)({COUNT})(/[^/0-9]*)?$", name) for name in names]
     if _are_model_sizes([each[1] for each in found if each]):
         return None
-    return [_value(each[1]) if each else None for each in found]
+    return [count_of(each[1]) if each else None for each in found]
 
 
 def _by_varying_number(names: list[str], paths: Sequence[str]) -> list[Fraction | None] | None:
     """Reads `model_500.pt` and `model_900.pt`. A decimal, such as a loss, may vary too."""
     # Text and numbers alternate in each of these lists. The text alone is the name's template.
-    pieces = [re.split(f"({_NUMBER})", name) for name in names]
+    pieces = [re.split(f"({COUNT})", name) for name in names]
     by_template = collections.defaultdict(list)
     for at, each in enumerate(pieces):
         if len(each) > 1:
@@ -136,7 +115,7 @@ def _by_varying_number(names: list[str], paths: Sequence[str]) -> list[Fraction 
             f"The names of {paths[members[0]]} and {paths[series[-1][-1]]} do not say which number "
             f"is the step, as step_100 would. {NAME_THE_STEPS}"
         )
-    steps = dict(zip(members, map(_value, columns[varying[0]]), strict=True))
+    steps = dict(zip(members, map(count_of, columns[varying[0]]), strict=True))
     return [steps.get(at) for at in range(len(names))]
 
 
@@ -147,7 +126,3 @@ def _are_model_sizes(texts: list[str]) -> bool:
 
 def _without_suffixes(path: str) -> str:
     return re.sub(r"(\.[A-Za-z]+)+$", "", path)
-
-
-def _value(text: str) -> Fraction:
-    return Fraction(text.rstrip("kmb")) * _UNITS.get(text[-1], 1)

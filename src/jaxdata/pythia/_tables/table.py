@@ -98,6 +98,9 @@ class Table(_Result):
             raise DataError(f"The table has no row {name!r}. It has: {listed(self.names, 6)}.")
         return self.values[self.names.index(name)]
 
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
+
     def __repr__(self) -> str:
         """A grid of a few layers and steps, spread over the whole table."""
         rows, columns = spread(len(self.names), 20), spread(len(self.steps), 7)
