@@ -2,6 +2,8 @@
 # is not up to date, and puts it first on PATH.
 
 root="$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)"
+# The tests start hundreds of processes, and each would compile the sources again.
+unset PYTHONDONTWRITEBYTECODE
 
 # Prints a Python of at least 3.MINOR: $PYTHON, one on PATH, or one that pyenv or uv has.
 find_python() {

@@ -27,6 +27,13 @@ def private_cache(tmp_path_factory):
     os.environ["JAXDATA_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def quick_compiling(request):
+    """Compiling takes most of a small test's time. Long tests compile as users' programs do."""
+    is_small = not any(map(request.node.get_closest_marker, ("long", "hub")))
+    jax.config.update("jax_disable_most_optimizations", is_small)
+
+
 @pytest.fixture
 def cache(tmp_path_factory, monkeypatch):
     """An empty cache folder, in which even small corpora are cached."""

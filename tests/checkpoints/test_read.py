@@ -58,7 +58,7 @@ def test_shards_and_their_index(tmp_path, suffix):
         checkpoints.read(tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_distributed_checkpoint_from_two_ranks(tmp_path):
     code = """
 import os, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp, subprocess

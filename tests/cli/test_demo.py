@@ -29,7 +29,7 @@ def losses(output):
     return re.findall(r"^ +(\d+) +(\d\.\d+) +(\d\.\d+) +[\d,]+ +[\d.]+%$", output, re.MULTILINE)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_loss_falls_and_a_killed_run_ends_on_the_same_loss(tmp_path):
     def run(folder):
         result = subprocess.run(demo(folder), capture_output=True, text=True, env=CPU_ONLY)

@@ -14,7 +14,7 @@ from tests.hosts.program import BATCH, LAYOUTS, SOURCES, digests, layouts_for, w
 DOCUMENTS = [[1, *document] for document in random_documents(0, 130)]
 
 
-@pytest.mark.parametrize("hosts", [1, 2, 4])
+@pytest.mark.parametrize("hosts", [2, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 4))])
 @pytest.mark.slow
 def test_real_processes(tmp_path, hosts):
     write_data_sets(tmp_path)

@@ -229,7 +229,7 @@ def test_skipped_rows_are_not_valid_and_are_counted(workers, collate):
 
 
 def test_skipping_does_not_hide_a_transform_that_always_fails():
-    with pytest.raises(DataError, match="1,000 rows in a row.*ZeroDivisionError"):
+    with pytest.raises(DataError, match="1,000 consecutive rows.*ZeroDivisionError"):
         list(loader(DATA, 4, transform=lambda row, _: 1 / 0, on_error="skip"))
 
 

@@ -363,13 +363,13 @@ def test_a_torch_loop(tmp_path):
     torch = pytest.importorskip("torch")
     conv = torch.nn.Conv2d(2, 5, 3)
     (maps := conv(torch.randn(4, 2, 5, 5))).square().mean().backward()
-    gradients = {name: each.grad for name, each in conv.named_parameters()}
+    gradients = {name: each.grad for name, each in sorted(conv.named_parameters())}
     with pythia.Recorder(tmp_path / "a") as recorder:
         for step, model in enumerate([conv, conv.state_dict()]):
             recorder.record(step, model, gradients, activations={"conv": maps})
     run = pythia.run(tmp_path / "a")
     for step in run.steps:
-        assert_step(run, step, {name: x.numpy() for name, x in conv.state_dict().items()})
+        assert_step(run, step, {name: x.numpy() for name, x in sorted(conv.state_dict().items())})
         assert_step(run.of("gradients"), step, {n: x.numpy() for n, x in gradients.items()}, step)
         assert_step(
             run.of("activations"), step, {"conv": maps.detach().permute(0, 2, 3, 1).numpy()}

@@ -96,5 +96,6 @@ def test_a_table_prints_briefly_and_gives_a_layers_row():
     lines = str(table).splitlines()
     assert (len(lines), lines[-1].split()[::7]) == (22, ["a99", "4999"])
     assert table["a3"].tolist() == values[3].tolist()
+    assert ("a3" in table, "b" in table) == (True, False)
     with pytest.raises(DataError, match="no row 'b'. It has: a0"):
         table["b"]

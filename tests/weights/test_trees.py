@@ -73,9 +73,9 @@ def test_torch_tensors_in_memory(tmp_path):
 )
 def test_a_leaf_that_is_no_array_is_named(make):
     tree = {"w": W, "odd": make()}
-    with pytest.raises(DataError, match="Tree 0: 'odd' is no array"):
+    with pytest.raises(DataError, match="Tree 0: 'odd' is not an array"):
         weights.fit([tree])
-    with pytest.raises(DataError, match="'odd' is no array"):
+    with pytest.raises(DataError, match="'odd' is not an array"):
         weights.fit([{"w": W, "odd": W}]).encode(tree)
     assert weights.fit([tree], exclude="odd").encode(tree).shape == (1, 8192)
 

@@ -83,7 +83,7 @@ def test_a_file_that_is_overwritten_is_noticed(tmp_path):
         source[0]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_ten_thousand_files_under_the_usual_file_limit(tmp_path):
     checkpoints.write({"w": np.arange(4.0)}, tmp_path / "0.safetensors")
     for number in range(1, 10_000):

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager
@@ -33,6 +34,7 @@ class Prefetcher(Generic[T]):
         self._stopping = False
         self._end: BaseException | None = None
         self._thread: Any = None
+        self._is_finalizing = sys.is_finalizing  # By then, this module's globals are cleared.
 
     def start(
         self,
@@ -64,13 +66,13 @@ class Prefetcher(Generic[T]):
 
     def close(self, timeout: float | None = None) -> None:
         """After `timeout` seconds the thread is left to end by itself."""
-        was_stopping = self._stopping
+        must_wait = not self._stopping and not self._is_finalizing()
         self._tell_to_stop()
         self._end = self._end or StopIteration()  # For a consumer that waits in another thread.
         if self._thread is not None:
             self._thread.is_abandoned = True  # It may be waiting for a stalled server.
             # The garbage collector may call this from any thread, our own included.
-            if not was_stopping and threading.current_thread() is not self._thread:
+            if must_wait and threading.current_thread() is not self._thread:
                 self._thread.join(timeout)
         self._ready.clear()
 

@@ -126,19 +126,21 @@ def started(work: Callable[[], None], stop: Callable[[], None]) -> _Helper:
     """A thread that is told to `stop`, and is abandoned, when the program ends."""
 
     def run() -> None:
-        _running[thread] = stop
         try:
             with contextlib.suppress(Abandoned):
                 work()
         finally:
-            del _running[thread]
+            _running.pop(thread, None)
 
     thread = _Helper(target=run, name="jaxdata", daemon=True)
+    _running[thread] = stop  # The program may end before the thread runs its first line.
     try:
         thread.start()
     except BaseException:  # After Ctrl-C it may be running, and the caller will never have it.
         thread.is_abandoned = True
         stop()
+        if thread.ident is None:
+            _running.pop(thread, None)
         raise
     return thread
 
@@ -152,7 +154,8 @@ def _stop_all() -> None:
         thread.is_abandoned = True
     for thread, stop in running.items():
         stop()
-        thread.join(max(deadline - time.monotonic(), 0))
+        if thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def read_ahead(read: Callable[[slice], Iterable[T]], batches: int, batch_bytes: int) -> Iterator[T]:

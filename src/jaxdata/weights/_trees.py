@@ -69,7 +69,7 @@ def as_array(leaf: Any, name: str, where: str) -> Any:
     else:
         if array.dtype.name in DTYPES:
             return array
-        cause = f"a {type(leaf).__name__} of {array.dtype}"
+        cause = f"its type is {type(leaf).__name__}, and its dtype {array.dtype}"
     raise DataError(
         f"{where}: {name!r} is not an array of numbers that can be stored ({cause}). Convert it, "
         "or leave it out."

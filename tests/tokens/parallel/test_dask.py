@@ -46,7 +46,7 @@ def finished(*arguments, **environment):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_worker_and_then_the_driver_are_killed(tmp_path, start):
     address = start("scheduler").stdout.readline().strip()
     doomed, other = start("worker", address), start("worker", address)
