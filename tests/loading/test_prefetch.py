@@ -235,13 +235,10 @@ def test_threads_that_both_start_the_prefetch_start_one(monkeypatch):
     assert len(calls) == 1
 
 
-def test_a_program_exits_quietly_after_the_thread_has_ended():
-    code = """
-import threading, jaxdata, jaxdata._loading.prefetch as module
-batches = iter(jaxdata.loader({"x": [1, 2, 3, 4]}, 2))
-next(batches), next(batches)
-[each.join() for each in threading.enumerate() if each.name == "jaxdata"]
-threading.kept = module  # Python clears the globals of a module that is still referred to.
-module.kept = batches
-"""
-    assert run_python(code).stderr == ""
+def test_an_iterator_closes_after_python_has_cleared_our_globals_at_exit(monkeypatch):
+    monkeypatch.setattr("sys.is_finalizing", lambda: True)
+    next(batches := iter(loader({"x": np.arange(20)}, 2)))
+    monkeypatch.setattr("jaxdata._loading.prefetch.threading", None)
+    batches.close()
+    with pytest.raises(ValueError, match="closed"):
+        next(batches)

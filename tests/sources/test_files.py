@@ -221,3 +221,33 @@ def test_partition_keys_are_not_lost_silently(tmp_path):
     pq.write_to_dataset(pa.table({"n": [1, 2], "year": [7, 8]}), tmp_path, ["year"])
     with pytest.warns(DataWarning, match=r"partitioned by \['year'\]"):
         assert len(as_source(tmp_path)) == 2
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "float16", "int64"])
+@pytest.mark.parametrize("lengths", [(0, 1), (3, 4), (0, 5), (5000, 5001)], ids=str)
+@pytest.mark.parametrize("kind", [pa.list_, pa.large_list], ids=["list", "large"])
+def test_scattered_rows_of_many_sliced_chunks_are_arrows_own(dtype, lengths, kind):
+    rng, chunks = np.random.default_rng(0), []
+    for size in rng.integers(2, 9, 12):
+        rows = [rng.integers(99, size=n).astype(dtype) for n in rng.integers(*lengths, size)]
+        lists = pa.array(rows, kind(pa.from_numpy_dtype(dtype)))
+        numbers = rng.integers(99, size=size).astype(dtype)
+        chunks.append(pa.table({"ids": lists, "number": numbers}).slice(1))
+    table = pa.concat_tables(chunks)
+    indices = rng.integers(len(table), size=40)
+    (found,) = as_source(table).read_ragged(indices[None])
+    assert (found["ids"].values.dtype, found["number"].dtype) == (dtype, dtype)
+    assert [row.tolist() for row in found["ids"]] == table["ids"].take(indices).to_pylist()
+    assert found["number"].tolist() == table["number"].take(indices).to_pylist()
+
+
+@pytest.mark.parametrize("offset", [-1, 5, 2**31 - 1])
+def test_offsets_that_lead_outside_a_column_are_refused(offset):
+    offsets = np.int32([0, 2, 4])
+    buffers, values = [None, pa.py_buffer(offsets)], pa.array([1, 2, 3, 4])
+    lists = pa.Array.from_buffers(pa.list_(values.type), 2, buffers, children=[values])
+    source = as_source(pa.table({"ids": lists}))
+    offsets[1] = offset
+    for row in 0, 1:
+        with pytest.raises(DataError, match="'ids' .* damaged offsets"):
+            source[row]

@@ -1,8 +1,4 @@
-"""The parts in which a table is stored, and gathering scattered rows from them.
-
-Arrow's own `take` copies a list item by item, and needs a call for each chunk. So numbers and lists
-of numbers are copied straight from the chunks' memory, at a cost that does not grow with the table.
-"""
+"""The parts in which a table is stored, and finding scattered rows in them."""
 
 import abc
 import contextlib
@@ -14,20 +10,11 @@ import numpy as np
 
 from jaxdata._files.file import File
 from jaxdata._files.mapping import Watch
-from jaxdata._loading.rows.ragged import Ragged
+from jaxdata._sources.arrow_gathering import Flat, Gatherer, as_flat
 from jaxdata._sources.arrow_paging import ArrayLayout, Items, layout_of
 from jaxdata._sources.arrow_values import arrow, to_numpy
 from jaxdata._util.ranges import offsets_of
 from jaxdata.errors import DataError
-
-
-class _Flat(NamedTuple):
-    """A column of numbers, or of lists of them, with no nulls."""
-
-    values: memoryview
-    """As unsigned integers of the same width, since Python has no view of a float16."""
-    offsets: memoryview | None
-    """For lists."""
 
 
 class Chunk:
@@ -38,16 +25,16 @@ class Chunk:
         self.batch, self.is_resident, self.is_mapped = batch, is_resident, is_mapped
         self._layouts: dict[str, ArrayLayout] = {}
         self._columns: dict[str, Any] = {}
-        self._flat: dict[str, _Flat | None] = {}
+        self._flat: dict[str, Flat | None] = {}
 
     def column(self, key: str) -> Any:
         if key not in self._columns:
             self._columns[key] = self.batch.column(key)
         return self._columns[key]
 
-    def flat(self, key: str) -> _Flat | None:
+    def flat(self, key: str) -> Flat | None:
         if key not in self._flat:
-            self._flat[key] = _as_flat(self.column(key))
+            self._flat[key] = as_flat(self.column(key))
         return self._flat[key]
 
     def layout(self, key: str) -> ArrayLayout:
@@ -126,18 +113,18 @@ def _reopened(table: Any, name: str, parts: Sequence[MappedPart]) -> LoadedChunk
 class Located:
     """Some rows, each as a place in `chunks` and a row of that chunk."""
 
-    schema: Any
+    table: Chunks
     chunks: list[Chunk]
     numbers: list[int]
     """Those of the chunks, in the table."""
-    places: list[int]
-    rows: list[int]
-    flats: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """For each column that was looked at: its dtype and all chunks' views, or None."""
+    places: np.ndarray
+    rows: np.ndarray
+    gatherers: dict[str, Gatherer | None] = dataclasses.field(default_factory=dict)
+    """For each column that was read. It is None unless that is flat in all the chunks."""
 
     def part(self, start: int, stop: int) -> "Located":
         places, rows = self.places[start:stop], self.rows[start:stop]
-        return Located(self.schema, self.chunks, self.numbers, places, rows, self.flats)
+        return Located(self.table, self.chunks, self.numbers, places, rows, self.gatherers)
 
     @property
     def is_mapped(self) -> bool:
@@ -145,43 +132,34 @@ class Located:
 
     def items(self, keys: list[str], step: int = 1) -> list[Items]:
         """Where these columns of every `step`th row lie."""
-        both = zip(self.places[::step], self.rows[::step], strict=True)
+        both = zip(self.places[::step].tolist(), self.rows[::step].tolist(), strict=True)
         return [(self.chunks[at].layout(key), row, row + 1) for at, row in both for key in keys]
 
     def as_arrow(self, key: str) -> Any:
-        if not self.rows:
-            return arrow().array([], self.schema.field(key).type)
+        if not len(self.rows):
+            return arrow().array([], self.table.schema.field(key).type)
         if len(self.chunks) == 1:
-            return self.chunks[0].column(key).take(np.array(self.rows))
-        both = zip(self.places, self.rows, strict=True)
+            return self.chunks[0].column(key).take(self.rows)
+        both = zip(self.places.tolist(), self.rows.tolist(), strict=True)
         return arrow().concat_arrays(
             [self.chunks[at].column(key).slice(row, 1) for at, row in both]
         )
 
     def as_numpy(self, key: str) -> Any:
         """What `to_numpy` would make of `as_arrow`."""
-        if key not in self.flats:
-            self.flats[key] = self._views(key)
-        if self.flats[key] is None:
-            return to_numpy(self.as_arrow(key), key)
-        dtype, values, offsets = self.flats[key]
-        both = zip(self.places, self.rows, strict=True)
-        if offsets[0] is None and len(values) == 1:
-            return np.frombuffer(values[0], dtype).take(self.rows)
-        if offsets[0] is None:
-            return np.array([values[at][row] for at, row in both], values[0].format).view(dtype)
-        parts = [values[at][offsets[at][row] : offsets[at][row + 1]] for at, row in both]
-        joined = np.frombuffer(bytearray().join(parts), dtype)
-        return Ragged(joined, offsets_of(np.fromiter(map(len, parts), np.int64, len(parts))))
+        batches = self.flat_batches(key, len(self.rows))
+        return next(batches) if batches else to_numpy(self.as_arrow(key), key)
 
-    def _views(self, key: str) -> tuple[np.dtype, Any, Any] | None:
-        flats = [chunk.flat(key) for chunk in self.chunks]
-        if not flats or None in flats:
+    def flat_batches(self, key: str, size: int) -> Iterator[Any] | None:
+        """Yields a column `size` rows at a time, if it has only numbers or lists of numbers."""
+        if not len(self.rows):
             return None
-        kind = self.schema.field(key).type
-        dtype = np.dtype(getattr(kind, "value_type", kind).to_pandas_dtype())
-        values, offsets = zip(*flats, strict=True)
-        return dtype, values, offsets
+        if key not in self.gatherers:
+            flats = [flat for chunk in self.chunks if (flat := chunk.flat(key))]
+            name = f"The column {key!r} of {self.table.name}"
+            self.gatherers[key] = Gatherer(flats, name) if len(flats) == len(self.chunks) else None
+        gatherer = self.gatherers[key]
+        return gatherer.batches(self.places, self.rows, size) if gatherer else None
 
 
 def mapped_buffer(path: str) -> Any:
@@ -207,14 +185,4 @@ def locate_rows(
             own = np.flatnonzero(places == place)
             chunk, rows[own] = Chunk(chunk.batch.take(rows[own])), np.arange(len(own))
         found.append(chunk)
-    return Located(chunks.schema, found, numbers.tolist(), places.tolist(), rows.tolist())
-
-
-def _as_flat(array: Any) -> _Flat | None:
-    types, offsets = arrow().types, None
-    if (types.is_list(array.type) or types.is_large_list(array.type)) and not array.null_count:
-        array, offsets = array.values, np.require(array.offsets.to_numpy(), requirements="A").data
-    if array.null_count or not (types.is_integer(array.type) or types.is_floating(array.type)):
-        return None
-    values = np.require(array.to_numpy(), requirements="A")
-    return _Flat(values.view(f"u{values.itemsize}").data, offsets)
+    return Located(chunks, found, numbers.tolist(), places, rows)

@@ -32,6 +32,7 @@ from jaxdata._util.ranges import offsets_of
 from jaxdata.errors import DataError
 
 _WINDOW_ROWS = 1 << 13
+_ROWS_FOR_A_CHUNK = 32  # Looking up a chunk costs as much as reading several rows.
 _GROUP_BYTES = 1 << 22  # Mapped rows are read this many at once, to share the checks around them.
 _PROBED_ROWS = 4
 
@@ -50,6 +51,8 @@ class TableSource(BaseSource):
         self._chunks, self._options, self._order = chunks, options, order
         self._offsets = offsets_of(chunks.sizes)
         self._was_cold = False
+        self._window_rows = _WINDOW_ROWS
+        """How many rows have their chunks looked up together."""
         super().__init__(int(self._offsets[-1]) if order is None else len(order))
         self._columns = options.chosen(chunks.schema.names, chunks.name)
         if not self._columns or any(chunks.schema.names.count(each) > 1 for each in self._columns):
@@ -72,9 +75,11 @@ class TableSource(BaseSource):
 
     def read_ragged(self, indices: np.ndarray) -> Iterator[Arrays]:
         size = indices.shape[1]
-        count = max(_WINDOW_ROWS // max(size, 1), 1)  # Batches whose chunks are looked up together.
-        for first in range(0, len(indices), count):
-            located = self._located((window := indices[first : first + count]).ravel())
+        while len(indices):
+            window, indices = np.split(indices, [max(self._window_rows // max(size, 1), 1)])
+            located = self._located(window.ravel())
+            if all(chunk.is_mapped for chunk in located.chunks):  # Then a window costs no memory.
+                self._window_rows = max(_WINDOW_ROWS, _ROWS_FOR_A_CHUNK * len(located.chunks))
             if not located.is_mapped:
                 yield from self._batches(located, window)
                 continue
@@ -85,8 +90,14 @@ class TableSource(BaseSource):
 
     def _batches(self, located: Located, batches: np.ndarray) -> Iterator[Arrays]:
         size = batches.shape[1]
+        flat = {key: found for key in self._columns if (found := located.flat_batches(key, size))}
         for number, batch in enumerate(batches):
-            yield self._arrays(located.part(number * size, (number + 1) * size), batch)
+            arrays = {key: next(each) for key, each in flat.items()}
+            if len(flat) < len(self._columns):
+                arrays = self._arrays(
+                    located.part(number * size, (number + 1) * size), batch, arrays
+                )
+            yield arrays
 
     def _group(self, located: Located, batches: np.ndarray) -> Iterator[Arrays]:
         """Reads several batches, and checks that the files are unchanged before yielding any."""
@@ -105,7 +116,7 @@ class TableSource(BaseSource):
         if not located.is_mapped:
             yield
             return
-        with self._chunks.watching(located.numbers[at] for at in set(located.places)):
+        with self._chunks.watching(located.numbers[at] for at in set(located.places.tolist())):
             if not is_scan(indices if self._order is None else self._order[indices]):
                 self._request(located)
             yield
@@ -129,13 +140,16 @@ class TableSource(BaseSource):
         rows = indices if self._order is None else self._order[indices]
         return locate_rows(self._chunks, self._offsets, rows, self._columns)
 
-    def _arrays(self, located: Located, indices: np.ndarray) -> Arrays:
+    def _arrays(self, located: Located, indices: np.ndarray, known: Arrays) -> Arrays:
         try:
-            return {key: located.as_numpy(key) for key in self._columns}
+            return {
+                key: known[key] if key in known else located.as_numpy(key) for key in self._columns
+            }
         except MissingValue as error:
             if len(indices) > 1:  # This raises for the row at fault.
                 for number in range(len(indices)):
-                    self._arrays(located.part(number, number + 1), indices[number : number + 1])
+                    row = located.part(number, number + 1)
+                    self._arrays(row, indices[number : number + 1], known)
             raise MissingValue(f"In {self.row_name(int(indices[0]))}: {error}") from None
 
     def _values(self, located: Located, key: str, request: Request) -> Any:
