@@ -5,6 +5,7 @@ python image_classifier.py runs/mine --data photos/     # a folder for each clas
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import jax
@@ -81,7 +82,7 @@ class Classifier(nnx.Module):
     def __init__(self, classes: int, rngs: nnx.Rngs) -> None:
         self.first = nnx.Conv(3, 16, (3, 3), strides=2, rngs=rngs)
         self.second = nnx.Conv(16, 32, (3, 3), strides=2, rngs=rngs)
-        self.head = nnx.Linear(32 * (SIZE // 4) ** 2, classes, rngs=rngs)
+        self.head = nnx.Linear(32 * math.ceil(SIZE / 4) ** 2, classes, rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
         features = nnx.relu(self.second(nnx.relu(self.first(images / 127.5 - 1))))
@@ -111,9 +112,11 @@ def train(model: Classifier, optimizer: nnx.Optimizer, loaders: list, folder: Pa
             like = ocp.args.StandardRestore(nnx.state((model, optimizer)))
             nnx.update((model, optimizer), manager.restore(done, args=like))
         for epoch in range(done, epochs):
+            model.train()
             for batch in batches.epoch(epoch):
                 train_step(model, optimizer, batch)
             manager.save(epoch + 1, args=ocp.args.StandardSave(nnx.state((model, optimizer))))
+            model.eval()
             right, total = sum(count_right(model, batch) for batch in held_out)
             print(f"held-out accuracy after epoch {epoch + 1}: {right / total:.4f}")
 

@@ -59,9 +59,9 @@ class Predictor(nnx.Module):
 
 
 @nnx.jit
-def train_step(model: Predictor, optimizer: nnx.Optimizer, batch: dict) -> None:
+def train_step(model: Predictor, optimizer: nnx.Optimizer, tokens, accuracy) -> None:
     def loss_of(model: Predictor) -> jax.Array:
-        return optax.squared_error(model(batch["tokens"]), batch["accuracy"]).mean()
+        return optax.squared_error(model(tokens), accuracy).mean()
 
     optimizer.update(model, nnx.grad(loss_of)(model))
 
@@ -71,7 +71,7 @@ def trained(rows: Source, inputs: int, steps: int) -> Predictor:
     update = optax.adamw(optax.cosine_decay_schedule(1e-3, steps), weight_decay=1.0)
     optimizer = nnx.Optimizer(model, update, wrt=nnx.Param)
     for batch in islice(jaxdata.loader(rows, 32, seed=0, epochs=None), steps):
-        train_step(model, optimizer, batch)
+        train_step(model, optimizer, batch["tokens"], batch["accuracy"])
     return model
 
 

@@ -58,7 +58,9 @@ def train_step(model: Decoder, optimizer: nnx.Optimizer, batch: dict) -> jax.Arr
 
 def evaluate(model: Decoder, batches: Iterable[dict]) -> float:
     """Summed and then divided, because batches differ in their number of targets."""
+    model.eval()
     totals = [(loss_of(model, batch, "sum"), batch["target_weights"].sum()) for batch in batches]
+    model.train()
     loss, weight = np.sum(totals, axis=0)
     return loss / weight
 
@@ -124,7 +126,9 @@ def main() -> None:
     corpus = tokens.load(options.data, eos_id=options.eos_id)
     mesh = Mesh(np.array(jax.devices()), "data")
     loaders = make_loaders(corpus, options.length, options.batch_size, mesh)
-    vocab_size = options.vocab_size or tokens.id_range(corpus)["max"] + 1
+    needed = tokens.id_range(corpus, full=not options.vocab_size)["max"] + 1
+    if (vocab_size := options.vocab_size or needed) < needed:
+        parser.error(f"The tokens need a --vocab-size of at least {needed}.")
     model, optimizer = make_model(vocab_size, options.steps, mesh)
     write_losses(train(model, optimizer, loaders, options), options.output)
 

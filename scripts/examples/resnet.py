@@ -25,7 +25,9 @@ class ConvNorm(nnx.Module):
         self.conv = nnx.Conv(
             inputs, outputs, (size, size), stride, padding=size // 2, use_bias=False, rngs=rngs
         )
-        self.norm = nnx.BatchNorm(outputs, epsilon=1e-5, use_running_average=True, rngs=rngs)
+        self.norm = nnx.BatchNorm(
+            outputs, momentum=0.9, epsilon=1e-5, use_running_average=True, rngs=rngs
+        )
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.norm(self.conv(x))

@@ -75,7 +75,9 @@ def train_step(model: models.Decoder, optimizer: nnx.Optimizer, batch: dict) -> 
 
 def evaluate(model: models.Decoder, batches: Iterable[dict]) -> float:
     """Summed and then divided, because batches differ in their number of targets."""
+    model.eval()
     totals = [(loss_of(model, batch, "sum"), batch["target_weights"].sum()) for batch in batches]
+    model.train()
     loss, weight = np.sum(totals, axis=0)
     return loss / weight
 

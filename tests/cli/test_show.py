@@ -130,7 +130,7 @@ def test_a_dry_run_shows_the_same_and_writes_nothing(command, chats, tmp_path):
     status, output, errors = command("tokenize", *arguments, "--dry-run")
     assert (status, errors, (tmp_path / "new").exists()) == (0, "", False)
     assert output.startswith(command("inspect", chats, "--show", 2)[1])
-    assert "The first 1,000 examples have" in output
+    assert "from the first 1,000 of the records" in output
 
 
 def test_a_trial_corpus_is_not_taken_for_the_whole(tmp_path):

@@ -142,6 +142,9 @@ def test_a_random_source_is_known_by_its_steady_keys(draw):
     assert random.getstate() == before
     with pytest.warns(DataWarning, match="different values each time.*processes="):
         iter(loader(Augmented(), 2)).set_state(state)
+    with pytest.warns(DataWarning, match="different values each time"):
+        loader(Augmented(), 2).epoch(3)
+    (from_the_start := loader(Augmented(), 2)).epoch(0), from_the_start.epoch(1)
     with pytest.raises(DataError, match="other data"):
         iter(loader(Augmented(1), 2)).set_state(state)
 

@@ -86,7 +86,7 @@ def test_the_fingerprint_follows_content(small, tmp_path):
         ({"steps": "0"}, "whole number"),
         ({"steps": [[0], [1, 2]]}, "whole number"),
         ({"layers": 3}, "layers must be a glob"),
-        ({"layers": []}, "layers must be a glob"),
+        ({"layers": []}, "layers is empty"),
         ({"revision": 3}, "revision must name"),
         (
             {"kind": "gradients", "steps": [0, 200], "gradient_steps": 1},

@@ -230,7 +230,7 @@ def test_a_new_run_that_counts_from_1_in_a_used_folder_is_warned_of(tmp_path):
 @pytest.mark.parametrize("in_bucket", [False, True])
 def test_a_resume_supersedes_the_steps_that_it_repeats(tmp_path, in_bucket):
     folder = f"memory://{tmp_path.name}" if in_bucket else tmp_path
-    options = {"every": 2, "gradient_steps": 2}
+    options = {"every": 2, "num_gradient_steps": 2}
     record(folder, range(9), 1, **options)
     record(folder, range(3, 5), 2, **options)  # It ends before it is back at step 8.
     assert history(folder) == {0: 1, 2: 1, 4: 2}

@@ -170,7 +170,12 @@ def _held_out_count(held_out: float, size: int, unit: str) -> int:
         raise DataError(f"held_out must be a count or a share between 0 and 1, not {held_out!r}.")
     if count >= size:
         one_document = unit == "documents" and size == 1
-        fix = "Load it with eos_id, or split its rows." if one_document else "Hold out fewer."
+        fix = "Hold out fewer."
+        if one_document:
+            fix = (
+                "If its files have no index, load them with eos_id. Otherwise split its rows, as "
+                "in split(tokens.blocks(corpus, length), held_out)."
+            )
         raise DataError(f"Holding out {count:,} of {size:,} {unit} leaves none to train on. {fix}")
     return count
 

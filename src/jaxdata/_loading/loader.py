@@ -39,6 +39,7 @@ class Loader(grain.IterDataset[Batch]):
         self._batches = batches
         self._prefetch_bytes = prefetch_bytes
         self._idle_pools: list[WorkerPool] = []
+        self._has_given_epoch = False
 
     def __iter__(self) -> "LoaderIterator":
         return LoaderIterator(self._batches, self._prefetch_bytes, self._check)
@@ -78,6 +79,9 @@ class Loader(grain.IterDataset[Batch]):
                 raise DataError(f"There is no epoch {number}. Give bucketed() more epochs.")
         else:
             check_repeats(batches.source, again=start > 0)
+        if number and not self._has_given_epoch:  # A run that starts here is resuming.
+            check_resumes_exactly(batches)
+        self._has_given_epoch = True
         work = batches.work and dataclasses.replace(batches.work, idle_pools=self._idle_pools)
         one = dataclasses.replace(batches, start=start, end=end, work=work)
         return Loader(one, self._prefetch_bytes, self._check)

@@ -12,7 +12,14 @@ import pytest
 
 from jaxdata import DataError
 from jaxdata.checkpoints import metadata, restore_optimizer, write
-from tests.checkpoints.resuming.twins import BEFORE, RATE, Net, TorchRun, schedule
+from tests.checkpoints.resuming.twins import (
+    BEFORE,
+    CONSTANT_RATE_IS_MEANT,
+    RATE,
+    Net,
+    TorchRun,
+    schedule,
+)
 from tests.helpers import run_python
 from tests.optional import nn, torch
 
@@ -117,6 +124,7 @@ def test_circles_end_and_endless_sharing_is_refused(tmp_path):
         metadata(tmp_path / "a.pt")
 
 
+@CONSTANT_RATE_IS_MEANT
 def test_a_folder_in_a_bucket(tmp_path):
     run, bucket = TorchRun(), f"memory://{tmp_path.name}"
     parts = {"pytorch_model.bin": run.model, "optimizer.pt": run.optimizer}

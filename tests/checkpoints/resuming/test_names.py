@@ -8,9 +8,10 @@ from flax import nnx
 from jaxdata import DataError, DataWarning
 from jaxdata.checkpoints import convert, restore_optimizer, write
 from tests.checkpoints.resuming import twins
-from tests.checkpoints.resuming.twins import RATE, Net, TorchRun
+from tests.checkpoints.resuming.twins import CONSTANT_RATE_IS_MEANT, RATE, Net, TorchRun
 from tests.optional import nn, torch
 
+pytestmark = CONSTANT_RATE_IS_MEANT
 ADAM = optax.adam(RATE)
 
 

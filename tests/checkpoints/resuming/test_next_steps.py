@@ -16,6 +16,7 @@ from jaxdata.checkpoints import concat, metadata, restore, restore_optimizer
 from tests.checkpoints.resuming import twins
 from tests.checkpoints.resuming.twins import (
     BEFORE,
+    CONSTANT_RATE_IS_MEANT,
     DATA,
     RATE,
     LinenNet,
@@ -160,6 +161,7 @@ def test_stacked_and_fused_on_a_mesh(tmp_path):
 
 
 @pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit])
+@CONSTANT_RATE_IS_MEANT
 def test_the_optimizers_own_shardings_and_dtypes_go_first(tmp_path, axes):
     path = (run := TorchRun()).save(tmp_path)
     mesh = jax.make_mesh((2, 4), ("a", "b"), axis_types=(axes,) * 2)

@@ -9,9 +9,17 @@ from flax import nnx
 from jaxdata import DataError, DataWarning
 from jaxdata.checkpoints import apply, concat, resized, restore_optimizer, scaled, shifted, zeros
 from tests.checkpoints.resuming import twins
-from tests.checkpoints.resuming.twins import BEFORE, RATE, Net, TorchRun, schedule
+from tests.checkpoints.resuming.twins import (
+    BEFORE,
+    CONSTANT_RATE_IS_MEANT,
+    RATE,
+    Net,
+    TorchRun,
+    schedule,
+)
 from tests.optional import nn, torch
 
+pytestmark = CONSTANT_RATE_IS_MEANT
 ADAM, SGD = optax.adam(RATE), optax.sgd(schedule, 0.9)
 ADAMW, DECAY = optax.adamw(RATE, weight_decay=0.01), optax.add_decayed_weights(0.01)
 
@@ -158,7 +166,7 @@ def test_decay_with_no_mask_and_with_no_momentum(tmp_path):
 @pytest.mark.parametrize("adam", [optax.adam, optax.inject_hyperparams(optax.adam)])
 def test_a_schedule_that_is_one_step_off(tmp_path, adam):
     run, late = TorchRun(), adam(lambda step: schedule(step - 1))
-    with pytest.warns(DataWarning, match="rate of 0.0177147 at step 5.*gives 0.019683"):
+    with pytest.warns(DataWarning, match="rate of 0.0177147 at step 5.*is 0.019683"):
         restore_optimizer(run.save(tmp_path), late, Net)
     restore_optimizer(run.save(tmp_path), late, Net, step=BEFORE)
     # A loop with no scheduler saves the rate of the step that it has just taken.
@@ -168,7 +176,7 @@ def test_a_schedule_that_is_one_step_off(tmp_path, adam):
 
 def test_a_schedule_that_is_chained_by_hand(tmp_path):
     late = optax.chain(optax.scale_by_adam(), optax.scale_by_schedule(lambda n: -schedule(n - 1)))
-    with pytest.warns(DataWarning, match="rate of 0.0177147 at step 5.*gives 0.019683"):
+    with pytest.warns(DataWarning, match="rate of 0.0177147 at step 5.*is 0.019683"):
         restore_optimizer(TorchRun().save(tmp_path), late, Net)
 
 

@@ -11,7 +11,7 @@ from jaxdata import DataError, DataWarning
 from jaxdata.checkpoints import metadata, read, restore, restore_optimizer
 from jaxdata.checkpoints._resuming.order import WORDS
 from tests.checkpoints.resuming import twins
-from tests.checkpoints.resuming.twins import AFTER, BEFORE, DATA, RATE, Net
+from tests.checkpoints.resuming.twins import AFTER, BEFORE, CONSTANT_RATE_IS_MEANT, DATA, RATE, Net
 from tests.optional import torch
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:::(torch|transformers).*")]
@@ -75,6 +75,7 @@ def test_the_next_losses(tmp_path):
 
 
 @pytest.mark.parametrize("model_type", WORDS)
+@CONSTANT_RATE_IS_MEANT
 def test_common_models_need_no_names(tmp_path, model_type):
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2}

@@ -3,12 +3,15 @@
 import jax
 import numpy as np
 import optax
+import pytest
 from flax import linen, nnx
 
 from tests.optional import nn, torch
 
 RATE, BEFORE, AFTER = 0.03, 5, 10
 DATA = np.random.default_rng(0).normal(size=(BEFORE + AFTER, 2, 16, 4)).astype("f4")
+CONSTANT_RATE_IS_MEANT = pytest.mark.filterwarnings(f"ignore:.*the optimizer's is {RATE}\\. ")
+"""For tests that take no further step, and so leave out the schedule."""
 
 
 def factor(step):

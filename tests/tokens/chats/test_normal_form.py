@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from jaxdata import DataError, DataWarning, calibration
+from jaxdata import DataError, DataWarning, calibration, tokens
 from tests.helpers import every_row
 from tests.tiny_tokenizer import tiny_tokenizer
 from tests.tokens.chats.helpers import CALLS, WITH_TOOLS, call, chatml, say, tool, trained_on
@@ -327,3 +327,12 @@ def test_a_result_that_is_already_wrapped_is_told(tmp_path):
             [{"messages": turns}],
             chat_template=WITH_TOOLS.replace("{{ m.content }}", wrapping),
         )
+
+
+def test_alpaca_records_with_a_text_field_say_which_is_read(tmp_path):
+    records, tokenizer = [{"instruction": "a", "output": "b", "text": "a b"}], tiny_tokenizer()
+    with pytest.warns(DataWarning, match="loss on every token.*instruction=instruction"):
+        assert tokens.tokenize(records, tmp_path / "a", tokenizer).kind == "documents"
+    assert tokens.tokenize(records, tmp_path / "b", tokenizer, field="text").kind == "documents"
+    field = {"instruction": "instruction"}
+    assert tokens.tokenize(records, tmp_path / "c", tokenizer, field=field).kind == "examples"

@@ -56,12 +56,14 @@ def tools_of(record: Record) -> list[Any] | None:
     tools = listed(stored if isinstance(stored, str) else plain(stored))
     if not tools:
         return None
+    if isinstance(tools, list):
+        tools = [_with_parsed_schema(tool) if isinstance(tool, dict) else tool for tool in tools]
     if not isinstance(tools, list) or not all(map(_is_tool, tools)):
         raise record.error(
             f"the field {name!r} holds {str(stored)[:80]!r}, not a list of tools. Write each as a "
             "JSON schema, or rename the field."
         )
-    return [_with_parsed_schema(tool) if isinstance(tool, dict) else tool for tool in tools]
+    return tools
 
 
 def _is_tool(tool: Any) -> bool:

@@ -1,5 +1,6 @@
 """Compares what can be seen of an Optax optimizer with torch's: its kind and hyperparameters."""
 
+import contextlib
 import inspect
 import math
 import re
@@ -98,7 +99,7 @@ def warn_of_other_rate(torch: TorchOptimizer, state: OptaxState, step: int, may_
     if ours and theirs and not any(agree):
         warn(
             f"{torch.path} has a learning rate of {theirs[0]:g} at step {step:,}, and the "
-            f"optimizer's schedule gives {ours[0]:g}. checkpoints.metadata gives torch's "
+            f"optimizer's is {ours[0]:g}. checkpoints.metadata gives torch's "
             "settings. If the change is meant, give step to confirm it."
         )
 
@@ -122,6 +123,8 @@ def _rate_schedules(state: OptaxState) -> Iterator[Callable[[Any], Any]]:
             yield schedule
         elif isinstance(injected, optax.schedules.WrappedSchedule):
             yield injected.schedule_fn
+        elif maker == "scale" and isinstance(size := variables["step_size"], float) and size < 0:
+            yield optax.constant_schedule(size)
 
 
 def _is_users(schedule: Any) -> bool:
@@ -204,6 +207,12 @@ def _closures(transformation: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         elif isinstance(owner := getattr(value, "__self__", value), optax.MultiSteps):
             pending.append(owner.inner_opt)
         elif inspect.isfunction(value) and str(value.__module__).startswith("optax."):
-            variables = dict(inspect.getclosurevars(value).nonlocals)
+            variables = dict(_variables_of(value))
             yield value.__qualname__.partition(".")[0], variables
             pending += variables.values()
+
+
+def _variables_of(function: Any) -> Iterator[tuple[str, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable was never given a value.
+            yield name, cell.cell_contents

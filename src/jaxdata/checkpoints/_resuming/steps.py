@@ -41,7 +41,9 @@ def schedule_step(
     if has_schedule and (other := _other_count(run, step)):
         warn(
             f"{run.path} has taken {step:,} steps, but {other}. Optax's schedules count steps, and "
-            f"continue from {step:,}. Give step to confirm that, or to choose another."
+            f"continue from {step:,}. If torch stepped its scheduler once an epoch, write yours as "
+            "a function of step // steps_per_epoch. Give step to confirm this count, or to choose "
+            "another."
         )
     return step
 

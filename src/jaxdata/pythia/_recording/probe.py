@@ -201,7 +201,14 @@ def _merged(structure: Any, parameters: Any, rest: Any) -> Any:
 
 def _call(model: Any, batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        return model(**batch)
+        try:
+            return model(**batch)
+        except TypeError as error:
+            error.add_note(
+                "A dict as batch is passed to the model as keywords. Give just the model's input, "
+                "or a loss(model, batch) that takes the dict."
+            )
+            raise
     return model(*batch) if isinstance(batch, tuple) else model(batch)
 
 

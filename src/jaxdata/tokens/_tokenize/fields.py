@@ -6,7 +6,7 @@ from typing import Any
 from jaxdata._text.chats.values import plain
 from jaxdata._text.records.record import Record
 from jaxdata._text.templates import FieldTemplate, checked_fields
-from jaxdata.errors import DataError
+from jaxdata.errors import DataError, warn
 from jaxdata.tokens._formats.shard import Kind
 
 # In the order in which they are looked for: preference sets often have `messages` too.
@@ -69,6 +69,13 @@ def choose_fields(field: str | Mapping[str, str] | None, first: Record) -> dict[
     # In a table, a record also has the other records' columns, as nulls. Prefer filled fields.
     for each in found:
         if any(has_content(first, name) for role, name in each.items() if role != "prompt"):
+            is_alpaca_too = not given and has_content(first, "instruction") and first.has("output")
+            if is_alpaca_too and "text" in each:
+                warn(
+                    "The records have text, and also instruction and output. They are read as "
+                    "plain text, with loss on every token. For loss only on the output, give "
+                    "--field instruction=instruction. To confirm the text, give --field text."
+                )
             return each
     if found:
         return found[0]
