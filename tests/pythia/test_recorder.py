@@ -173,7 +173,7 @@ def test_heads_are_features_and_a_module_is_stored_beside_its_parts(tmp_path):
     assert [name for name in pythia.analyze("stable_rank", run).names if "bias" in name] == []
     run.of("activations").convert(tmp_path / "orbax")
     query = x[:, -1] @ np.reshape(attention.query.kernel[...], (4, 4))
-    expected = {"layers.0.query": query, "layers.0._output": model(x)[:, -1]}
+    expected = {"layers.0.query": query, "layers.0": model(x)[:, -1]}
     converted = pythia.run(tmp_path / "orbax")
     assert_step(converted, 0, {name: expected[name] for name in converted.layers})
     assert len(converted.layers) == 2

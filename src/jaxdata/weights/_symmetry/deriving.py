@@ -56,7 +56,7 @@ def symmetry(
 
     if hasattr(model, "state_dict"):
         raise DataError("The model is a torch module. Give its Flax twin, and rules for its files.")
-    if inspect.isfunction(model) and len(inputs) > 1:
+    if inspect.isfunction(model) and _needs_arguments(model):  # Otherwise it makes the model.
         raise DataError("The model is a function. Give jax.tree_util.Partial(function, params).")
     model, variables = _shared.without_variables(model, None)
     if not inputs and not isinstance(model, tuple):
@@ -164,3 +164,11 @@ def _with_the_rest(plans: dict[str, TensorPlan], matched: "Match") -> dict[str, 
             "the rest, so any layer of torch's model that uses them will break."
         )
     return rest | plans
+
+
+def _needs_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return False
