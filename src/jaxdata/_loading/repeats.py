@@ -37,6 +37,8 @@ def check_resumes_exactly(batches: Batches) -> None:
         return
     positions = np.arange(min(_TRIED_ROWS, batches.batch_size, len(batches.source)))
     task, maker = Task(positions, batches.order.indices(positions)), work.maker
+    users = [each for each in batches.source.lineage() if each.runs_users_code]
+    _ = [each.fingerprint for each in users]  # Taking it is what finds the randomness.
     if any(each.is_random for each in batches.source.lineage()):
         culprit = "source"
     elif (maker.transform or maker.collate) and not maker.is_repeatable(task):
