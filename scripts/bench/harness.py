@@ -100,10 +100,13 @@ def print_table(
         print(f"| {' | '.join(row)} |", flush=True)
 
 
-def print_machine(*packages: str) -> None:
+def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return f"{os.cpu_count()} cores of {names[0] if names else platform.machine()}"
+
+
+def print_versions(*packages: str) -> None:
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
-    processor = names[0] if names else platform.machine()
-    print(f"{os.cpu_count()} cores of {processor}; Python {platform.python_version()}, {versions}.")
+    print(f"The versions are Python {platform.python_version()}, {versions}.")

@@ -6,7 +6,7 @@ allocator is the default one.
 
 - **Grain** is `source(rows).shuffle().batch().map(split)` with no threads, its fastest setting
   here. Ratios are against the faster way of running it. jaxdata reads ahead in a second thread.
-- **200 shards** take 0.1 s to open, which is most of a round.
+- **200 shards** are opened anew in each round, which takes most of its time.
 - **With Grain's prefetch**, `ThreadPrefetchIterDataset` replaces ours, at the same depth.
 - **nanoGPT style** stacks slices from random offsets, so it has neither epochs nor resuming.
 - **memcpy** maps the file and copies a batch's 512 KiB from it in order, on one core.

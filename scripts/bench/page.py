@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from harness import HEADLINES, print_machine, print_table
+from harness import HEADLINES, machine, print_table, print_versions
 
 NAMES = [
     "loading",
@@ -34,8 +34,8 @@ INTRODUCTION = """# Performance
 `scripts/bench/run` prints this page, and `scripts/bench/run loading` one section. Contenders take
 turns in one run, and each figure is the best of its rounds. Except under "Loading" and "Data sets",
 the allocator is set to keep freed memory, so that no contender pays for fresh pages. The machine is
-shared and virtual, so ratios move by up to a half from run to run. Nothing was measured on a TPU or
-a GPU.
+shared and virtual, so ratios move by up to a half from run to run. Each section names its
+processor, so compare times only within one. Nothing was measured on a TPU or a GPU.
 """
 PACKAGES = "numpy", "jax", "grain", "orbax-checkpoint", "torch", "tokenizers", "trl"
 
@@ -47,7 +47,8 @@ def section(name: str, headlines: Path) -> str:
     done = subprocess.run(
         [sys.executable, path], env=environment, stdout=subprocess.PIPE, check=True
     )
-    return f"\n## {ast.get_docstring(ast.parse(path.read_text()))}\n{done.stdout.decode()}"
+    method = ast.get_docstring(ast.parse(path.read_text()))
+    return f"\n## {method}\n\nMeasured on {machine()}.\n{done.stdout.decode()}"
 
 
 def compared(seconds: float, others: dict[str, float]) -> str:
@@ -63,7 +64,7 @@ def main(names: list[str]) -> None:
     if unknown := set(names) - set(NAMES):
         sys.exit(f"There is no benchmark {min(unknown)}. Choose among: {' '.join(NAMES)}.")
     print(INTRODUCTION)
-    print_machine(*PACKAGES)
+    print_versions(*PACKAGES)
     with tempfile.NamedTemporaryFile("r") as headlines:
         sections = [section(name, Path(headlines.name)) for name in names or NAMES]
         found = list(map(json.loads, headlines))

@@ -3,12 +3,13 @@
 Deriving includes tracing, compiling and the proof, and is timed once, in a fresh process. The
 transformer is the reference decoder at GPT-2's size: 12 layers, 124M parameters.
 
-The two ResNet-18s have random weights. The plain version is Algorithm 1 of Git Re-Basin in NumPy
-and SciPy, given our groups. Both run until nothing improves, and the distance shows how far they
-get. Permuting is of 8 models' tokens, under `jit`.
+The ResNet-18s have random weights, and the figures are means over four pairs. The plain version is
+Algorithm 1 of Git Re-Basin in NumPy and SciPy, given our groups. Both run until nothing improves,
+and the distance shows how far they get. Permuting is of 8 models' tokens, under `jit`.
 """
 
 import functools
+import itertools
 import sys
 import time
 from pathlib import Path
@@ -80,24 +81,26 @@ def arrays_of(model: nnx.Module) -> dict[str, np.ndarray]:
     return {".".join(map(str, path)): np.asarray(each[...]) for path, each in flat}
 
 
-def align(symmetry: weights.Symmetry, model: dict, reference: dict) -> None:
+def align(symmetry: weights.Symmetry, pairs: list[tuple[dict, dict]]) -> None:
     axes = {
         name: {x.axis: x.group for x in plan.regions[0].digits if x.group is not None}
         for name, plan in symmetry._data.flax.items()
         if plan.regions and plan.is_trained
     }
     contenders = {
-        "jaxdata": lambda: symmetry.align(model, reference),
-        "Plain NumPy": lambda: plain_matching(axes, symmetry.sizes, model, reference),
+        "jaxdata": lambda: [symmetry.align(*pair) for pair in pairs],
+        "Plain NumPy": lambda: [plain_matching(axes, symmetry.sizes, *pair) for pair in pairs],
     }
 
-    def distance(one: dict) -> float:
-        return sum(np.square(one[name] - reference[name]).sum() for name in axes) ** 0.5
+    def distance(found: list[dict]) -> str:
+        both = zip(found, pairs, strict=True)
+        squares = [sum(np.square(a[name] - b[name]).sum() for name in axes) for a, (_, b) in both]
+        return f"{np.sqrt(squares).mean():.2f}"
 
-    seconds = race(contenders, rounds=2)
+    seconds = {name: each / len(pairs) for name, each in race(contenders, rounds=3).items()}
     headline("Aligning", seconds["jaxdata"], {"Plain NumPy": seconds["Plain NumPy"]}, {})
-    rows = [(n, f"{seconds[n]:.1f}", f"{distance(run()):.2f}") for n, run in contenders.items()]
-    rows.append(("Not aligned", "", f"{distance(model):.2f}"))
+    rows = [(n, f"{seconds[n]:.2f}", distance(run())) for n, run in contenders.items()]
+    rows.append(("Not aligned", "", distance([model for model, _ in pairs])))
     print_table("Aligning two ResNet-18s", ("", "Seconds", "Distance"), rows)
 
 
@@ -130,10 +133,10 @@ def main() -> None:
     print_table("Deriving", ("Model", "Groups", "Seconds"), [])
     for name in "ResNet-18", "Transformer":
         in_fresh_process(name)
-    model, reference = (ResNet18(nnx.Rngs(seed)) for seed in range(2))
-    symmetry = weights.symmetry(model, IMAGE)
-    align(symmetry, arrays_of(model), arrays_of(reference))
-    permute(symmetry, arrays_of(model))
+    symmetry = weights.symmetry(ResNet18(nnx.Rngs(0)), IMAGE)
+    trees = [arrays_of(ResNet18(nnx.Rngs(seed))) for seed in range(5)]
+    align(symmetry, list(itertools.pairwise(trees)))
+    permute(symmetry, trees[0])
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def matching_shifts(
             _Pair(
                 [digit.group for digit in region.digits],
                 _values(reference[name], region),
-                _values(model[name], region).copy(),
+                _values(model[name], region),
             )
             for name, plan in plans.items()
             for region in plan.regions
@@ -180,20 +180,18 @@ class _Matcher:
                 self._reorder_changed(pair, at, order)
 
     def _reorder_changed(self, pair: _Pair, at: int, order: np.ndarray) -> None:
-        """Later passes move few units. Only those are copied, and the scores are corrected."""
+        """Later passes move few units, and correcting the scores then costs less than new ones."""
         changed = np.flatnonzero(order != np.arange(len(order)))
-        if 2 * len(changed) > len(order):
-            pair.model = pair.model.take(order, at)
+        if 3 * len(changed) > 2 * len(order):
             pair.scores = {at: pair.scores[at]}
-        else:
-            new = pair.model.take(order[changed], at)
-            if others := pair.scores.keys() - {at}:
-                both = pair.reference.take(changed, at), new - pair.model.take(changed, at)
+        elif others := pair.scores.keys() - {at}:
+            change = _take(pair.model, order[changed], [at]) - _take(pair.model, changed, [at])
+            reference = _take(pair.reference, changed, [at])
             for other in others:
                 outer = self._outer(pair, pair.groups[other] or 0)
-                pair.scores[other] += _products(*both, outer, [other])
-            pair.model[(slice(None),) * at + (changed,)] = new
-        pair.scores[at] = pair.scores[at].take(order, -1)
+                pair.scores[other] += _products(reference, change, outer, [other])
+        pair.model = _take(pair.model, order, [at])
+        pair.scores[at] = pair.scores[at].take(order, -1, mode="wrap")
 
 
 def _products(left: np.ndarray, right: np.ndarray, outer: list[int], own: list[int]) -> np.ndarray:
@@ -214,6 +212,6 @@ def _best_order(scores: np.ndarray) -> np.ndarray:
 def _take(array: np.ndarray, order: np.ndarray, axes: list[int]) -> np.ndarray:
     """`order` has those axes of the array, and reorders the last of them."""
     if order.ndim == 1:
-        return array.take(order, axes[0])
+        return array.take(order, axes[0], mode="wrap")  # This mode is the quickest.
     spread = order.reshape(order.shape + (1,) * (array.ndim - order.ndim))
     return np.take_along_axis(array, np.moveaxis(spread, range(len(axes)), axes), axes[-1])
