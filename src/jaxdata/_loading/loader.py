@@ -17,7 +17,7 @@ from jaxdata._loading.batches import NEVER, Batches, Delivery
 from jaxdata._loading.hosts import HostCheck, compare
 from jaxdata._loading.placement import Batch
 from jaxdata._loading.prefetch import Prefetcher
-from jaxdata._loading.repeats import check_repeats, check_resumes_exactly
+from jaxdata._loading.repeats import check_repeats, check_resumes_exactly, sample_users_rows
 from jaxdata._loading.rows.trees import leaves_of
 from jaxdata._loading.workers.processes import WorkerPool
 from jaxdata.errors import DataError, warn, whole_number
@@ -281,9 +281,7 @@ class LoaderIterator(grain.DatasetIterator[Batch]):
         if work and not work.processes and (work.threads or self._prefetch_bytes):
             # Fingerprinting a user's rows seeds the global generators, so it must be done before
             # any thread starts to use them.
-            _ = [
-                each.fingerprint for each in self._batches.source.lineage() if each.runs_users_code
-            ]
+            sample_users_rows(self._batches.source)
         self._x64, self._process = jax.enable_x64.value, os.getpid()
         stream = self._batches.starting_at(self._position)
         if not self._prefetch_bytes:

@@ -27,6 +27,11 @@ def check_repeats(source: BaseSource, *, again: bool) -> None:
         )
 
 
+def sample_users_rows(source: BaseSource) -> None:
+    """Takes the fingerprint of each source that runs a user's code, which also sets `is_random`."""
+    _ = [each.fingerprint for each in source.lineage() if each.runs_users_code]
+
+
 def check_resumes_exactly(batches: Batches) -> None:
     """Warns if rows are random in a way that a resumed run cannot repeat.
 
@@ -37,8 +42,7 @@ def check_resumes_exactly(batches: Batches) -> None:
         return
     positions = np.arange(min(_TRIED_ROWS, batches.batch_size, len(batches.source)))
     task, maker = Task(positions, batches.order.indices(positions)), work.maker
-    users = [each for each in batches.source.lineage() if each.runs_users_code]
-    _ = [each.fingerprint for each in users]  # Taking it is what finds the randomness.
+    sample_users_rows(batches.source)
     if any(each.is_random for each in batches.source.lineage()):
         culprit = "source"
     elif (maker.transform or maker.collate) and not maker.is_repeatable(task):
