@@ -11,10 +11,12 @@ from tokenizers.normalizers import Normalizer
 
 from jaxdata import DataError, DataWarning, calibration
 from jaxdata.calibration import Data, build
+from jaxdata.calibration._encoder import DocumentEncoder
 from tests.helpers import DATA, ROOT, assert_good_source, every_row, from_hub
 from tests.tiny_tokenizer import BOS, EOS, sentences, tiny_tokenizer
 
 TEXTS = sentences(np.random.default_rng(0), 300, longest=40)
+DISTINCT = [f"{first} {second}" for first in TEXTS[:150] for second in TEXTS]
 EXPECTED = json.loads((DATA / "calibration/expected.json").read_text())
 PLAIN, FRAMED = tiny_tokenizer(), tiny_tokenizer("<bos> $A <eos>")
 
@@ -107,6 +109,29 @@ def test_windows_are_spread_over_the_joined_text(texts, tokenizer):
     assert np.histogram(starts, 4, (0, len(whole)))[0].min() >= 12
 
 
+@pytest.mark.parametrize("characters_a_token", [0.01, 3, 1000])
+@pytest.mark.parametrize("min_length", [1, 12])
+def test_windows_do_not_depend_on_what_is_tokenized_ahead(
+    monkeypatch, characters_a_token, min_length
+):
+    def windows():
+        options = {"num_samples": 60, "length": 200, "min_length": min_length}
+        rows = build(TEXTS * 4, FRAMED, strategy="windows", **options)
+        return rows.recipe, rows.texts
+
+    monkeypatch.setattr(DocumentEncoder, "characters_a_token", characters_a_token)
+    found = windows()
+    monkeypatch.setattr(DocumentEncoder, "prepare", lambda *_: None)
+    assert found == windows()
+
+
+def test_a_bad_document_outside_the_windows_is_no_error(monkeypatch):
+    monkeypatch.setattr(DocumentEncoder, "characters_a_token", 1000)  # All that follows is tried.
+    options = {"num_samples": 1, "length": 10, "strategy": "windows"}
+    expected = ids_of([*TEXTS, "a"], PLAIN, **options)
+    assert ids_of([*TEXTS, "\ud83d"], PLAIN, **options) == expected
+
+
 def test_windows_of_barely_enough_text():
     whole = joined(TEXTS[:3])
     assert ids_of(TEXTS[:3], PLAIN, num_samples=1, length=len(whole), strategy="windows") == [whole]
@@ -143,7 +168,7 @@ def test_bos_once_a_row(strategy, tokenizer):
 
 
 @pytest.mark.parametrize("strategy", ["concat", "windows", "documents"])
-@pytest.mark.parametrize("texts", [TEXTS * 300, [" ".join(TEXTS * 10)] * 30], ids=["many", "long"])
+@pytest.mark.parametrize("texts", [DISTINCT, [" ".join(TEXTS * 10)] * 30], ids=["many", "long"])
 @pytest.mark.filterwarnings("ignore:.*(padding|rows differ)")
 def test_tokenizes_little_more_than_it_needs(strategy, texts):
     seen = []

@@ -18,11 +18,12 @@ from jaxdata.calibration import _parts
 from jaxdata.calibration._data import Data
 from jaxdata.calibration._documents import Cleaner, Document
 from jaxdata.calibration._encoder import DocumentEncoder
+from jaxdata.calibration._job import Job, Row, TooLittle
 from jaxdata.calibration._locating import best_folder, located
 from jaxdata.calibration._revisions import load_tokenizer
 from jaxdata.calibration._sampling import Sampler
 from jaxdata.calibration._set import CalibrationSet, SampledTexts, checksum_of, padding_of
-from jaxdata.calibration._strategies import STRATEGIES, Job, Row, TooLittle
+from jaxdata.calibration._strategies import STRATEGIES
 from jaxdata.errors import DataError, check_choice, warn, whole_number
 
 _OPTIONS = (

@@ -1,6 +1,7 @@
 """Tokenizes documents as the tokenizer does by default, and no more of them than is needed."""
 
 import array
+import contextlib
 import functools
 import itertools
 import os
@@ -18,7 +19,7 @@ from jaxdata.calibration._documents import Document
 from jaxdata.errors import DataError, checked_pad_id
 
 _MARGIN = 256  # Tokens this far before a cut in the text are the same as without the cut.
-_MOST_CHARACTERS = 1 << 22
+MOST_CHARACTERS = 1 << 22
 _CHUNK_CHARACTERS = (1 << 17) * max(os.cpu_count() or 1, 2)  # Enough to keep every core busy.
 
 
@@ -49,6 +50,14 @@ class DocumentEncoder:
         self._adds_bos = bool(self.prefix)
         if bos_each_row:
             self.row_start, self.prefix = self.prefix or [self._bos_id()], []
+        self._prepared: dict[tuple[str, bool], np.ndarray] = {}
+        self._prepared_most = 0
+        self._characters = self._tokens = 1
+
+    @property
+    def characters_a_token(self) -> float:
+        """The average in the text that was tokenized so far."""
+        return self._characters / self._tokens
 
     def render(self, messages: list[Message], tools: Any) -> str:
         """A chat's text, as `encode` takes it."""
@@ -67,6 +76,20 @@ class DocumentEncoder:
 
     def encode(self, documents: Sequence[Document], most: int) -> list[np.ndarray]:
         """Returns each document's ids. If it has more than `most`, later ones may be missing."""
+        known = self._prepared if most <= self._prepared_most else {}
+        found = [known.get(document[:2]) for document in documents]
+        missing = [each for each, ids in zip(documents, found, strict=True) if ids is None]
+        new = iter(self._tokenized(missing, most))
+        return [next(new) if ids is None else ids for ids in found]
+
+    def prepare(self, documents: Sequence[Document], most: int) -> None:
+        """Tokenizes documents that `encode` will probably be asked for, and forgets others."""
+        distinct = {document[:2]: document for document in documents}
+        with contextlib.suppress(DataError):  # `encode` raises it, if that document is needed.
+            encoded = self.encode(list(distinct.values()), most)
+            self._prepared, self._prepared_most = dict(zip(distinct, encoded, strict=True)), most
+
+    def _tokenized(self, documents: Sequence[Document], most: int) -> list[np.ndarray]:
         if self._chosen is None:
             return self._encode(self._backend, documents, most)
         found: dict[int, np.ndarray] = {}
@@ -101,6 +124,8 @@ class DocumentEncoder:
             texts = [documents[i].text[:characters] for i in left]
             records = [documents[i].record for i in left]
             encodings = tokenizers.encode(backend.encode_batch_fast, texts, records)
+            self._characters += sum(map(len, texts))
+            self._tokens += sum(map(len, encodings))
             for i, encoding in zip(left, encodings, strict=True):
                 if len(documents[i].text) <= characters or len(encoding) > most + _MARGIN:
                     found[i] = self._framed(encoding.ids, documents[i].is_chat)
@@ -158,7 +183,7 @@ class Supply:
     def _next_batch(self, documents: Iterator[Document], wanted: int, cut: int) -> list[Document]:
         expected = wanted * self._characters / max(self._gained, 1)
         # The estimate is rough at first, and an excess is wasted, so a batch aims a little low.
-        room = min(0.97 * expected, 32 * self._characters, _MOST_CHARACTERS)
+        room = min(0.97 * expected, 32 * self._characters, MOST_CHARACTERS)
         batch = []
         for document in documents:
             batch.append(document)
