@@ -82,6 +82,11 @@ def plain_text(folder: Path, megabytes: float) -> None:
         count = sum(sum(map(len, backend.encode_batch_fast(batch))) for batch in batches)
         counts.add(count + len(texts))  # The others end each document with one more.
 
+    def with_ids() -> None:
+        batches = (texts[start : start + BATCH] for start in range(0, len(texts), BATCH))
+        encodings = (each for batch in batches for each in backend.encode_batch_fast(batch))
+        counts.add(sum(len(each.ids) + 1 for each in encodings))
+
     def ours() -> None:
         out = tempfile.mkdtemp(dir=folder)
         counts.add(tokens.tokenize(path, out, backend, eos_id=50256).tokens)
@@ -106,7 +111,8 @@ def plain_text(folder: Path, megabytes: float) -> None:
         "datatrove, one task on both cores": lambda: datatrove(1),
         "datatrove, two tasks": lambda: datatrove(2),
     }
-    seconds = race({bare: alone, "`tokenize`": ours, **peers}, rounds=3)
+    limits = {bare: alone, "The same, and taking the ids out of its results": with_ids}
+    seconds = race({**limits, "`tokenize`": ours, **peers}, rounds=7)
     (count,) = counts
     best = {"datatrove": min(map(seconds.get, peers))}
     headline("Tokenizing", seconds["`tokenize`"], best, {"The tokenizer alone": seconds[bare]})

@@ -38,6 +38,16 @@ def test_picking_agrees_with_reading_across_every_border(tmp_path, monkeypatch, 
     assert is_odd or len(list(cache.glob("lines/*"))) == 1
 
 
+def test_a_picked_line_has_the_values_that_json_gives(tmp_path):
+    numbers = ["-0", "-0.0", "1E2", "1e999", "1e-999", "NaN", "-Infinity", "0.1", "1" * 400]
+    numbers += [str(sign * (2**64 + step)) for sign in (1, -1) for step in (-1, 0, 2**60)]
+    texts = [r'"\ud83d"', r'"\ud83d\ude00"', r'"\u0000"', '{"b": 1, "c": 2, "b": 3}']
+    lines = [f'{{"a": {value}}}' for value in numbers + texts]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(lines))
+    picked = open_records(path).pick(np.arange(len(lines)))
+    assert [repr(record.fields) for record in picked] == [repr(json.loads(line)) for line in lines]
+
+
 def test_a_cached_index_is_not_used_for_another_version(tmp_path, monkeypatch, cache):
     shrink(monkeypatch, lines_cached_from=0)
     (path := tmp_path / "a.txt").write_text("ab\n" * 100)

@@ -70,7 +70,7 @@ class SafeCuts:
         start, dropped, at = 0, 0, size
         while self._has_known_normalizers and (found := _CANDIDATE.search(text, at)):
             if (repeated := self._repeated_ids(found[0])) is None:
-                at += max(found.end() - at, size // 64)  # Skips ahead, as all may be unsafe.
+                at += max(found.end() - at, size // 4)  # Skips ahead, as all may be unsafe.
                 continue
             yield text[start : found.start() + 1], dropped
             start, dropped, at = found.start(), repeated, found.start() + size

@@ -1,5 +1,6 @@
 """Places within a file. Those counted from the start of a slice can be added up to the file's."""
 
+import functools
 from typing import NamedTuple
 
 _POLYNOMIAL, _ONE = 0xEDB88320, 1 << 31  # As zlib has them, with the bits reversed.
@@ -38,12 +39,16 @@ def joined_crc(first: int, second: int, second_bytes: int) -> int:
     >>> joined_crc(zlib.crc32(b"jax"), zlib.crc32(b"data"), 4) == zlib.crc32(b"jaxdata")
     True
     """
-    power = _ONE >> 8  # Each byte that follows multiplies the first CRC by x^8.
-    while second_bytes and first:
-        if second_bytes & 1:
-            first = _product(first, power)
-        power, second_bytes = _product(power, power), second_bytes >> 1
+    for bit in range(second_bytes.bit_length()):
+        if second_bytes >> bit & 1:
+            first = _product(first, _factor(bit))
     return first ^ second
+
+
+@functools.cache
+def _factor(bit: int) -> int:
+    """What `2**bit` following bytes multiply a CRC by. For one byte it is x^8."""
+    return _product(_factor(bit - 1), _factor(bit - 1)) if bit else _ONE >> 8
 
 
 def _product(a: int, b: int) -> int:

@@ -13,8 +13,11 @@ from jaxdata.tokens._tokenize import batches
 from jaxdata.tokens._tokenize.encoder import Encoded
 from jaxdata.tokens._tokenize.tokenizer import TextTokenizer
 
-PART = 1 << 14
-"""A longer text is cut into parts of about this many characters, where that changes no id."""
+PART = 1 << 10
+"""A longer text is cut into parts of about this many characters, where that changes no id.
+
+Besides bounding memory, parts this short are tokenized a few percent faster than long ones.
+"""
 
 
 def encode_texts(

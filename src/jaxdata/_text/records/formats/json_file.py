@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
+
 from jaxdata._files.decoding import parse_json
 from jaxdata._text.records.cursor import Cursor
 from jaxdata._text.records.file_piece import LinesPiece, Values
@@ -23,6 +25,7 @@ _SPACE = re.compile(r"[ \t\n\ufeff]*")
 _BRACKET = object()
 _LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.IGNORECASE)
 _decode = json.JSONDecoder().raw_decode
+_decode_line = msgspec.json.Decoder().decode
 
 
 class JsonFile(LinesPiece):
@@ -49,14 +52,13 @@ class JsonFile(LinesPiece):
                 raise self._ambiguous(line)
 
     def parse_line(self, text: str, number: int) -> Any:
-        try:  # A fast path for the usual line, which takes a fifth of the time.
-            value, end = _decode(text)
-            if end == len(text):
-                if "[" in text or text.find("{", 1) > 0:  # Otherwise nothing is nested.
-                    limits.check_nesting(value)
-                return value
+        try:  # A fast path for the usual line, which is many times as quick.
+            value = _decode_line(text)
+            if "[" in text or text.find("{", 1) > 0:  # Otherwise nothing is nested.
+                limits.check_nesting(value)
+            return value
         except (ValueError, OverLimit, RecursionError):
-            pass
+            pass  # msgspec also refuses NaN and half a character, which `json` takes.
         try:
             return parse_json(text)
         except Damaged as error:
