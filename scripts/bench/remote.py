@@ -4,7 +4,8 @@ The same 200 MB file and `[32, 2048]` batches, from an HTTP server on loopback t
 before each answer and shares the two cores. A real network's bandwidth is not modelled.
 
 Packed rows are `tokens.pack(..., group_size=256)` of documents that average 450 tokens, and are
-99.2% full. They have five arrays where blocks have two.
+99.2% full. They have five arrays where blocks have two. With "one huge document", that holds a
+tenth of the tokens, so its group's rows lie scattered over 20 MB.
 
 Hosts are simulated in one process: the loader is the first of a mesh with one device a host, and
 the copy to the device is left out. From the server, it has `shuffle_block=256` and
@@ -54,7 +55,7 @@ def packed(paths: str | list[str]):
     return tokens.pack(tokens.load(paths, eos_id=0), LENGTH, group_size=256)
 
 
-def throughput(url: str) -> None:
+def throughput(url: str, uneven: str) -> None:
     rows = tokens.blocks(tokens.load(url), LENGTH)
     system, rng = fsspec.filesystem("http"), np.random.default_rng(0)
 
@@ -72,6 +73,10 @@ def throughput(url: str) -> None:
             1500,
             drain(jaxdata.loader(packed(url), BATCH, seed=0, shuffle_block=256), 1500),
         ),
+        "The same, with one huge document": (
+            1500,
+            drain(jaxdata.loader(packed(uneven), BATCH, seed=0, shuffle_block=256), 1500),
+        ),
         "jaxdata, full shuffle": (64, drain(jaxdata.loader(rows, BATCH, seed=0), 64)),
         "fsspec `cat_ranges`, random rows, 64 at a time": (
             64,
@@ -87,7 +92,7 @@ def throughput(url: str) -> None:
         (name, f"{batches * BATCH * LENGTH / seconds[name] / 1e6:.1f}")
         for name, (batches, _) in contenders.items()
     ]
-    blocks, _, full, ranged, download = (seconds[name] / n for name, (n, _) in contenders.items())
+    blocks, *_, full, ranged, download = (seconds[name] / n for name, (n, _) in contenders.items())
     headline(
         "From a server, in blocks",
         blocks,
@@ -161,13 +166,16 @@ def main() -> None:
     ):
         path = Path(scratch, "a.bin")
         stream = np.random.default_rng(0).integers(1, 50257, TOKENS, np.uint16)
-        stream[np.cumsum(np.random.default_rng(1).integers(2, 900, 200_000))] = 0
+        ends = np.cumsum(np.random.default_rng(1).integers(2, 900, TOKENS // 400))
+        stream[ends[ends < 0.9 * TOKENS]] = 0
+        stream.tofile(path.with_name("uneven.bin"))
+        stream[ends[ends < TOKENS]] = 0
         stream.tofile(path)
         context = multiprocessing.get_context("spawn")
         pipe, theirs = context.Pipe()
         context.Process(target=serve, args=(path.parent, theirs), daemon=True).start()
         url = f"{pipe.recv()}/a.bin"
-        throughput(url)
+        throughput(url, url.replace("a.bin", "uneven.bin"))
         for number in range(COPIES):
             path.with_name(f"copy{number}.bin").hardlink_to(path)
         many_hosts_from_server([url.replace("a.bin", f"copy{n}.bin") for n in range(COPIES)], pipe)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -57,8 +57,20 @@ class Extent:
 
 Part: TypeAlias = Extent | np.ndarray
 Resident: TypeAlias = tuple["ArrayColumn", np.ndarray]
-_Fetched: TypeAlias = tuple["Column", np.ndarray, np.ndarray]
-"""Values in memory, and the starts and lengths there of the pieces that make up one batch."""
+
+
+class _Fetched(NamedTuple):
+    """The values of a few batches in memory, and the starts and lengths there of their pieces."""
+
+    values: "ArrayColumn"
+    starts: np.ndarray
+    lengths: np.ndarray
+    bounds: list[int]
+    """The number of each batch's first piece, and one past the last."""
+
+    def batches(self) -> Iterator[tuple["ArrayColumn", np.ndarray, np.ndarray]]:
+        for a, b in itertools.pairwise(self.bounds):
+            yield self.values, self.starts[a:b], self.lengths[a:b]
 
 
 class Column(abc.ABC):
@@ -90,15 +102,36 @@ class Column(abc.ABC):
         if not self.is_remote:
             pairs = itertools.pairwise(bounds.tolist())
             return (self.gather(starts[a:b], lengths[a:b]) for a, b in pairs)
-        batches = self._fetched(starts, lengths, bounds, self)
-        return (fetched.gather(places, pieces) for fetched, places, pieces in batches)
+        return (
+            values.gather(places, pieces)
+            for fetched in self._fetched(starts, lengths, bounds, self)
+            for values, places, pieces in fetched.batches()
+        )
+
+    def resident_batches(
+        self, starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray
+    ) -> Iterator[tuple[Resident, int]]:
+        """Brings batches into memory, if they are not there. Yields a few, with their count."""
+        if resident := self.resident(starts, lengths):
+            yield resident, len(bounds) - 1
+        elif not self.is_remote:
+            for a, b in itertools.pairwise(bounds.tolist()):
+                yield _joined(self.gather(starts[a:b], lengths[a:b]), lengths[a:b]), 1
+        else:
+            for values, places, pieces, within in self._fetched(starts, lengths, bounds, self):
+                count = len(within) - 1
+                own, bounds = lengths[bounds[0] : bounds[count]], bounds[count:]
+                if np.array_equal(pieces, own):
+                    yield (values, places), count
+                else:  # Some range goes on in another run of a subset.
+                    yield _joined(values.gather(places, pieces), own), count
 
     def _fetched(
         self, starts: np.ndarray, lengths: np.ndarray, bounds: np.ndarray, asker: "Column"
     ) -> Iterator[_Fetched]:
         """`asker` is this column, or the subset of it that is being read."""
 
-        def fetch(group: BatchGroup) -> tuple[BatchGroup, Column]:
+        def fetch(group: BatchGroup) -> tuple[BatchGroup, ArrayColumn]:
             return group, ArrayColumn(self.gather(group.span_starts, group.span_lengths))
 
         groups = groups_of(starts, lengths, bounds, self.dtype.itemsize)
@@ -106,9 +139,9 @@ class Column(abc.ABC):
             if asker.slow_url and (waste := group.waste()):
                 url, asker.slow_url = asker.slow_url, None
                 warn_of_scattered_reads(url, waste)
-            first = group.bounds[0]
-            for a, b in itertools.pairwise(group.bounds):
-                yield fetched, group.places[a - first : b - first], lengths[a:b]
+            first, stop = group.bounds[0], group.bounds[-1]
+            within = [bound - first for bound in group.bounds]
+            yield _Fetched(fetched, group.places, lengths[first:stop], within)
 
     def window_batches(self, starts: np.ndarray, width: int) -> Iterator[np.ndarray]:
         """`windows` for each line of `[batches, rows]` starts."""
@@ -116,10 +149,11 @@ class Column(abc.ABC):
         if self.is_remote:
             ranges = starts.ravel(), np.full(starts.size, width), np.arange(batches + 1) * rows
             return (
-                fetched.windows(places, width)
+                values.windows(places, width)
                 if len(places) == rows
-                else fetched.gather(places, pieces).reshape(rows, width)
-                for fetched, places, pieces in self._fetched(*ranges, self)
+                else values.gather(places, pieces).reshape(rows, width)
+                for fetched in self._fetched(*ranges, self)
+                for values, places, pieces in fetched.batches()
             )
 
         def read(group: slice) -> np.ndarray:
@@ -145,6 +179,10 @@ def join(parts: Sequence[Part]) -> Column:
     if len(parts) == 1 and isinstance(parts[0], np.ndarray):
         return ArrayColumn(parts[0])
     return JoinedColumn([join([part]) for part in parts])
+
+
+def _joined(values: np.ndarray, lengths: np.ndarray) -> Resident:
+    return ArrayColumn(values), offsets_of(lengths)[:-1]
 
 
 def _windows_of(values: np.ndarray, width: int) -> np.ndarray:

@@ -5,14 +5,15 @@ either a piece, or the padding that ends the row.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
 
-from jaxdata._files.columns import ArrayColumn, Column
+from jaxdata._files.columns import ArrayColumn, Resident
 from jaxdata._loading.source import Arrays
 from jaxdata._util import buffers
 from jaxdata._util.ranges import join_ranges, offsets_of
@@ -52,19 +53,25 @@ def fill_batches(
     gaps = length - np.diff(offsets_of(lengths)[row_bounds])
     padded = np.flatnonzero(gaps)
 
-    def with_padding(of_pieces: np.ndarray, of_padding: np.ndarray | int = 0) -> np.ndarray:
+    def with_padding(of_pieces: np.ndarray, of_padding: np.ndarray | int) -> np.ndarray:
         return np.insert(of_pieces, row_bounds[padded + 1], of_padding)
 
     first_rows = np.arange(batches + 1) * size
     cell_bounds = (row_bounds[first_rows] + padded.searchsorted(first_rows)).tolist()
     cell_lengths = with_padding(lengths, gaps[padded])
     places = offsets_of(cell_lengths)[:-1] % max(size * length, 1)
-    segment_ids = with_padding(join_ranges(1, counts.ravel())).astype(np.min_scalar_type(length))
+    segment_ids = with_padding(join_ranges(1, counts.ravel()), 0).astype(np.min_scalar_type(length))
 
     # A plain document's last token is only a target, so a piece is one token longer than its cell.
     ranges = starts, lengths if corpus.is_shifted else lengths + 1
     reads = {
-        key: _read(column, *ranges, with_padding, cell_lengths, cell_bounds, (size, length))
+        key: _read(
+            column.resident_batches(*ranges, row_bounds[first_rows]),
+            segment_ids > 0,
+            cell_lengths,
+            cell_bounds,
+            (size, length),
+        )
         for key, column in corpus.columns.items()
     }
     for first, stop in itertools.pairwise(cell_bounds):
@@ -76,40 +83,37 @@ def fill_batches(
 
 
 def _read(
-    column: Column,
-    starts: np.ndarray,
+    groups: Iterator[tuple[Resident, int]],
+    is_piece: np.ndarray,
     lengths: np.ndarray,
-    with_padding: Callable[[np.ndarray], np.ndarray],
-    cell_lengths: np.ndarray,
-    cell_bounds: list[int],
+    bounds: list[int],
     shape: tuple[int, int],
 ) -> Iterator[_Values]:
     """Yields one column's values for each batch. The places of padding may hold anything."""
-    resident = column.resident(starts, lengths)
-    if resident is not None and resident[0].size > shape[1]:
-        values, sources = resident[0], with_padding(resident[1])
-
-        def read(batches: slice) -> Iterator[_Values]:
-            bounds = cell_bounds[batches.start : batches.stop + 1]
-            cells = slice(bounds[0], bounds[-1])
-            laid, lasts = _laid_out(values, sources[cells], cell_lengths[cells])
-            by_batch = [lasts[a - bounds[0] : b - bounds[0]] for a, b in itertools.pairwise(bounds)]
-            return zip(laid.reshape(len(by_batch), math.prod(shape)), by_batch, strict=True)
-
-        yield from read_ahead(read, len(cell_bounds) - 1, math.prod(shape) * values.dtype.itemsize)
-        return
-    starts, lengths = with_padding(starts), with_padding(lengths)
-    spare = np.zeros(shape[1] + 1, column.dtype)
-    reads = column.gather_batches(starts, lengths, np.array(cell_bounds))
-    for (first, stop), joined in zip(itertools.pairwise(cell_bounds), reads, strict=True):
-        places = offsets_of(lengths[first:stop])[:-1]
-        yield _laid_out(
-            ArrayColumn(np.concatenate([joined, spare])), places, cell_lengths[first:stop]
-        )
+    sources, first = np.zeros(len(lengths), np.int64), 0
+    for (values, starts), count in groups:
+        if values.size <= shape[1]:  # Padding is copied from the start, and may fill a whole row.
+            values = ArrayColumn(np.pad(values.slice(0, values.size), (0, shape[1] + 1)))
+        own, first = bounds[first : first + count + 1], first + count
+        cells = slice(own[0], own[-1])
+        sources[cells][is_piece[cells]] = starts
+        read = functools.partial(_laid_out, values, sources, lengths, own, math.prod(shape))
+        yield from read_ahead(read, count, math.prod(shape) * values.dtype.itemsize)
 
 
-def _laid_out(values: ArrayColumn, sources: np.ndarray, lengths: np.ndarray) -> _Values:
-    return values.gather(sources, lengths), values.take(sources + lengths)
+def _laid_out(
+    values: ArrayColumn,
+    sources: np.ndarray,
+    lengths: np.ndarray,
+    bounds: list[int],
+    batch_places: int,
+    batches: slice,
+) -> Iterator[_Values]:
+    bounds = bounds[batches.start : batches.stop + 1]
+    sources, lengths = sources[bounds[0] : bounds[-1]], lengths[bounds[0] : bounds[-1]]
+    laid, lasts = values.gather(sources, lengths), values.take(sources + lengths)
+    by_batch = [lasts[a - bounds[0] : b - bounds[0]] for a, b in itertools.pairwise(bounds)]
+    return zip(laid.reshape(len(by_batch), batch_places), by_batch, strict=True)
 
 
 def _fill(
