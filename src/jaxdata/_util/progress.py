@@ -50,3 +50,15 @@ def transfer(
 
         advance(0)
         yield advance
+
+
+def by_increments(advance: Callable[[int], None]) -> Progress:
+    """A `Progress` that calls `advance` with what was done since the last report."""
+    before = 0
+
+    def progress(done: int, _total: int | None) -> None:
+        nonlocal before
+        advance(done - before)
+        before = done
+
+    return progress

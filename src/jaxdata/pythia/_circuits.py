@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxdata._util.progress import Progress, transfer
+from jaxdata._util.progress import Progress, by_increments, transfer
 from jaxdata.errors import DataError
 from jaxdata.pythia._measures.attention import ov_circuit, ov_gradient
-from jaxdata.pythia._metrics import Metrics, by_increments
+from jaxdata.pythia._metrics import Metrics
 from jaxdata.pythia._runs.choosing import Key
 
 _QKV = re.compile(r"(.*)query_key_value(|\.weight|\.kernel)", re.DOTALL)

@@ -13,10 +13,9 @@ from jaxdata._files.access import is_url
 from jaxdata._files.destinations import check_new_file
 from jaxdata._files.paths import PathLike, as_path
 from jaxdata._loading.source import Arrays, BaseSource
-from jaxdata._tensors.lazy import Lazy, in_c_order, whole
-from jaxdata._tensors.views import Sliced, reshaped
+from jaxdata._tensors.lazy import Lazy, in_c_order
 from jaxdata._util.fingerprint import spread
-from jaxdata._util.progress import Progress, transfer
+from jaxdata._util.progress import Progress, by_increments, transfer
 from jaxdata._util.threads import map_ahead, map_waiting
 from jaxdata.errors import DataError, check_choice
 from jaxdata.pythia._arrow import as_dataset
@@ -25,38 +24,16 @@ from jaxdata.pythia._runs.choosing import (
     Key,
     Layers,
     Steps,
+    TensorChoice,
     as_globs,
-    as_list,
     check_globs,
     listed,
-    matches,
     plain,
 )
 from jaxdata.pythia._runs.converted import OWN_OUTPUT, write_step
-from jaxdata.pythia._runs.store import RunStore, StepTensors
+from jaxdata.pythia._runs.store import RunStore, StepTensors, unstacked
 
 _BYTES_AHEAD = 1 << 28
-
-
-@dataclasses.dataclass(frozen=True)
-class TensorChoice:
-    """Which of a run's tensors are wanted."""
-
-    kind: str
-    steps: list[int] | None
-    gradient_steps: list[int] | None
-    globs: list[str]
-    stacked: list[str]
-    earlier_globs: tuple[list[str], ...] = ()
-    """The globs of earlier choices. A layer must also match a glob in each of these lists."""
-
-    @classmethod
-    def of(
-        cls, kind: str, steps: Steps, gradient_steps: Steps, globs: list[str], stacked: list[str]
-    ) -> "TensorChoice":
-        """Makes a choice. Iterators are turned into lists, since a choice is used repeatedly."""
-        both = [None if each is None else as_list(each) for each in (steps, gradient_steps)]
-        return cls(kind, both[0], both[1], globs, stacked)
 
 
 class Metrics(BaseSource):
@@ -338,7 +315,7 @@ class Metrics(BaseSource):
         if key not in self._indexes:
             found = self._store.open(self.kind, key)
             if self._choice.stacked and self.kind != "activations":
-                found = found._replace(tensors=_unstacked(found, self._choice.stacked))
+                found = found._replace(tensors=unstacked(found, self._choice.stacked))
             self._indexes[key] = found
         return self._indexes[key]
 
@@ -390,31 +367,5 @@ class Metrics(BaseSource):
         return stacked
 
 
-def _unstacked(found: StepTensors, globs: list[str]) -> dict[str, Lazy]:
-    is_chosen = functools.partial(matches, "weights")
-    check_globs(found.tensors, globs, found.path, is_chosen)
-    tensors = {}
-    for name, tensor in found.tensors.items():
-        if not tensor.shape or not any(is_chosen(name, glob) for glob in globs):
-            tensors[name] = tensor
-            continue
-        count, *shape = tensor.shape
-        for at in range(count):
-            layer = Sliced(tensor, (slice(at, at + 1), *whole(shape)))
-            tensors[f"{name}#{at}"] = reshaped(layer, shape)
-    return tensors
-
-
 def _read(tensor: Lazy) -> np.ndarray:
     return in_c_order(tensor.read())
-
-
-def by_increments(advance: Callable[[int], None]) -> Progress:
-    before = 0
-
-    def progress(done: int, _total: int | None) -> None:
-        nonlocal before
-        advance(done - before)
-        before = done
-
-    return progress

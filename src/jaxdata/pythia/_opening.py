@@ -7,9 +7,9 @@ from typing import Any, Literal
 from jaxdata._files.access import access_with
 from jaxdata._files.paths import PathLike, Paths
 from jaxdata.errors import DataError, check_choice
-from jaxdata.pythia._metrics import Metrics, TensorChoice
+from jaxdata.pythia._metrics import Metrics
 from jaxdata.pythia._recording.probe import Loss, Probe, is_torch_module
-from jaxdata.pythia._runs.choosing import KINDS, Layers, Steps, as_globs
+from jaxdata.pythia._runs.choosing import KINDS, Layers, Steps, TensorChoice, as_globs
 from jaxdata.pythia._runs.computed import ComputedRun
 from jaxdata.pythia._runs.opening import open_store
 from jaxdata.pythia._runs.published import METRICS_ROOT, open_size

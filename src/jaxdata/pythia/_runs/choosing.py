@@ -1,5 +1,6 @@
 """Chooses steps and layers. If a choice is missing, the error lists what the run has."""
 
+import dataclasses
 import fnmatch
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -20,6 +21,27 @@ _MATRIX_NAME = re.compile(r"\.(kernel|weight|embedding)$")
 class Key(NamedTuple):
     step: int
     gradient_step: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorChoice:
+    """Which of a run's tensors are wanted."""
+
+    kind: str
+    steps: list[int] | None
+    gradient_steps: list[int] | None
+    globs: list[str]
+    stacked: list[str]
+    earlier_globs: tuple[list[str], ...] = ()
+    """The globs of earlier choices. A layer must also match a glob in each of these lists."""
+
+    @classmethod
+    def of(
+        cls, kind: str, steps: Steps, gradient_steps: Steps, globs: list[str], stacked: list[str]
+    ) -> "TensorChoice":
+        """Makes a choice. Iterators are turned into lists, since a choice is used repeatedly."""
+        both = [None if each is None else as_list(each) for each in (steps, gradient_steps)]
+        return cls(kind, both[0], both[1], globs, stacked)
 
 
 def choose_keys(

@@ -1,14 +1,16 @@
 """The interface through which `Metrics` reads a run, however that is stored."""
 
 import abc
+import functools
 from collections.abc import Collection
 from typing import NamedTuple
 
 from jaxdata._files.file import File
 from jaxdata._files.trees import Tree
-from jaxdata._tensors.lazy import Lazy
+from jaxdata._tensors.lazy import Lazy, whole
+from jaxdata._tensors.views import Sliced, reshaped
 from jaxdata.errors import DataError
-from jaxdata.pythia._runs.choosing import Key, Steps, choose_keys, matches
+from jaxdata.pythia._runs.choosing import Key, Steps, check_globs, choose_keys, matches
 
 
 class StepTensors(NamedTuple):
@@ -19,6 +21,22 @@ class StepTensors(NamedTuple):
     layout: str
     """`torch` or `flax`: where kernels have their outputs, and images their channels."""
     num_heads: int | None = None
+
+
+def unstacked(found: StepTensors, globs: list[str]) -> dict[str, Lazy]:
+    """Splits the tensors of scanned layers along their first axis, as `name#0`, `name#1`, ..."""
+    is_chosen = functools.partial(matches, "weights")
+    check_globs(found.tensors, globs, found.path, is_chosen)
+    tensors = {}
+    for name, tensor in found.tensors.items():
+        if not tensor.shape or not any(is_chosen(name, glob) for glob in globs):
+            tensors[name] = tensor
+            continue
+        count, *shape = tensor.shape
+        for at in range(count):
+            layer = Sliced(tensor, (slice(at, at + 1), *whole(shape)))
+            tensors[f"{name}#{at}"] = reshaped(layer, shape)
+    return tensors
 
 
 class RunStore(abc.ABC):
