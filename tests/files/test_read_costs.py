@@ -47,6 +47,7 @@ def bytes_from_disk(path, read):
     return so_far() - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mmap", [True, False])
 @pytest.mark.parametrize(("make", "most"), [(tokens.blocks, 3), (tokens.pack, 7)])
 def test_shuffled_rows_of_a_cold_file_read_only_the_pages_that_they_touch(path, make, most, mmap):

@@ -63,6 +63,7 @@ take(batches)
     path.unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", [0, 1000])
 def test_ctrl_c_at_any_moment_leaves_the_state_true(budget):
     code = f"""

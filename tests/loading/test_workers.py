@@ -236,6 +236,7 @@ def test_skipping_does_not_hide_a_transform_that_always_fails():
         list(loader(DATA, 4, transform=lambda row, _: 1 / 0, on_error="skip"))
 
 
+@pytest.mark.slow
 def test_processes_end_with_their_iterator_but_stay_between_epochs():
     dataset = loader(DATA, 8, transform=lambda row, _: {"pid": os.getpid()}, processes=1)
     batches = iter(loader(DATA, 8, epochs=None, transform=noisy, processes=1))

@@ -49,6 +49,7 @@ def logits_of(model, ids, **options):
         return model(torch.tensor(ids), **options).logits.double().numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TINY)
 def test_logits_agree_and_the_commands_go_there_and_back(tmp_path, command, name):
     original, out, back = tmp_path / "original", tmp_path / "out", tmp_path / "back"

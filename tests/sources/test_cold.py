@@ -73,6 +73,7 @@ FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FILES)
 def test_shuffled_rows_cost_little_more_than_their_bytes(tmp_path, format):
     path, data, values = FILES[format](tmp_path)

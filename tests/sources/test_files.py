@@ -35,6 +35,7 @@ def test_each_format_on_a_disk_in_a_bucket_and_on_a_server(tmp_path, name):
             assert_same(list(loader(remote, 5, seed=0)), list(loader(source, 5, seed=0)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FILES)
 def test_workers_give_the_same_batches_of_each_format(tmp_path, name):
     source = as_source(FILES[name][0](tmp_path))

@@ -129,6 +129,7 @@ def test_images_of_two_sizes_say_how_to_stack_them(tmp_path):
     assert loader(as_source(tmp_path, size=5), 4).at(0)["image"].shape == (4, 5, 5, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [{}, {"threads": 2}, {"processes": 2}])
 @pytest.mark.parametrize(
     "content",

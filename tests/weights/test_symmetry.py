@@ -27,6 +27,7 @@ def assert_same_function(symmetry, model, x):
     np.testing.assert_allclose(other(x), model(x), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_the_groups_are_those_found_by_reading(name):
     make, x = MODELS[name]

@@ -43,6 +43,7 @@ def test_each_head_has_its_own_order_of_units():
     assert len(np.unique(places % 5, axis=0)) > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_under_jit_and_vmap(name):
     model, symmetry, x = case(name)
@@ -58,6 +59,7 @@ def test_under_jit_and_vmap(name):
     assert distance(jax.tree.map(lambda x: x[2], models), symmetry.permute(model, keys[2])) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
     "options",

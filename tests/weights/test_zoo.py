@@ -97,6 +97,7 @@ assert sum(batch["valid"].sum() for batch in jaxdata.loader(zoo, 500, seed=0)) =
     run_python(code, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("granularity", range(3))
 def test_threads_and_chunks_change_nothing(monkeypatch, granularity):
     tokenizer = weights.fit(ZOO, token_size=16, granularity=granularity)

@@ -24,6 +24,7 @@ def assert_same_port(rules, expected, like, name="Encoder"):
         assert one.tensor is None or (one.tensor.read() == other.tensor.read()).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "blocks"), [(Encoder, "blocks.{i}"), (Scanned, "blocks")])
 def test_a_trace_settles_q_against_k_and_a_norms_shift(make, blocks):
     rules = checkpoints.suggest(trace_of("Encoder"), make)
