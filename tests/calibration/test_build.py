@@ -1,9 +1,11 @@
 import hashlib
 import json
+import tracemalloc
 
 import numpy as np
 import pyarrow.parquet
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -123,6 +125,25 @@ def test_windows_do_not_depend_on_what_is_tokenized_ahead(
     found = windows()
     monkeypatch.setattr(DocumentEncoder, "prepare", lambda *_: None)
     assert found == windows()
+
+
+def test_windows_do_not_copy_a_long_document():
+    text = " ".join(TEXTS).encode("ascii", "ignore").decode() * 200
+    tracemalloc.start()
+    try:
+        build([text], PLAIN, num_samples=100, length=16, strategy="windows")
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(text)
+    finally:
+        tracemalloc.stop()
+
+
+def test_windows_of_very_long_tokens():
+    words = [letter * 50 for letter in "abcdefg"]
+    vocabulary = {word: number for number, word in enumerate([*words, "?"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    rows = ids_of([" ".join(words * 1500)], backend, num_samples=4, length=1000, strategy="windows")
+    assert (np.diff(rows) % 7 == 1).all()
 
 
 def test_a_bad_document_outside_the_windows_is_no_error(monkeypatch):

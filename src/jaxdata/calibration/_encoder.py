@@ -18,7 +18,7 @@ from jaxdata._util.threads import map_ahead
 from jaxdata.calibration._documents import Document
 from jaxdata.errors import DataError, checked_pad_id
 
-_MARGIN = 256  # Tokens this far before a cut in the text are the same as without the cut.
+MARGIN = 256  # Tokens this far before a cut in the text are the same as without the cut.
 MOST_CHARACTERS = 1 << 22
 _CHUNK_CHARACTERS = (1 << 17) * max(os.cpu_count() or 1, 2)  # Enough to keep every core busy.
 
@@ -110,7 +110,7 @@ class DocumentEncoder:
                 chunks.append([])
                 room = _CHUNK_CHARACTERS
             chunks[-1].append(document)
-            room -= min(len(document.text), 6 * (most + _MARGIN))
+            room -= min(len(document.text), 6 * (most + MARGIN))
         encode = functools.partial(self._encode_chunk, backend, most)
         encoded = (
             map_ahead(encode, chunks, ahead=3, threads=2) if chunks[1:] else map(encode, chunks)
@@ -119,7 +119,7 @@ class DocumentEncoder:
 
     def _encode_chunk(self, backend: Any, most: int, documents: list[Document]) -> list[np.ndarray]:
         found: dict[int, np.ndarray] = {}
-        characters = 6 * (most + _MARGIN)
+        characters = 6 * (most + MARGIN)
         while left := [i for i in range(len(documents)) if i not in found]:
             texts = [documents[i].text[:characters] for i in left]
             records = [documents[i].record for i in left]
@@ -127,7 +127,7 @@ class DocumentEncoder:
             self._characters += sum(map(len, texts))
             self._tokens += sum(map(len, encodings))
             for i, encoding in zip(left, encodings, strict=True):
-                if len(documents[i].text) <= characters or len(encoding) > most + _MARGIN:
+                if len(documents[i].text) <= characters or len(encoding) > most + MARGIN:
                     found[i] = self._framed(encoding.ids, documents[i].is_chat)
             characters *= 4
         return [found[i] for i in range(len(documents))]

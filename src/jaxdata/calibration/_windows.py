@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdata._util.ranges import offsets_of
 from jaxdata.calibration._documents import Document
-from jaxdata.calibration._encoder import MOST_CHARACTERS
+from jaxdata.calibration._encoder import MARGIN, MOST_CHARACTERS
 from jaxdata.calibration._job import Job, Row, TooLittle
 from jaxdata.calibration._sampling import Run
 from jaxdata.errors import warn
@@ -41,6 +41,7 @@ class _JoinedText:
         self._job, self._runs = job, runs
         self._offsets = [offsets_of([len(each.text) for each in run]).tolist() for run in runs]
         self._most = job.length + 4 * _LEAD
+        self._reach = 8 * self._most  # The characters that nearly always give that many tokens.
 
     def windows(self) -> Iterator[Row]:
         """A start is drawn evenly from all characters, and again if too few tokens follow it."""
@@ -78,17 +79,19 @@ class _JoinedText:
         needed = self._job.length * self._job.encoder.characters_a_token
         starts: list[_Start] = []
         documents: list[Document] = []
+        held = 0.0
         for key in self._job.sampler.keys("starts", attempts).tolist():
             starts.append(start := _drawn(room, key))
             offsets = self._offsets[start.run]
             number, character = _locate(offsets, start.character)
             stop = bisect.bisect_left(offsets, start.character + needed * (1 + _DOUBT / 2))
-            documents += _rest_and_lead(self._runs[start.run][number], character)
-            documents += self._runs[start.run][number + 1 : stop]
+            rest, lead = _rest_and_lead(self._runs[start.run][number], character, self._reach)
+            documents += [rest, lead, *self._runs[start.run][number + 1 : stop]]
+            held += needed + len(rest.text)
             if (left := offsets[-1] - start.character) < needed:
                 room[start.run] = start.character
             is_doubtful = abs(left - needed) < _DOUBT * needed
-            if is_doubtful or not room.any() or len(starts) * needed > MOST_CHARACTERS:
+            if is_doubtful or not room.any() or held > MOST_CHARACTERS:
                 break
         self._job.encoder.prepare(documents, self._most)
         return starts
@@ -98,17 +101,26 @@ class _JoinedText:
         job, encoder, run = self._job, self._job.encoder, self._runs[start.run]
         number, character = _locate(self._offsets[start.run], start.character)
         first = run[number]
-        ids, before = encoder.encode(_rest_and_lead(first, character), self._most)
-        suffix = 0 if first.is_chat else len(encoder.suffix)
-        skipped = len(before) - 1 - suffix if character else 0
-        parts, used = [ids[max(skipped, 0) :]], [first]
+        parts, used = [self._ids_from(first, character)], [first]
         if job.min_length > 1 and len(encoder.encode([first], job.min_length)[0]) < job.min_length:
-            parts, used = [ids[:0]], []
+            parts, used = [parts[0][:0]], []
         following = (run[i] for i in range(number + 1, len(run)))
         for document, ids in job.supply.take(following, job.length - len(parts[0]), job.length):
             parts.append(ids)
             used.append(document)
         return Row(np.concatenate(parts)[: job.length], used)
+
+    def _ids_from(self, document: Document, character: int) -> np.ndarray:
+        """The ids to the document's end, or at least enough for a window."""
+        encoder, reach = self._job.encoder, self._reach
+        while True:
+            rest, lead = _rest_and_lead(document, character, reach)
+            ids, before = encoder.encode([rest, lead], self._most)
+            if len(rest.text) < reach or len(ids) > self._most + MARGIN:
+                break
+            reach *= 4
+        suffix = 0 if document.is_chat else len(encoder.suffix)
+        return ids[max(len(before) - 1 - suffix, 0) :] if character else ids
 
 
 def _drawn(room: np.ndarray, key: int) -> _Start:
@@ -122,9 +134,10 @@ def _locate(offsets: list[int], place: int) -> tuple[int, int]:
     return number, place - offsets[number]
 
 
-def _rest_and_lead(document: Document, character: int) -> list[Document]:
-    """The text from a little before that character: to the document's end, and to the character."""
-    rest = document._replace(text=document.text[max(character - _LEAD, 0) :])
+def _rest_and_lead(document: Document, character: int, reach: int) -> list[Document]:
+    """The text from a little before that character: `reach` characters, and to the character."""
+    start = max(character - _LEAD, 0)
+    rest = document._replace(text=document.text[start : start + reach])
     return [rest, document._replace(text=rest.text[: min(character, _LEAD) + 1])]
 
 
