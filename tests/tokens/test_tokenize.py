@@ -9,12 +9,14 @@ import tracemalloc
 import numpy as np
 import pytest
 import tokenizers
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxdata import DataError, tokens
 from jaxdata.errors import DataWarning
-from tests.helpers import DATA, documents_of, run_python
+from jaxdata.tokens._tokenize.tokenizer import TextTokenizer
+from tests.helpers import DATA, documents_of, from_hub, run_python
 from tests.sizes import shrink
 from tests.tiny_tokenizer import (
     BOS,
@@ -63,6 +65,26 @@ def test_special_tokens_in_text_stay_text(tmp_path):
     tokens.tokenize([text], tmp_path / "parsed", tokenizer, parse_special_tokens=True)
     (ids,) = ids_in(tmp_path / "parsed")
     assert [each for each in ids if each < 4] == [BOS, EOS, EOS]
+
+
+@pytest.mark.parametrize("parse_special_tokens", [False, True])
+def test_a_unigram_model_keeps_its_exact_scores(parse_special_tokens):
+    scores = (-20 * np.random.default_rng(0).random(200, np.float32)).tolist()
+    pieces = [(str(number), score) for number, score in enumerate(scores)]
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 0))
+    own = TextTokenizer(backend, 1, parse_special_tokens)
+    for each in own, pickle.loads(pickle.dumps(own)):
+        for copy in each.for_text, each.for_chats, each.for_escaped_chats:
+            assert [score for _, score in json.loads(copy.to_str())["model"]["vocab"]] == scores
+    assert own.fingerprint == "a1f853aa8f51ca197a89805340e47263"  # Stored manifests hold it.
+
+
+@pytest.mark.hub
+def test_t5_breaks_ties_as_in_transformers(tmp_path):
+    tokenizer = from_hub(transformers.AutoTokenizer.from_pretrained, "google-t5/t5-small")
+    texts = [sign * count for sign in "-_.=" for count in range(1, 60)]
+    tokens.tokenize(texts, tmp_path, tokenizer)
+    assert ids_in(tmp_path) == tokenizer(texts).input_ids
 
 
 def test_a_unigram_model_does_not_find_special_tokens_itself(tmp_path):

@@ -24,7 +24,6 @@ class Backends:
     """
 
     def __init__(self, source: Any, parse_special_tokens: bool) -> None:
-        self._library = tokenizers.library()
         self._parses = parse_special_tokens
         copy = tokenizers.plain_copy(source)
         copy.post_processor = None  # It also trims spaces off the offsets that masks come from.
@@ -35,7 +34,7 @@ class Backends:
 
     def _without_special_pieces(self, backend: Any) -> Any:
         """Hides the special tokens from a Unigram model, which has them among its own pieces."""
-        if isinstance(backend.model, self._library.models.Unigram):
+        if tokenizers.is_unigram(backend):
             model = json.loads(self.config)["model"]
             special = {number for number, token in self._added.items() if token.special}
             pieces = [
@@ -51,7 +50,7 @@ class Backends:
 
     @functools.cached_property
     def for_chats(self) -> Any:
-        return self._library.Tokenizer.from_str(self.config)
+        return tokenizers.from_json(self.config)
 
     @functools.cached_property
     def for_escaped_chats(self) -> Any:
@@ -64,7 +63,7 @@ class Backends:
         config["normalizer"] = {"type": "Sequence", "normalizers": steps}
         for token in config["added_tokens"]:
             token["normalized"] &= not token["special"]
-        return self._without_special_pieces(self._library.Tokenizer.from_str(json.dumps(config)))
+        return self._without_special_pieces(tokenizers.from_json(json.dumps(config)))
 
     def escape(self, value: Any) -> Any:
         """Breaks up special tokens in users' text, so that only a template can write them."""

@@ -1,5 +1,6 @@
 """The user's tokenizer, and the `tokenizers` backend behind it."""
 
+import json
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -51,6 +52,24 @@ def backend_of(tokenizer: Any) -> Any:
     return backend
 
 
+def from_json(config: str) -> Any:
+    """The backend that gave this JSON.
+
+    `tokenizers` parses some floats one bit off, and a Unigram model would then break ties between
+    its pieces differently, as T5's does in a row of dashes.
+    """
+    backend = library().Tokenizer.from_str(config)
+    if is_unigram(backend):
+        model = json.loads(config)["model"]
+        pieces = list(map(tuple, model["vocab"]))
+        backend.model = type(backend.model)(pieces, model["unk_id"], model["byte_fallback"])
+    return backend
+
+
+def is_unigram(backend: Any) -> bool:
+    return isinstance(backend.model, library().models.Unigram)
+
+
 def plain_copy(backend: Any) -> Any:
     """A copy with truncation, padding and BPE dropout turned off."""
     model = backend.model
@@ -61,7 +80,7 @@ def plain_copy(backend: Any) -> Any:
             setattr(copy, step, getattr(backend, step))
         copy.add_tokens([token for _, token in sorted(backend.get_added_tokens_decoder().items())])
     else:
-        copy = type(backend).from_str(backend.to_str())
+        copy = from_json(backend.to_str())
     copy.no_truncation()
     copy.no_padding()
     copy.encode_special_tokens = backend.encode_special_tokens

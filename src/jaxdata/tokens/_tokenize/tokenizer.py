@@ -35,7 +35,10 @@ class TextTokenizer(Backends):
         self.prefix, self.suffix = tokenizers.frame(source)
         if self.suffix[-1:] != [self.eos_id]:
             self.suffix.append(self.eos_id)
-        self.fingerprint = fingerprint(self.config, self.prefix, self.suffix)
+        config = self.config
+        if tokenizers.is_unigram(source):  # Manifests hold the scores as `tokenizers` parses them.
+            config = type(source).from_str(config).to_str()
+        self.fingerprint = fingerprint(config, self.prefix, self.suffix)
 
     def __getstate__(self) -> tuple[Any, ...]:
         """Only plain values, so that a worker needs no `transformers` to unpickle them."""
@@ -46,7 +49,7 @@ class TextTokenizer(Backends):
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         config, parses, settings, own = state
-        super().__init__(tokenizers.library().Tokenizer.from_str(config), parses)
+        super().__init__(tokenizers.from_json(config), parses)
         self.original, self.cuts = types.SimpleNamespace(**settings), SafeCuts(self.for_text)
         vars(self).update(own)
 

@@ -2,6 +2,7 @@
 
 `json` parses one record at a time, so an array need not fit in memory. ijson would do the same, but
 it refuses the NaN that Python writes, and its C parser turns half a character into a "?".
+msgspec is quicker, so it is tried first where a record is known to be one line.
 """
 
 import json
