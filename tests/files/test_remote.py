@@ -151,6 +151,8 @@ def test_wrong_addresses(server, bucket):
         assert "secret" not in str(error.value)
     with pytest.raises(DataError, match="only the file's name"):
         tokens.load(f"{server.url}/**")
+    with pytest.raises(DataError, match="does not exist, or is a folder .* no index page"):
+        tokens.load(f"{server.url}/unlisted")
     assert tokens.load(server.url).num_tokens == 5_000_000
     assert len(tokens.load("s3://bucket/shards/?.bin", storage_options=bucket)) == 800
     with pytest.raises(DataError, match="cannot be opened"):

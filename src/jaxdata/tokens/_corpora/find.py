@@ -3,7 +3,7 @@
 import os
 import re
 
-from jaxdata._files.access import DEFAULT_ACCESS, Access, is_url
+from jaxdata._files.access import DEFAULT_ACCESS, Access, is_http, is_url
 from jaxdata._files.file import File
 from jaxdata._files.find import find_file
 from jaxdata._files.paths import (
@@ -61,6 +61,11 @@ def _expand(path: str, access: Access) -> list[File]:
         return _in_folder(path, access)
     if is_glob(path):
         return _matching(path, access)
+    if is_http(path) and not path.endswith(SUFFIXES):
+        raise DataError(
+            f"{path} does not exist, or is a folder for which the server has no index page. Check "
+            "the address, turn on the server's index pages, or give a list of the files' URLs."
+        )
     raise DataError(f"{path} does not exist. Give a token file, a folder of them or a glob.")
 
 
@@ -70,9 +75,10 @@ def _in_folder(folder: str, access: Access) -> list[File]:
     paths = list_folder(folder, access)
     files = _chunks(paths, access) or _token_files(paths, access)
     if not files:
+        deeper = f"; to search its subfolders, use the glob {os.path.join(folder, '**', '*')}"
         raise DataError(
-            f"{folder} holds no token files ({', '.join(SUFFIXES)}). Check the folder; to search "
-            f"its subfolders, use the glob {os.path.join(folder, '**', '*')}."
+            f"{folder} holds no token files ({', '.join(SUFFIXES)}). Check the folder"
+            f"{'' if is_http(folder) else deeper}."
         )
     if mixed := train_and_held_out(files):
         raise DataError(
