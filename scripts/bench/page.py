@@ -34,8 +34,8 @@ INTRODUCTION = """# Performance
 `scripts/bench/run` prints this page, and `scripts/bench/run loading` one section. Contenders take
 turns in one run, and each figure is the best of its rounds. Except under "Loading" and "Data sets",
 the allocator is set to keep freed memory, so that no contender pays for fresh pages. The machine is
-shared and virtual, so ratios move by up to a half from run to run. Each section names its
-processor, so compare times only within one. Nothing was measured on a TPU or a GPU.
+shared and virtual, so ratios move by up to a half from run to run. Nothing was measured on a
+TPU or a GPU.
 """
 PACKAGES = "numpy", "jax", "grain", "orbax-checkpoint", "torch", "tokenizers", "trl"
 

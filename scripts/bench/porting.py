@@ -102,9 +102,10 @@ WAYS = {"jaxdata": with_rules, "by hand": by_hand, "cp": copy}
 
 
 def main() -> None:
+    cases = []
     with tempfile.TemporaryDirectory() as scratch:
         source, out = Path(scratch, "model.safetensors"), Path(scratch, "out")
-        for number, (title, (layers, width, dtype)) in enumerate(CASES.items()):
+        for title, (layers, width, dtype) in CASES.items():
             make_file(source, layers, width, dtype)
             results: dict[str, list] = {name: [] for name in WAYS}
             for name in [*WAYS] * ROUNDS:
@@ -124,10 +125,11 @@ def main() -> None:
                 )
                 for name, each in results.items()
             ]
-            if number == 0:
-                peer, limit = {"By hand": seconds["by hand"]}, {"`cp`": seconds["cp"]}
-                headline("Converting, stacked and fused", seconds["jaxdata"], peer, limit)
+            cases.append(seconds)
             print_table(title, ("Way", "Seconds", "Against cp", "Peak heap, GB"), rows)
+    worst = max(cases, key=lambda seconds: seconds["jaxdata"] / seconds["cp"])
+    peer, limit = {"By hand": worst["by hand"]}, {"`cp`": worst["cp"]}
+    headline("Converting, stacked and fused, at worst", worst["jaxdata"], peer, limit)
 
 
 if __name__ == "__main__":
