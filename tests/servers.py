@@ -140,7 +140,15 @@ def serving_gcs():
 
         def do_POST(self):
             with self.server.lock:  # The emulator expects one request at a time.
-                if not self.would_replace_against_its_condition():
+                if "uploadType=multipart" not in self.path:
+                    return super().do_POST()
+                # gcsfs puts only a line feed before the last boundary. The emulator would take a
+                # return at the end of the file for a part of that, and drop it.
+                body = self.rfile.read(int(self.headers["Content-Length"]))
+                body = b"\r\n".join(body.rsplit(b"\n", 1))
+                self.headers.replace_header("Content-Length", str(len(body)))
+                self.rfile, self.close_connection = io.BytesIO(body), True
+                if not self.would_replace_against_its_condition(body):
                     return super().do_POST()
             return self.send_error(412)
 
@@ -148,13 +156,11 @@ def serving_gcs():
             with self.server.lock:
                 super().do_DELETE()
 
-        def would_replace_against_its_condition(self):
+        def would_replace_against_its_condition(self, body):
             """GCS answers 412 then. The emulator ignores the condition."""
             if "ifGenerationMatch=0" not in self.path:
                 return False
-            body = self.rfile.read(int(self.headers["Content-Length"]))
             name = re.search(rb'"name": "(.*?)"', body)[1].decode()
-            self.rfile, self.close_connection = io.BytesIO(body), True
             return name in storage.objects.get("bucket", {})
 
         def is_of_a_replaced_object(self):

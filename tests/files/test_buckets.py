@@ -102,6 +102,13 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("place", ["gs"], indirect=True)
+def test_the_gcs_emulator_keeps_every_byte(place):
+    for data in b"a\r", b"a\n", b"\r\n", b"\na\r\r", bytes(range(256)):
+        place.system.pipe_file(f"{place.url}/a", data)
+        assert place.system.cat_file(f"{place.url}/a") == data
+
+
+@pytest.mark.parametrize("place", ["gs"], indirect=True)
 def test_gcs_gives_the_same_documents_as_the_disk(place, tmp_path):
     for number in 1, 2, 10:
         write_megatron(tmp_path / str(number), random_documents(number, 5))
