@@ -68,16 +68,20 @@ take(batches)
 def test_ctrl_c_at_any_moment_leaves_the_state_true(budget):
     code = f"""
 import random, signal, numpy as np, jaxdata
-signal.signal(signal.SIGALRM, signal.default_int_handler)
+def interrupt(*_):
+    global is_due  # The timer itself may read 0 well before its signal is handled.
+    is_due = False
+    raise KeyboardInterrupt
+signal.signal(signal.SIGALRM, interrupt)
 batches = iter(jaxdata.loader({{"n": np.arange(1000)}}, 4, epochs=None, prefetch_bytes={budget}))
 next(batches)
 random.seed(0)
 for _ in range(200):
     try:
+        is_due = True
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 2e-3))
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
+        while is_due:
             next(batches)
-        signal.getsignal(signal.SIGALRM)  # A Python call, where a late signal is handled.
     except KeyboardInterrupt:
         pass
     assert batches.get_state()["rows"] % 1000 == next(batches)["n"][0]
