@@ -1,13 +1,15 @@
 """Ten times the size
 
-Each task at its benchmark's size and at ten times that, once each and in a fresh process. Memory is
-the growth of anonymous memory after the imports, so it leaves out mapped files. This needs about
-45 GB of free disk, and the largest checkpoint does not fit in the page cache beside its copy.
+Each task at its benchmark's size and at ten times that, as the better of two runs. Each run has a
+fresh process and an empty jaxdata cache. Memory is the growth of anonymous memory after the
+imports, so it leaves out mapped files. This needs about 45 GB of free disk, and the largest
+checkpoint does not fit in the page cache beside its copy.
 """
 
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -142,6 +144,14 @@ def in_process(*arguments: object) -> bytes:
     return subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
 
 
+def timed(name: str, folder: str, times: int) -> list[float]:
+    """The seconds and the bytes of one run, which finds nothing of an earlier one."""
+    for made in "out", ".cache":
+        shutil.rmtree(Path(folder, made), ignore_errors=True)
+    os.sync()
+    return json.loads(in_process(name, folder, times, "run"))
+
+
 def main() -> None:
     rows = []
     for name in TASKS:
@@ -150,8 +160,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["JAXDATA_CACHE"] = f"{folder}/.cache"
                 in_process(name, folder, times, "write")
-                os.sync()
-                results.append(json.loads(in_process(name, folder, times, "run")))
+                results.append(min(timed(name, folder, times) for _ in range(2)))
         (small, low), (large, high) = results
         figures = f"{small:.3g}", f"{large:.3g}", f"{low / 1e6:.0f}", f"{high / 1e6:.0f}"
         rows.append((name, *figures))
