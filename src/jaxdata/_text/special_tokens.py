@@ -41,7 +41,7 @@ class Backends:
                 (_BREAK + piece if number in special else piece, score)
                 for number, (piece, score) in enumerate(model["vocab"])
             ]
-            backend.model = type(backend.model)(pieces, model["unk_id"], model["byte_fallback"])
+            backend.model = tokenizers.unigram_of(model | {"vocab": pieces})
         return backend
 
     @functools.cached_property

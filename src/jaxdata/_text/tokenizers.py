@@ -60,10 +60,14 @@ def from_json(config: str) -> Any:
     """
     backend = library().Tokenizer.from_str(config)
     if is_unigram(backend):
-        model = json.loads(config)["model"]
-        pieces = list(map(tuple, model["vocab"]))
-        backend.model = type(backend.model)(pieces, model["unk_id"], model["byte_fallback"])
+        backend.model = unigram_of(json.loads(config)["model"])
     return backend
+
+
+def unigram_of(model: dict[str, Any]) -> Any:
+    """A Unigram model, from its part of a tokenizer's JSON."""
+    pieces = list(map(tuple, model["vocab"]))
+    return library().models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
 
 
 def is_unigram(backend: Any) -> bool:
