@@ -4,7 +4,7 @@ The same 200 MB file and `[32, 2048]` batches, from an HTTP server on loopback t
 before each answer and shares the two cores. A real network's bandwidth is not modelled.
 
 Packed rows are `tokens.pack(..., group_size=256)` of documents that average 450 tokens, and are
-99.2% full. They have five arrays where blocks have two. With "one huge document", that holds a
+99.0% full. They have five arrays where blocks have two. With "one huge document", that holds a
 tenth of the tokens, so its group's rows lie scattered over 20 MB.
 
 Hosts are simulated in one process: the loader is the first of a mesh with one device a host, and
